@@ -1,0 +1,15 @@
+# What tests and linters need beyond environment.yml. `./dev test` and `./dev lint` add it.
+name: solder
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gtest 1.*
+  - clang-format 21.*
+  - clang-tools 21.*
+  - python 3.11.*
+  - onnx 1.22.*
+  - onnxruntime 1.26.* *cpu*
+  - pytest
+  - ruff 0.16.*
+  - mypy 2.*

@@ -1,0 +1,17 @@
+# What building Solder needs. `./dev` creates this environment on first use.
+name: solder
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gxx 14.*
+  - cmake >=3.28
+  - ninja
+  - ccache
+  - libonnx 1.22.*
+  - libprotobuf 7.35.*
+  - libhwy 1.4.*
+  - libzip 1.*
+  - zlib
+  - cli11 2.*
+  - nlohmann_json 3.*

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "solder/ir/graph.h"
+
+namespace solder {
+
+/// Reads ONNX, as text if the name ends in `.onnxtxt`. An opset below 13 is converted to 13.
+/// What Solder does not understand is carried, to be saved as it was.
+Graph load_model(const std::filesystem::path& path, const Registry& registry = default_registry());
+/// Reads ONNX's text syntax.
+Graph parse_model(std::string_view text, const Registry& registry = default_registry());
+
+/// Writes ordinary ONNX, as text if the name ends in `.onnxtxt`. The file appears whole or not at
+/// all. With external data, and always above 2 GB, large tensors go to `<path>.data`.
+void save_model(const Graph& graph, const std::filesystem::path& path);
+/// ONNX's text syntax, which `parse_model` reads back exactly. Throws where that is not possible.
+std::string print_model(const Graph& graph);
+
+/// Reads a serialized TensorProto: its name, which may be empty, and its value.
+std::pair<std::string, Tensor> load_tensor(const std::filesystem::path& path);
+std::string serialize_tensor(const std::string& name, const Tensor& tensor);
+
+/// The version of the ONNX library in use.
+std::string onnx_version();
+
+}  // namespace solder

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "solder/ir/builder.h"
+
+namespace solder {
+
+/// What a shape rule sees of a node.
+struct Signature {
+  std::span<Value* const> inputs;
+  const Attributes& attributes;
+  size_t output_count = 1;
+
+  /// Null when absent.
+  const Value* value(size_t i) const { return i < inputs.size() ? inputs[i] : nullptr; }
+  /// Throws when absent.
+  const Type& operator[](size_t i) const;
+};
+
+/// What a decomposition sees of a node. `x` and `wanted` have a place for every declared operand.
+struct Call {
+  Exprs x;
+  const Attributes& attributes;
+  Slots wanted;  ///< Which outputs the node has. Any others that are returned cost nothing.
+};
+
+/// What a gradient rule sees: the forward call, its outputs `y`, and their gradients `dy`.
+/// It returns a gradient for each input that is `wanted`.
+struct GradCall : Call {
+  Exprs y;
+  Exprs dy;
+};
+
+/// An op, declared once: operands, shape rule, meaning and gradient.
+struct OpDef {
+  static constexpr const char* kKind = "op";
+  /// The `since` of an op that no ONNX opset has.
+  static constexpr int kNotStandard = 1 << 30;
+
+  std::string name;  ///< With no underscore: in a file, that starts the variant.
+  /// The first opset that has it. For an older one it is saved as a function in domain `solder`.
+  int since = 1;
+  /// Names. "b?" is optional; a last "xs..." stands for one or more. Files refer to the operands
+  /// of Solder's own ops by these names.
+  std::vector<std::string> inputs = {"x"};
+  std::vector<std::string> outputs = {"y"};
+  Attributes defaults;
+
+  /// The type of each output. Throws if the inputs cannot be right.
+  std::function<std::vector<Type>(const Signature&)> infer;
+  /// The op in terms of simpler ones: its meaning, its fallback kernel and its body in a file.
+  std::function<Exprs(const Call&)> decompose;
+  /// The decomposition of `<name>Grad`. With none, that is derived from `decompose`.
+  std::function<Exprs(const GradCall&)> gradient;
+  /// The outputs that `gradient` needs beyond the results. Differentiating adds them.
+  std::function<std::vector<size_t>(const Attributes&)> saved;
+  /// The attributes that hold the ids of the random streams which a node draws from.
+  std::function<std::vector<std::string>(const Signature&)> streams;
+  /// Words that tell a node's function apart in a file, as in `FusedFeedForward_pre_gelu`.
+  std::function<std::string(const Attributes&)> variant;
+
+  /// Inputs whose values must be known to plan a run, such as a target shape. They get no gradient.
+  std::vector<size_t> static_inputs;
+  /// Inputs that are read only for their type.
+  std::vector<size_t> type_inputs;
+  bool commutative = false;
+  /// It only moves elements, whatever their type.
+  bool moves_data = false;
+  /// Its output is its first input's bytes under another shape.
+  bool is_view = false;
+  /// Set by `register_op` on the grad op.
+  const OpDef* forward = nullptr;
+
+  bool variadic_outputs() const { return outputs.back().ends_with("..."); }
+  /// Outputs beyond the results, such as masks and statistics, have no gradient.
+  bool is_result(size_t slot) const { return slot == 0 || variadic_outputs(); }
+};
+
+/// Adds `def`, and `<name>Grad` if it has a gradient or a decomposition.
+void register_op(Registry& registry, OpDef def);
+void register_builtin_ops(Registry& registry);
+
+Signature signature_of(const Node& node);
+/// Checks a call against `def`, and infers a type for each of `def`'s outputs.
+std::vector<Type> infer_call(const OpDef& def, const Signature& call);
+/// The attributes that hold the ids of the random streams which `node` draws from.
+std::vector<std::string> stream_attributes(const Node& node);
+/// Whether `node` is known to give the same outputs whenever it has the same inputs.
+inline bool is_pure(const Node& node) { return node.def() && stream_attributes(node).empty(); }
+
+/// The decomposition of `node`, one level deep, with an input and an output for each one present.
+Graph decomposition(const Node& node, const Registry& registry);
+/// Builds that decomposition on `node`'s inputs. The results are in the slots of its outputs.
+Exprs decompose(Builder& builder, const Node& node);
+
+}  // namespace solder

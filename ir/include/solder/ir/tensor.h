@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace solder {
+
+/// Element types, numbered as in ONNX. Numbers with no name here are carried but not computed with.
+enum class DType : uint8_t {
+  undefined = 0,
+  float32 = 1,
+  uint8 = 2,
+  int8 = 3,
+  uint16 = 4,
+  int16 = 5,
+  int32 = 6,
+  int64 = 7,
+  string = 8,
+  boolean = 9,
+  float16 = 10,
+  float64 = 11,
+  uint32 = 12,
+  uint64 = 13,
+  bfloat16 = 16,
+};
+
+/// The name in ONNX's text syntax.
+std::string to_string(DType dtype);
+/// The width of an element, or 0 where it has none.
+int bits(DType dtype);
+/// float16, bfloat16, float32 or float64.
+bool is_float(DType dtype);
+/// An integer of 8 to 64 bits, or bool.
+bool is_integral(DType dtype);
+inline bool is_numeric(DType dtype) { return is_float(dtype) || is_integral(dtype); }
+inline bool is_half(DType dtype) { return is_float(dtype) && bits(dtype) == 16; }
+
+/// Element `index` of a numeric array, converted to `T`: double or int64_t.
+template <class T>
+T read_element(const void* data, DType dtype, int64_t index);
+/// Floats round to nearest even. A float becomes an integer by truncating, and integers wrap.
+template <class T>
+void write_element(void* data, DType dtype, int64_t index, T value);
+/// The nearest value that `dtype` can hold.
+double round_to(DType dtype, double value);
+
+using Ints = std::vector<int64_t>;
+
+/// The product of `sizes`. Throws if one is negative or the product is beyond any memory.
+int64_t element_count(std::span<const int64_t> sizes);
+/// For example "[2,3]".
+std::string list_text(std::span<const int64_t> values);
+
+/// A dense row-major array in host memory. Copies share their elements, so only whoever makes a
+/// tensor writes to it, and only before handing it on.
+class Tensor {
+ public:
+  Tensor() = default;
+  /// Filled with zeros.
+  Tensor(DType dtype, Ints sizes);
+  /// Takes over little-endian bytes. Throws if their number does not fit the sizes.
+  Tensor(DType dtype, Ints sizes, std::string bytes);
+
+  static Tensor of(DType dtype, Ints sizes, const std::vector<double>& values);
+  static Tensor scalar(DType dtype, double value) { return of(dtype, {}, {value}); }
+  /// A one-dimensional int64 tensor.
+  static Tensor ints(const Ints& values);
+
+  DType dtype() const { return dtype_; }
+  const Ints& sizes() const { return sizes_; }
+  int64_t size() const { return element_count(sizes_); }
+  size_t byte_size() const { return bytes_ ? bytes_->size() : 0; }
+  const void* data() const { return bytes_ ? bytes_->data() : nullptr; }
+  void* mutable_data() { return bytes_ ? bytes_->data() : nullptr; }
+  std::string_view bytes() const { return bytes_ ? *bytes_ : std::string_view(); }
+
+  double at(int64_t index) const { return read_element<double>(data(), dtype_, index); }
+  int64_t int_at(int64_t index) const { return read_element<int64_t>(data(), dtype_, index); }
+  void set(int64_t index, double value) { write_element(mutable_data(), dtype_, index, value); }
+
+  /// Equal type, sizes and bits.
+  bool operator==(const Tensor& other) const;
+
+ private:
+  DType dtype_ = DType::undefined;
+  Ints sizes_;
+  std::shared_ptr<std::string> bytes_;
+};
+
+/// The bytes that a tensor of this type and these sizes takes.
+size_t byte_size(DType dtype, std::span<const int64_t> sizes);
+
+using Tensors = std::map<std::string, Tensor, std::less<>>;
+
+}  // namespace solder

@@ -1,0 +1,241 @@
+// Ops that compute each element from the elements at the same place.
+#include <numbers>
+
+#include "ops/common.h"
+
+namespace solder::ops {
+namespace {
+
+/// Computes one entry of the contents from those of the inputs.
+using EntryRule = Dim (*)(const Shape& x);
+
+std::optional<Shape> broadcast_contents(const Signature& call, const Type& type, EntryRule rule) {
+  std::optional<Shape> result = entries(type);
+  if (!rule || !result || !is_integral(type.dtype)) return std::nullopt;
+  std::vector<Shape> operands;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const std::optional<Shape> known = entries(call[i]);
+    if (!known || !is_integral(call[i].dtype)) return std::nullopt;
+    operands.push_back(*known);
+  }
+  for (size_t i = 0; i < result->size(); ++i) {
+    Shape column;
+    for (const Shape& operand : operands) column.push_back(operand[operand.size() == 1 ? 0 : i]);
+    (*result)[i] = rule(column);
+  }
+  return result;
+}
+
+Types broadcast_type(const Signature& call, DType dtype, EntryRule rule = nullptr) {
+  Type type{dtype, Shape{}};
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!call.value(i)) continue;
+    if (!call[i].shape) return {Type{dtype}};
+    type.shape = broadcast(type.dims(), call[i].dims());
+  }
+  return {with_contents(type, broadcast_contents(call, type, rule))};
+}
+
+auto arithmetic(EntryRule rule = nullptr) {
+  return [rule](const Signature& call) { return broadcast_type(call, common_dtype(call), rule); };
+}
+
+auto predicate(EntryRule rule = nullptr) {
+  return [rule](const Signature& call) {
+    common_dtype(call);
+    return broadcast_type(call, DType::boolean, rule);
+  };
+}
+
+Dim equal_entries(const Shape& x) {
+  const auto size_and_negative = [](const Dim& a, const Dim& b) {
+    return a.is_size() && b.is_static() && b.value() < 0;
+  };
+  if (x[0] == x[1]) return 1;
+  const bool differ =
+      contradict(x[0], x[1]) || size_and_negative(x[0], x[1]) || size_and_negative(x[1], x[0]);
+  return differ ? Dim(0) : Dim::unknown();
+}
+
+Dim select_entry(const Shape& x) {
+  if (!x[0].is_static()) return Dim::unknown_integer();
+  return x[0] == 0 ? x[2] : x[1];
+}
+
+Types cast_type(const Type& x, DType to) {
+  return {with_contents({to, x.shape}, to == DType::boolean ? std::nullopt : x.contents)};
+}
+
+/// The gradient of a broadcasting op, from that for input `i` at the result's shape.
+auto partials(Expr (*partial)(const GradCall& c, Expr dy, size_t i)) {
+  return [partial](const GradCall& c) {
+    Exprs dx(c.x.size());
+    for (size_t i = 0; i < dx.size(); ++i) {
+      if (c.wanted[i]) dx[i] = unbroadcast(partial(c, c.dy[0], i), c.x[i]);
+    }
+    return dx;
+  };
+}
+
+Expr only_where(Expr condition, Expr dy) { return emit("Where", {condition, dy, dy.scalar(0)}); }
+
+Expr pass_along(const GradCall& /*c*/, Expr dy, size_t /*i*/) { return dy; }
+
+Expr power_partial(const GradCall& c, Expr dy, size_t i) {
+  const Expr x = c.x[0];
+  const Expr power = cast(c.x[1], x->dtype());
+  // 0 to the power of -1, and the logarithm of 0, would turn a zero slope into NaN.
+  const auto one_for_zero = [](Expr test, Expr value) {
+    return emit("Where", {emit("Equal", {test, test.scalar(0)}), test.scalar(1), value});
+  };
+  if (i == 0) return dy * power * emit("Pow", {x, one_for_zero(power, power - 1)});
+  return cast(dy * c.y[0] * emit("Log", {one_for_zero(x, x)}), c.x[1]->dtype());
+}
+
+// Operands that tie share the gradient equally.
+Expr extremum_partial(const GradCall& c, Expr dy, size_t i) {
+  Exprs wins;
+  for (const Expr& x : c.x) wins.push_back(cast(emit("Equal", {x, c.y[0]}), dy->dtype()));
+  return dy * wins[i] / emit("Sum", wins);
+}
+
+void register_unary(Registry& registry) {
+  using Slope = Expr (*)(Expr dy, Expr x, Expr y);
+  const auto unary = [&](const char* name, Slope slope) {
+    register_op(registry,
+                {.name = name, .infer = like_input, .gradient = [slope](const GradCall& c) {
+                   return Exprs{slope(c.dy[0], c.x[0], c.y[0])};
+                 }});
+  };
+  unary("Neg", [](Expr dy, Expr, Expr) { return -dy; });
+  unary("Abs", [](Expr dy, Expr x, Expr) { return dy * emit("Sign", {x}); });
+  unary("Reciprocal", [](Expr dy, Expr, Expr y) { return -(dy * y * y); });
+  unary("Sqrt", [](Expr dy, Expr, Expr y) { return dy / (y + y); });
+  unary("Exp", [](Expr dy, Expr, Expr y) { return dy * y; });
+  unary("Log", [](Expr dy, Expr x, Expr) { return dy / x; });
+  unary("Sin", [](Expr dy, Expr x, Expr) { return dy * emit("Cos", {x}); });
+  unary("Cos", [](Expr dy, Expr x, Expr) { return -(dy * emit("Sin", {x})); });
+  unary("Tanh", [](Expr dy, Expr, Expr y) { return dy * (1 - y * y); });
+  unary("Sigmoid", [](Expr dy, Expr, Expr y) { return dy * y * (1 - y); });
+  unary("Erf", [](Expr dy, Expr x, Expr) {
+    return dy * emit("Exp", {-(x * x)}) * (2 * std::numbers::inv_sqrtpi);
+  });
+  unary("Relu",
+        [](Expr dy, Expr, Expr y) { return only_where(emit("Greater", {y, y.scalar(0)}), dy); });
+  for (const char* name : {"Sign", "Floor", "Ceil"}) {
+    unary(name, [](Expr, Expr x, Expr) { return full_like(x, 0); });
+  }
+  for (const char* name : {"Not", "IsNaN"})
+    register_op(registry, {.name = name, .infer = predicate()});
+}
+
+void register_arithmetic(Registry& registry) {
+  const auto binary = [&](OpDef def) {
+    def.inputs = {"a", "b"};
+    register_op(registry, std::move(def));
+  };
+  binary({.name = "Add",
+          .infer = arithmetic([](const Shape& x) { return x[0] + x[1]; }),
+          .gradient = partials(pass_along),
+          .commutative = true});
+  binary({.name = "Sub",
+          .infer = arithmetic([](const Shape& x) { return x[0] - x[1]; }),
+          .gradient = partials([](const GradCall&, Expr dy, size_t i) { return i ? -dy : dy; })});
+  binary(
+      {.name = "Mul",
+       .infer = arithmetic([](const Shape& x) { return x[0] * x[1]; }),
+       .gradient = partials([](const GradCall& c, Expr dy, size_t i) { return dy * c.x[1 - i]; }),
+       .commutative = true});
+  binary({.name = "Div",
+          .infer = arithmetic([](const Shape& x) { return x[0] / x[1]; }),
+          .gradient = partials([](const GradCall& c, Expr dy, size_t i) {
+            return (i ? -(dy * c.y[0]) : dy) / c.x[1];
+          })});
+  binary({.name = "Pow",
+          .infer = [](const Signature& call) { return broadcast_type(call, call[0].dtype); },
+          .gradient = partials(power_partial)});
+  binary({.name = "Mod", .defaults = {{"fmod", 0}}, .infer = arithmetic()});
+  binary({.name = "Equal", .infer = predicate(equal_entries), .commutative = true});
+  for (const char* name : {"And", "Or", "Xor"}) {
+    binary({.name = name, .infer = predicate(), .commutative = true});
+  }
+  for (const char* name : {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}) {
+    binary({.name = name, .infer = predicate()});
+  }
+  for (const auto& [name, partial] :
+       {std::pair("Sum", pass_along), std::pair("Min", extremum_partial),
+        std::pair("Max", extremum_partial)}) {
+    register_op(
+        registry,
+        {.name = name, .inputs = {"x..."}, .infer = arithmetic(), .gradient = partials(partial)});
+  }
+}
+
+}  // namespace
+
+void register_elementwise(Registry& registry) {
+  register_unary(registry);
+  register_arithmetic(registry);
+
+  register_op(registry, {
+                            .name = "Where",
+                            .inputs = {"condition", "a", "b"},
+                            .infer =
+                                [](const Signature& call) {
+                                  require_type(call, 0, {DType::boolean});
+                                  return broadcast_type(call, common_dtype(call, 1), select_entry);
+                                },
+                            .gradient = partials([](const GradCall& c, Expr dy, size_t i) {
+                              return only_where(i == 1 ? c.x[0] : emit("Not", {c.x[0]}), dy);
+                            }),
+                        });
+  register_op(registry,
+              {
+                  .name = "Clip",
+                  .inputs = {"x", "min?", "max?"},
+                  .infer = arithmetic(),
+                  .decompose =
+                      [](const Call& c) {
+                        const Expr raised = c.x[1] ? emit("Max", {c.x[0], c.x[1]}) : c.x[0];
+                        return Exprs{c.x[2] ? emit("Min", {raised, c.x[2]}) : raised};
+                      },
+                  .gradient = partials([](const GradCall& c, Expr dy, size_t i) {
+                    const Expr unchanged = emit("Equal", {c.x[0], c.y[0]});
+                    if (i == 0) return only_where(unchanged, dy);
+                    const Expr on_bound = emit("Equal", {c.x[i], c.y[0]});
+                    return only_where(emit("And", {on_bound, emit("Not", {unchanged})}), dy);
+                  }),
+              });
+
+  const Attributes rounding = {{"saturate", 1}, {"round_mode", "up"}};
+  register_op(
+      registry,
+      {
+          .name = "Cast",
+          .defaults = rounding,
+          .infer =
+              [](const Signature& call) {
+                const int64_t to = call.attributes.integer("to");
+                if (!std::in_range<uint8_t>(to)) fail("{} is not an element type", to);
+                return cast_type(call[0], static_cast<DType>(to));
+              },
+          .gradient = [](const GradCall& c) { return Exprs{cast(c.dy[0], c.x[0]->dtype())}; },
+      });
+  register_op(registry,
+              {
+                  .name = "CastLike",
+                  .since = 15,
+                  .inputs = {"x", "like"},
+                  .defaults = rounding,
+                  .infer = [](const Signature& call) { return cast_type(call[0], call[1].dtype); },
+                  .decompose =
+                      [](const Call& c) {
+                        Attributes attributes = c.attributes;
+                        attributes.set("to", static_cast<int>(c.x[1]->dtype()));
+                        return Exprs{emit("Cast", {c.x[0]}, attributes)};
+                      },
+                  .type_inputs = {1},
+              });
+}
+
+}  // namespace solder::ops

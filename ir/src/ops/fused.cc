@@ -1,0 +1,267 @@
+// FusedFeedForward and its two halves. See solder/ir/fused_ops.h.
+#include <algorithm>
+
+#include "ops/common.h"
+#include "solder/ir/fused_ops.h"
+
+namespace solder {
+namespace {
+
+template <class Enum>
+Enum choice(const Attributes& attributes, const char* name, const std::vector<std::string>& words) {
+  const auto found = std::ranges::find(words, attributes.text(name));
+  if (found == words.end()) fail("its {} must be one of {}", name, join(words));
+  return static_cast<Enum>(found - words.begin());
+}
+
+/// A stage has dropout if it has a ratio. Its attributes end in `suffix`.
+Block::Stage read_stage(const Attributes& attributes, size_t weight, const std::string& suffix) {
+  Block::Stage stage{weight, weight + 1, attributes.flag("transposed" + suffix),
+                     attributes.has("ratio" + suffix)};
+  if (!stage.drops) return stage;
+  stage.ratio = attributes.real("ratio" + suffix);
+  if (!(stage.ratio >= 0 && stage.ratio < 1))
+    fail("dropout ratio {} is not in [0, 1)", stage.ratio);
+  if (attributes.has("seed" + suffix)) stage.stream = attributes.integer("seed" + suffix);
+  return stage;
+}
+
+}  // namespace
+
+Block Block::of(std::string_view op, const Attributes& attributes) {
+  Block block;
+  if (op != "FusedLinearResidualNorm") {
+    block.activation =
+        choice<Activation>(attributes, "activation", {"none", "relu", "gelu", "gelu_tanh"});
+  }
+  if (op == "FusedLinearActivation") {
+    block.expand = read_stage(attributes, 1, "");
+    block.slope = 1;
+    return block;
+  }
+  block.epsilon = attributes.real("epsilon");
+  if (op == "FusedLinearResidualNorm") {
+    block.project = read_stage(attributes, 1, "");
+    block.norm = NormPlace::post;
+    block.residual = 3;
+    block.scale = 4;
+    block.shift = 5;
+    block.mask = 1;
+    block.inner = 2;
+  } else {
+    block.expand = read_stage(attributes, 1, "1");
+    block.project = read_stage(attributes, 3, "2");
+    block.norm = choice<NormPlace>(attributes, "norm", {"none", "pre", "post"});
+    block.residual = attributes.flag("residual") ? 0 : kNone;
+    block.scale = 5;
+    block.shift = 6;
+    block.hidden = 1;
+    block.slope = 2;
+    block.mask = 3;
+    block.inner = 4;
+  }
+  if (!block.project.drops) block.mask = kNone;
+  if (block.norm == NormPlace::none) block.inner = block.scale = block.shift = kNone;
+  return block;
+}
+
+namespace ops {
+namespace {
+
+constexpr size_t kNone = Block::kNone;
+
+template <class T>
+T at(const std::vector<T>& list, size_t slot) {
+  return slot < list.size() ? list[slot] : T{};
+}
+
+template <class T>
+void put(std::vector<T>& list, size_t slot, T item) {
+  if (slot != kNone) list[slot] = std::move(item);
+}
+
+Types infer_block(const Block& block, const Signature& call, size_t outputs) {
+  if (const DType dtype = common_dtype(call); !is_float(dtype)) fail("it cannot take {}", dtype);
+  Types types(outputs);
+  Type h = call[0].without_contents();
+  const auto linear = [&](const Block::Stage& stage) {
+    h = linear_type(h, call[stage.weight], call.value(stage.bias) ? &call[stage.bias] : nullptr,
+                    stage.transposed);
+  };
+  const auto norm = [&] {
+    if (!call.value(block.scale)) fail("its norm has no scale");
+    for (const size_t slot : {block.scale, block.shift}) {
+      require_type(call, slot, {h.dtype, Shape{h.dim(-1)}});
+    }
+    put(types, block.inner, h);
+  };
+  if (block.norm == NormPlace::pre) norm();
+  if (block.expand) linear(block.expand);
+  put(types, block.hidden, h);
+  put(types, block.slope, h);
+  if (block.project) linear(block.project);
+  put(types, block.mask, {DType::boolean, h.shape});
+  require_type(call, block.residual, h);
+  if (block.norm == NormPlace::post) norm();
+  types[0] = h;
+  return types;
+}
+
+/// One op of a stage with its operands, to be emitted forward or backward.
+struct Step {
+  std::string op;
+  Exprs x;
+  Attributes attributes;
+
+  Exprs forward(Slots outputs = {true}) const {
+    return emit(op, x, attributes, std::move(outputs));
+  }
+  Exprs backward(Expr dy, Exprs y = {}) const {
+    Slots wanted(x.size(), op != "Dropout");
+    wanted[0] = true;
+    return emit_grad(op, {{x, attributes, wanted}, std::move(y), {dy}});
+  }
+};
+
+Step linear_step(const Block::Stage& stage, const Exprs& inputs, Expr x) {
+  return {
+      "Linear", {x, inputs[stage.weight], inputs[stage.bias]}, {{"transposed", stage.transposed}}};
+}
+
+Step dropout_step(const Block::Stage& stage, Expr x) {
+  return {"Dropout",
+          {x, x.literal(Tensor::scalar(DType::float32, stage.ratio)),
+           x.literal(Tensor::scalar(DType::boolean, 1))},
+          {{"seed", stage.stream}}};
+}
+
+Step activation_step(Activation activation, Expr x) {
+  if (activation == Activation::none) return {"Identity", {x}};
+  if (activation == Activation::relu) return {"Relu", {x}};
+  return {"Gelu", {x}, {{"approximate", activation == Activation::gelu ? "none" : "tanh"}}};
+}
+
+Step norm_step(const Block& block, const Exprs& inputs, Expr x) {
+  return {"LayerNormalization",
+          {x, inputs[block.scale], inputs[block.shift]},
+          {{"epsilon", block.epsilon}}};
+}
+
+Exprs block_forward(const Block& block, const Call& c) {
+  Exprs y(c.wanted.size());
+  Expr h = c.x[0];
+  if (block.norm == NormPlace::pre) h = y[block.inner] = norm_step(block, c.x, h).forward()[0];
+  if (block.expand) {
+    const Step activation =
+        activation_step(block.activation, linear_step(block.expand, c.x, h).forward()[0]);
+    h = activation.forward()[0];
+    Expr slope = activation.backward(full_like(h, 1), {h})[0];
+    if (block.expand.drops) {
+      const Step dropout = dropout_step(block.expand, h);
+      const Exprs dropped = dropout.forward({true, true});
+      slope = dropout.backward(slope, dropped)[0];
+      h = dropped[0];
+    }
+    put(y, block.hidden, h);
+    put(y, block.slope, slope);
+  }
+  if (block.project) h = linear_step(block.project, c.x, h).forward()[0];
+  if (block.project.drops) {
+    const Exprs dropped = dropout_step(block.project, h).forward({true, true});
+    h = dropped[0];
+    y[block.mask] = dropped[1];
+  }
+  if (block.residual != kNone) h = h + c.x[block.residual];
+  if (block.norm == NormPlace::post) h = norm_step(block, c.x, y[block.inner] = h).forward()[0];
+  y[0] = h;
+  return y;
+}
+
+Exprs block_backward(const Block& block, const GradCall& c) {
+  Exprs dx(c.x.size());
+  Expr d = c.dy[0];
+  const auto through = [&](const Step& step, size_t factor, size_t addend) {
+    const Exprs gradients = step.backward(d);
+    d = gradients[0];
+    dx[factor] = gradients[1];
+    dx[addend] = gradients[2];
+  };
+  const auto through_linear = [&](const Block::Stage& stage, Expr x) {
+    through(linear_step(stage, c.x, x), stage.weight, stage.bias);
+  };
+  const auto through_norm = [&](Expr x) {
+    through(norm_step(block, c.x, x), block.scale, block.shift);
+  };
+
+  const Expr inner = at(c.y, block.inner);
+  if (block.norm == NormPlace::post) through_norm(inner);
+  put(dx, block.residual, d);
+  if (block.project.drops) d = dropout_step(block.project, d).backward(d, {{}, c.y[block.mask]})[0];
+  if (block.project) through_linear(block.project, block.expand ? c.y[block.hidden] : c.x[0]);
+  if (block.expand) {
+    d = d * c.y[block.slope];
+    through_linear(block.expand, block.norm == NormPlace::pre ? inner : c.x[0]);
+  }
+  if (block.norm == NormPlace::pre) through_norm(c.x[0]);
+  dx[0] = dx[0] ? dx[0] + d : d;
+  return dx;
+}
+
+void register_block(Registry& registry, OpDef def) {
+  const auto block = [name = def.name](const Attributes& attributes) {
+    return Block::of(name, attributes);
+  };
+  def.since = OpDef::kNotStandard;
+  def.infer = [block, outputs = def.outputs.size()](const Signature& call) {
+    return infer_block(block(call.attributes), call, outputs);
+  };
+  def.decompose = [block](const Call& c) { return block_forward(block(c.attributes), c); };
+  def.gradient = [block](const GradCall& c) { return block_backward(block(c.attributes), c); };
+  def.saved = [block](const Attributes& attributes) {
+    const Block b = block(attributes);
+    std::vector<size_t> slots = {b.hidden, b.slope, b.mask, b.inner};
+    std::erase(slots, kNone);
+    return slots;
+  };
+  def.streams = [](const Signature& call) {
+    std::vector<std::string> seeds;
+    for (const auto& [name, ratio] : call.attributes) {
+      if (name.starts_with("ratio") && ratio != Attribute(0.0))
+        seeds.push_back("seed" + name.substr(5));
+    }
+    return seeds;
+  };
+  def.variant = [](const Attributes& attributes) {
+    std::vector<std::string> words;
+    for (const char* name : {"norm", "activation"}) {
+      if (attributes.has(name) && attributes.text(name) != "none")
+        words.push_back(attributes.text(name));
+    }
+    return join(words, "_");
+  };
+  register_op(registry, std::move(def));
+}
+
+}  // namespace
+
+void register_fused(Registry& registry) {
+  register_block(registry, {.name = "FusedFeedForward",
+                            .inputs = {"x", "w1", "b1?", "w2", "b2?", "scale?", "shift?"},
+                            .outputs = {"y", "hidden?", "slope?", "mask?", "inner?"},
+                            .defaults = {{"norm", "none"},
+                                         {"epsilon", 1e-5},
+                                         {"residual", 0},
+                                         {"transposed1", 0},
+                                         {"transposed2", 0}}});
+  register_block(registry, {.name = "FusedLinearActivation",
+                            .inputs = {"x", "w", "b?"},
+                            .outputs = {"y", "slope?"},
+                            .defaults = {{"transposed", 0}}});
+  register_block(registry, {.name = "FusedLinearResidualNorm",
+                            .inputs = {"x", "w", "b?", "residual", "scale", "shift?"},
+                            .outputs = {"y", "mask?", "inner?"},
+                            .defaults = {{"epsilon", 1e-5}, {"transposed", 0}}});
+}
+
+}  // namespace ops
+}  // namespace solder

@@ -1,0 +1,213 @@
+// Activations, normalization, dropout and losses.
+#include <cmath>
+#include <numbers>
+
+#include "ops/common.h"
+
+namespace solder {
+
+bool may_drop(const Signature& dropout) {
+  const bool idle = !dropout.value(2) || dropout[2].ints() == Ints{0};
+  return !idle && !(dropout.value(1) && dropout.value(1)->scalar() == 0.0);
+}
+
+namespace ops {
+namespace {
+
+/// 16-bit values are widened for arithmetic that would lose too much.
+Expr widened(Expr x) { return x && is_half(x->dtype()) ? cast(x, DType::float32) : x; }
+
+// gelu(x) = x·Φ(x), where Φ is the normal distribution function or its approximation by tanh.
+constexpr double kTanhScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kTanhCubic = 0.044715;
+
+bool is_tanh_gelu(const Attributes& attributes) {
+  const std::string& kind = attributes.text("approximate");
+  if (kind != "none" && kind != "tanh") fail("there is no GELU approximation '{}'", kind);
+  return kind == "tanh";
+}
+
+/// 2Φ(x) - 1.
+Expr gelu_curve(Expr x, bool tanh) {
+  return tanh ? emit("Tanh", {kTanhScale * (x + kTanhCubic * x * x * x)})
+              : emit("Erf", {x / std::numbers::sqrt2});
+}
+
+Exprs decompose_gelu(const Call& c) {
+  return {0.5 * c.x[0] * (1 + gelu_curve(c.x[0], is_tanh_gelu(c.attributes)))};
+}
+
+Exprs gelu_gradient(const GradCall& c) {
+  const Expr x = widened(c.x[0]);
+  const bool tanh = is_tanh_gelu(c.attributes);
+  const Expr curve = gelu_curve(x, tanh);
+  const Expr bell =
+      tanh ? (1 - curve * curve) * (1 + 3 * kTanhCubic * x * x) : emit("Exp", {-0.5 * x * x});
+  return {c.dy[0] * cast(0.5 * (1 + curve + kTanhScale * x * bell), c.x[0]->dtype())};
+}
+
+Types infer_layer_norm(const Signature& call) {
+  const Type y{common_dtype(call), call[0].shape};
+  Type statistic{static_cast<DType>(call.attributes.integer("stash_type"))};
+  if (!y.shape) return {y, statistic, statistic};
+  for (size_t i = 1; i < call.inputs.size(); ++i) {
+    if (call.value(i) && call[i].shape &&
+        contradict(y, {y.dtype, broadcast(y.dims(), call[i].dims())})) {
+      fail("input {} is {}, which does not broadcast to {}", i, call[i], y);
+    }
+  }
+  Shape shape = y.dims();
+  std::fill(shape.begin() + wrap_axis(call.attributes.integer("axis"), y.rank()), shape.end(), 1);
+  statistic.shape = shape;
+  return {y, statistic, statistic};
+}
+
+struct Standardized {
+  Ints axes;
+  Expr mean, deviation, unit;
+
+  explicit Standardized(const Call& c) {
+    const Expr x = widened(c.x[0]);
+    axes = axis_range(wrap_axis(c.attributes.integer("axis"), x.rank()), x.rank());
+    mean = average(x);
+    const Expr centred = x - mean;
+    deviation = emit("Sqrt", {average(centred * centred) + c.attributes.real("epsilon")});
+    unit = centred / deviation;
+  }
+  Expr average(Expr x) const { return reduce("ReduceMean", x, axes, true); }
+};
+
+Exprs decompose_layer_norm(const Call& c) {
+  const Standardized s(c);
+  const auto stash = static_cast<DType>(c.attributes.integer("stash_type"));
+  const Expr y = cast(s.unit, c.x[0]->dtype()) * c.x[1];
+  return {c.x[2] ? y + c.x[2] : y, cast(s.mean, stash), cast(1 / s.deviation, stash)};
+}
+
+// The statistics are computed again rather than saved. That costs a kernel next to nothing, and
+// ONNX Runtime loses those outputs when it fuses a layer norm with the Add before it.
+Exprs layer_norm_gradient(const GradCall& c) {
+  const Standardized s(c);
+  const Expr dy = widened(c.dy[0]);
+  const Expr g = dy * widened(c.x[1]);
+  Exprs dx = {(g - s.average(g) - s.unit * s.average(g * s.unit)) / s.deviation,
+              unbroadcast(dy * s.unit, c.x[1])};
+  if (c.x[2]) dx.push_back(unbroadcast(dy, c.x[2]));
+  for (Expr& gradient : dx) gradient = cast(gradient, c.x[0]->dtype());
+  return dx;
+}
+
+Types infer_softmax(const Signature& call) {
+  if (call[0].shape) wrap_axis(call.attributes.integer("axis"), call[0].rank());
+  return like_input(call);
+}
+
+Expr sum_along_axis(const Call& c, Expr x) {
+  return reduce("ReduceSum", x, {c.attributes.integer("axis")}, true);
+}
+
+Exprs dropout_gradient(const GradCall& c) {
+  const Expr dy = c.dy[0];
+  const Expr training = c.x[2];
+  if (!training || training.type().ints() == Ints{0}) return {dy};
+  Expr scale = cast(1 / (1 - (c.x[1] ? widened(c.x[1]) : dy.scalar(0.5))), dy->dtype());
+  if (!training.type().ints()) scale = emit("Where", {training, scale, dy.scalar(1)});
+  return {dy * cast(c.y[1], dy->dtype()) * scale};
+}
+
+Types infer_cross_entropy(const Signature& call) {
+  const bool reduced = call.attributes.text("reduction") != "none";
+  if (call[0].shape) {
+    Shape labels = call[0].dims();
+    labels.erase(labels.begin() + wrap_axis(1, call[0].rank()));
+    require_type(call, 1, {DType::undefined, labels});
+  }
+  return {{call[0].dtype, reduced ? Shape{} : call[1].shape}, call[0].without_contents()};
+}
+
+Exprs decompose_cross_entropy(const Call& c) {
+  const Expr log_prob = emit("LogSoftmax", {c.x[0]}, {{"axis", 1}});
+  Expr labels = cast(c.x[1], DType::int64);
+  Expr ignored;
+  if (c.attributes.has("ignore_index")) {
+    const Expr index = labels.literal(Tensor::ints({c.attributes.integer("ignore_index")}));
+    ignored = emit("Equal", {labels, index});
+    labels = emit("Where", {ignored, labels.scalar(0), labels});
+  }
+  const auto counted = [&](Expr x) {
+    return ignored ? emit("Where", {ignored, x.scalar(0), x}) : x;
+  };
+  const Expr classes = labels.ints({1});
+  const Expr picked =
+      emit("GatherElements", {log_prob, emit("Unsqueeze", {labels, classes})}, {{"axis", 1}});
+  const Expr surprise = -emit("Squeeze", {picked, classes});
+  const Expr weight = counted(c.x[2] ? emit("Gather", {c.x[2], labels}) : full_like(surprise, 1));
+  const Expr losses = counted(surprise) * weight;
+
+  const std::string& reduction = c.attributes.text("reduction");
+  const auto total = [](Expr x) { return emit("ReduceSum", {widened(x)}, {{"keepdims", 0}}); };
+  if (reduction == "none") return {losses, log_prob};
+  if (reduction != "sum" && reduction != "mean") fail("there is no reduction '{}'", reduction);
+  const Expr loss = reduction == "sum" ? total(losses) : total(losses) / total(weight);
+  return {cast(loss, losses->dtype()), log_prob};
+}
+
+}  // namespace
+
+void register_neural(Registry& registry) {
+  register_op(registry, {.name = "Gelu",
+                         .since = 20,
+                         .defaults = {{"approximate", "none"}},
+                         .infer =
+                             [](const Signature& call) {
+                               is_tanh_gelu(call.attributes);
+                               return like_input(call);
+                             },
+                         .decompose = decompose_gelu,
+                         .gradient = gelu_gradient});
+  register_op(registry, {.name = "LayerNormalization",
+                         .since = 17,
+                         .inputs = {"x", "scale", "shift?"},
+                         .outputs = {"y", "mean?", "inverse_deviation?"},
+                         .defaults = {{"axis", -1}, {"epsilon", 1e-5}, {"stash_type", 1}},
+                         .infer = infer_layer_norm,
+                         .decompose = decompose_layer_norm,
+                         .gradient = layer_norm_gradient});
+  register_op(registry, {.name = "Softmax",
+                         .defaults = {{"axis", -1}},
+                         .infer = infer_softmax,
+                         .gradient = [](const GradCall& c) {
+                           return Exprs{c.y[0] * (c.dy[0] - sum_along_axis(c, c.dy[0] * c.y[0]))};
+                         }});
+  register_op(registry,
+              {.name = "LogSoftmax",
+               .defaults = {{"axis", -1}},
+               .infer = infer_softmax,
+               .gradient = [](const GradCall& c) {
+                 return Exprs{c.dy[0] - emit("Exp", {c.y[0]}) * sum_along_axis(c, c.dy[0])};
+               }});
+  register_op(registry, {.name = "Dropout",
+                         .inputs = {"x", "ratio?", "training?"},
+                         .outputs = {"y", "mask?"},
+                         .infer =
+                             [](const Signature& call) {
+                               return Types{call[0].without_contents(),
+                                            {DType::boolean, call[0].shape}};
+                             },
+                         .gradient = dropout_gradient,
+                         .saved = [](const Attributes&) { return std::vector<size_t>{1}; },
+                         .streams =
+                             [](const Signature& call) {
+                               return std::vector<std::string>(may_drop(call) ? 1 : 0, "seed");
+                             },
+                         .static_inputs = {1, 2}});
+  register_op(registry, {.name = "SoftmaxCrossEntropyLoss",
+                         .inputs = {"scores", "labels", "weights?"},
+                         .outputs = {"loss", "log_prob?"},
+                         .defaults = {{"reduction", "mean"}},
+                         .infer = infer_cross_entropy,
+                         .decompose = decompose_cross_entropy});
+}
+
+}  // namespace ops
+}  // namespace solder

@@ -1,0 +1,58 @@
+// Parameter updates, as PyTorch defines them.
+#include "ops/common.h"
+
+namespace solder::ops {
+namespace {
+
+/// The first `count` inputs are alike, and a scalar learning rate follows.
+Types infer_update(const Signature& call, size_t count) {
+  for (size_t i = 1; i < count; ++i) require_type(call, i, call[0]);
+  require_type(call, count, {call[0].dtype, Shape{}});
+  return Types(count - 1, call[0].without_contents());
+}
+
+Exprs decompose_adamw(const Call& c) {
+  const Expr w = c.x[0];
+  const Expr g = c.x[1];
+  const Expr rate = c.x[4];
+  const double beta1 = c.attributes.real("beta1");
+  const double beta2 = c.attributes.real("beta2");
+  // In float32, 1 - 0.999^step would keep only four digits.
+  const auto correction = [&](double beta) {
+    const Expr step = cast(c.x[5], DType::float64);
+    return cast(1 - emit("Pow", {step.scalar(beta), step}), w->dtype());
+  };
+  const Expr m = beta1 * c.x[2] + (1 - beta1) * g;
+  const Expr v = beta2 * c.x[3] + (1 - beta2) * g * g;
+  const Expr spread = emit("Sqrt", {v / correction(beta2)}) + c.attributes.real("epsilon");
+  const Expr decayed = w * (1 - rate * c.attributes.real("weight_decay"));
+  return {decayed - rate / correction(beta1) * m / spread, m, v};
+}
+
+}  // namespace
+
+void register_optimizers(Registry& registry) {
+  register_op(registry,
+              {.name = "SGD",
+               .since = OpDef::kNotStandard,
+               .inputs = {"w", "g", "rate"},
+               .outputs = {"next_w"},
+               .infer = [](const Signature& call) { return infer_update(call, 2); },
+               .decompose = [](const Call& c) { return Exprs{c.x[0] - c.x[2] * c.x[1]}; }});
+  // `step` counts from 1.
+  register_op(
+      registry,
+      {.name = "AdamW",
+       .since = OpDef::kNotStandard,
+       .inputs = {"w", "g", "m", "v", "rate", "step"},
+       .outputs = {"next_w", "next_m", "next_v"},
+       .defaults = {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}, {"weight_decay", 0.01}},
+       .infer =
+           [](const Signature& call) {
+             require_type(call, 5, {DType::int64, Shape{}});
+             return infer_update(call, 4);
+           },
+       .decompose = decompose_adamw});
+}
+
+}  // namespace solder::ops

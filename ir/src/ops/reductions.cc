@@ -1,0 +1,80 @@
+// Reductions. Their axes are always an input, whatever the opset of the file.
+#include "ops/common.h"
+
+namespace solder {
+
+std::optional<Slots> reduced_axes(const Signature& reduction) {
+  const std::optional<Ints> axes = reduction.value(1) ? reduction[1].ints() : Ints{};
+  if (!axes || !reduction[0].shape) return std::nullopt;
+  const int64_t rank = reduction[0].rank();
+  Slots reduced(rank, axes->empty() && !reduction.attributes.flag("noop_with_empty_axes"));
+  for (const int64_t axis : *axes) reduced[wrap_axis(axis, rank)] = true;
+  return reduced;
+}
+
+namespace ops {
+namespace {
+
+Types infer_reduction(const Signature& call) {
+  const Type& x = call[0];
+  const bool keep_dims = call.attributes.flag("keepdims");
+  const std::optional<Slots> reduced = reduced_axes(call);
+  if (!reduced)
+    return {keep_dims && x.shape ? Type{x.dtype, unknown_shape(x.rank())} : Type{x.dtype}};
+  Shape shape;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (!(*reduced)[axis]) {
+      shape.push_back(x.dim(axis));
+    } else if (keep_dims) {
+      shape.emplace_back(1);
+    }
+  }
+  return {{x.dtype, shape}};
+}
+
+/// `y`, a tensor shaped like the result, with the reduced axes put back as ones.
+Expr with_kept_axes(const GradCall& c, Expr y) {
+  if (c.attributes.flag("keepdims") || y.rank() == 0 || y.rank() == c.x[0].rank()) return y;
+  return emit("Unsqueeze", {y, c.x[1]});
+}
+
+Exprs spread(const GradCall& c, Expr dy) {
+  return {emit("Expand", {with_kept_axes(c, dy), shape_of(c.x[0])})};
+}
+
+Exprs sum_gradient(const GradCall& c) { return spread(c, c.dy[0]); }
+
+Exprs mean_gradient(const GradCall& c) {
+  const Expr results = emit("Size", {c.y[0]});
+  const Expr count = emit("Size", {c.x[0]}) / emit("Max", {results, results.scalar(1)});
+  const DType dtype = c.dy[0]->dtype();
+  const DType wide = is_half(dtype) ? DType::float32 : dtype;  // The count may not fit 16 bits.
+  return spread(c, cast(cast(c.dy[0], wide) / cast(count, wide), dtype));
+}
+
+// Elements that tie share the gradient equally.
+Exprs extremum_gradient(const GradCall& c) {
+  const Expr wins = cast(emit("Equal", {c.x[0], with_kept_axes(c, c.y[0])}), c.dy[0]->dtype());
+  const Expr winners = emit("ReduceSum", {wins, c.x[1]}, c.attributes);
+  return {wins * with_kept_axes(c, c.dy[0] / winners)};
+}
+
+}  // namespace
+
+void register_reductions(Registry& registry) {
+  const auto reduction = [&](const char* name, Exprs (*gradient)(const GradCall&)) {
+    register_op(registry, {.name = name,
+                           .inputs = {"x", "axes?"},
+                           .defaults = {{"keepdims", 1}, {"noop_with_empty_axes", 0}},
+                           .infer = infer_reduction,
+                           .gradient = gradient,
+                           .static_inputs = {1}});
+  };
+  reduction("ReduceSum", sum_gradient);
+  reduction("ReduceMean", mean_gradient);
+  reduction("ReduceMax", extremum_gradient);
+  reduction("ReduceMin", extremum_gradient);
+}
+
+}  // namespace ops
+}  // namespace solder

@@ -1,0 +1,221 @@
+// Ops that read, make or change shapes.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/common.h"
+
+namespace solder {
+
+Ints permutation(const Attributes& attributes, int64_t rank) {
+  Ints order = ops::axis_range(0, rank);
+  if (!attributes.has("perm")) return {order.rbegin(), order.rend()};
+  const auto& given = attributes.get<Ints>("perm");
+  if (!std::ranges::is_permutation(given, order)) {
+    fail("{} is not a permutation of {} axes", list_text(given), rank);
+  }
+  return given;
+}
+
+namespace ops {
+namespace {
+
+std::optional<Shape> reshaped(const Signature& call) {
+  std::optional<Shape> target = entries(call[1]);
+  if (!target) return std::nullopt;
+  const std::optional<Shape>& source = call[0].shape;
+  Dim* free = nullptr;
+  for (size_t i = 0; i < target->size(); ++i) {
+    Dim& size = (*target)[i];
+    if (size == 0 && !call.attributes.flag("allowzero")) {
+      size = source ? call[0].dim(static_cast<int64_t>(i)) : Dim::unknown();
+    } else if (size == -1 && !free) {
+      size = 1;
+      free = &size;
+    } else {
+      size = as_size(size);
+    }
+  }
+  if (free) {
+    const Dim rest = product(*target);
+    *free = source && rest != 0 ? as_size(product(*source) / rest) : Dim::unknown();
+  }
+  if (source && contradict(product(*source), product(*target))) {
+    fail("cannot reshape {} to {}", *source, *entries(call[1]));
+  }
+  return target;
+}
+
+std::optional<Shape> flattened(const Signature& call) {
+  if (!call[0].shape) return unknown_shape(2);
+  const int64_t given = call.attributes.integer("axis");
+  const int64_t axis = given == call[0].rank() ? given : wrap_axis(given, call[0].rank());
+  const std::span<const Dim> dims = call[0].dims();
+  return Shape{product(dims.first(axis)), product(dims.subspan(axis))};
+}
+
+std::optional<Shape> squeezed(const Signature& call) {
+  if (!call[0].shape) return std::nullopt;
+  Shape shape = call[0].dims();
+  if (!call.value(1)) {
+    if (!to_ints(shape)) return std::nullopt;
+    std::erase(shape, Dim(1));
+    return shape;
+  }
+  // Runtimes disagree on what an empty list of axes means.
+  const std::optional<Ints> axes = call[1].ints();
+  if (!axes || axes->empty()) return std::nullopt;
+  for (const int64_t axis : *axes) {
+    if (contradict(call[0].dim(axis), 1)) fail("axis {} of {} is not 1", axis, call[0]);
+    shape[wrap_axis(axis, call[0].rank())] = -1;
+  }
+  std::erase(shape, Dim(-1));
+  return shape;
+}
+
+std::optional<Shape> unsqueezed(const Signature& call) {
+  std::optional<Ints> axes = call[1].ints();
+  if (!call[0].shape || !axes) return std::nullopt;
+  for (int64_t& axis : *axes) axis = wrap_axis(axis, call[0].rank() + std::ssize(*axes));
+  std::ranges::sort(*axes);
+  if (std::ranges::adjacent_find(*axes) != axes->end()) fail("an axis is listed twice");
+  Shape shape = call[0].dims();
+  for (const int64_t axis : *axes) shape.insert(shape.begin() + axis, 1);
+  return shape;
+}
+
+void register_view(Registry& registry, OpDef def, std::optional<Shape> (*shape)(const Signature&)) {
+  def.infer = [shape](const Signature& call) {
+    return Types{with_contents({call[0].dtype, shape(call)}, call[0].contents)};
+  };
+  def.gradient = [](const GradCall& c) { return Exprs{reshape_like(c.dy[0], c.x[0])}; };
+  def.static_inputs = {1};
+  def.moves_data = def.is_view = true;
+  register_op(registry, std::move(def));
+}
+
+Types infer_shape(const Signature& call) {
+  if (!call[0].shape) return {{DType::int64, unknown_shape(1)}};
+  const int64_t rank = call[0].rank();
+  const auto bound = [&](int64_t at) {
+    return std::clamp<int64_t>(at < 0 ? at + rank : at, 0, rank);
+  };
+  const int64_t first = bound(call.attributes.integer("start"));
+  const int64_t last =
+      std::max(first, call.attributes.has("end") ? bound(call.attributes.integer("end")) : rank);
+  const Shape part(call[0].dims().begin() + first, call[0].dims().begin() + last);
+  return {with_contents({DType::int64, Shape{last - first}}, part)};
+}
+
+Types infer_size(const Signature& call) {
+  const Dim count = call[0].shape ? product(call[0].dims()) : Dim::unknown();
+  return {{DType::int64, Shape{}, Shape{count}}};
+}
+
+std::optional<Shape> sizes_in(const Type& shape_tensor) {
+  std::optional<Shape> shape = entries(shape_tensor);
+  if (shape) std::ranges::transform(*shape, shape->begin(), as_size);
+  return shape;
+}
+
+/// `type`, with every element equal to the only one of `fill`.
+Type filled(const Type& type, const Type& fill) {
+  std::optional<Shape> contents = entries(type);
+  if (!contents || !fill.contents || fill.contents->size() != 1) return type;
+  std::ranges::fill(*contents, fill.contents->front());
+  return with_contents(type, contents);
+}
+
+Types infer_fill(const Signature& call) {
+  const auto& fill = call.attributes.get<Tensor>("value");
+  if (fill.size() != 1) fail("its value must have one element");
+  return {filled({fill.dtype(), sizes_in(call[0])}, Type::of(fill))};
+}
+
+Types infer_expand(const Signature& call) {
+  const std::optional<Shape> target = sizes_in(call[1]);
+  if (!target || !call[0].shape) return {{call[0].dtype}};
+  return {filled({call[0].dtype, broadcast(call[0].dims(), *target)}, call[0])};
+}
+
+Dim range_length(const Signature& call) {
+  const auto entry = [&](size_t i) {
+    const std::optional<Shape>& contents = call[i].contents;
+    return contents && contents->size() == 1 ? contents->front() : Dim::unknown_integer();
+  };
+  if (entry(2) == 1) {
+    const Dim length = entry(1) - entry(0);
+    if (length.is_size()) return length;
+  }
+  const auto number = [&](size_t i) {
+    return entry(i).is_static() ? static_cast<double>(entry(i).value()) : call.value(i)->scalar();
+  };
+  const std::optional<double> start = number(0);
+  const std::optional<double> limit = number(1);
+  const std::optional<double> delta = number(2);
+  if (!start || !limit || !delta) return Dim::unknown();
+  const double length = std::ceil((*limit - *start) / *delta);
+  if (!(length < 0x1p53)) fail("the range from {} to {} by {} has no end", *start, *limit, *delta);
+  return static_cast<int64_t>(std::max(length, 0.0));
+}
+
+Types infer_transpose(const Signature& call) {
+  if (!call[0].shape) return {{call[0].dtype}};
+  Shape shape;
+  for (const int64_t axis : permutation(call.attributes, call[0].rank())) {
+    shape.push_back(call[0].dim(axis));
+  }
+  return {{call[0].dtype, shape}};
+}
+
+Exprs transpose_gradient(const GradCall& c) {
+  const Ints order = permutation(c.attributes, c.x[0].rank());
+  if (order.empty()) return {c.dy[0]};
+  Ints inverse(order.size());
+  for (int64_t i = 0; i < std::ssize(order); ++i) inverse[order[i]] = i;
+  return {emit("Transpose", {c.dy[0]}, {{"perm", inverse}})};
+}
+
+}  // namespace
+
+void register_shaping(Registry& registry) {
+  register_view(registry, {.name = "Identity"},
+                [](const Signature& call) { return call[0].shape; });
+  register_view(registry,
+                {.name = "Reshape", .inputs = {"x", "shape"}, .defaults = {{"allowzero", 0}}},
+                reshaped);
+  register_view(registry, {.name = "Flatten", .defaults = {{"axis", 1}}}, flattened);
+  register_view(registry, {.name = "Squeeze", .inputs = {"x", "axes?"}}, squeezed);
+  register_view(registry, {.name = "Unsqueeze", .inputs = {"x", "axes"}}, unsqueezed);
+
+  register_op(
+      registry,
+      {.name = "Shape", .defaults = {{"start", 0}}, .infer = infer_shape, .type_inputs = {0}});
+  register_op(registry, {.name = "Size", .infer = infer_size, .type_inputs = {0}});
+  register_op(registry, {.name = "ConstantOfShape",
+                         .inputs = {"shape"},
+                         .defaults = {{"value", Tensor(DType::float32, {1})}},
+                         .infer = infer_fill,
+                         .static_inputs = {0}});
+  register_op(registry, {.name = "Range",
+                         .inputs = {"start", "limit", "delta"},
+                         .defaults = {{"stash_type", 1}},
+                         .infer =
+                             [](const Signature& call) {
+                               return Types{{common_dtype(call), Shape{range_length(call)}}};
+                             },
+                         .static_inputs = {0, 1, 2}});
+  register_op(registry,
+              {.name = "Expand",
+               .inputs = {"x", "shape"},
+               .infer = infer_expand,
+               .gradient = [](const GradCall& c) { return Exprs{unbroadcast(c.dy[0], c.x[0])}; },
+               .static_inputs = {1},
+               .moves_data = true});
+  register_op(registry, {.name = "Transpose",
+                         .infer = infer_transpose,
+                         .gradient = transpose_gradient,
+                         .moves_data = true});
+}
+
+}  // namespace ops
+}  // namespace solder

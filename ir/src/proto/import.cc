@@ -1,0 +1,358 @@
+// From a ModelProto to a Graph.
+#include <onnx/checker.h>
+#include <onnx/shape_inference/implementation.h>
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+
+#include "grad_op.h"
+#include "proto/proto.h"
+
+namespace solder::proto {
+namespace {
+
+/// The slot of each operand that a call passes, from the attribute that names them.
+std::vector<size_t> take_slots(Attributes& attributes, const char* list,
+                               const std::vector<std::string>& declared, size_t passed) {
+  std::vector<size_t> slots;
+  if (!attributes.has(list)) {
+    for (size_t slot = 0; slot < passed; ++slot) slots.push_back(slot);
+    return slots;
+  }
+  constexpr size_t kMostVariadic = 1 << 16;
+  const size_t limit = declared.back().ends_with("...") ? kMostVariadic : declared.size();
+  size_t slot = 0;
+  for (const auto word : std::views::split(attributes.text(list), ',')) {
+    const std::string_view name(word.begin(), word.end());
+    while (slot < limit && operand_name(declared, slot) != name) ++slot;
+    if (slot == limit) fail("it has no operand '{}'; was it written by a newer Solder?", name);
+    slots.push_back(slot++);
+  }
+  if (slots.size() != passed) fail("attribute '{}' does not name {} operands", list, passed);
+  attributes.erase(list);
+  return slots;
+}
+
+template <class T>
+std::vector<T> spread(const std::vector<T>& passed, const std::vector<size_t>& slots) {
+  std::vector<T> placed(slots.empty() ? 0 : slots.back() + 1);
+  for (size_t i = 0; i < slots.size(); ++i) placed[slots[i]] = passed[i];
+  return placed;
+}
+
+std::optional<Tensor> constant_tensor(const onnx::NodeProto& node) {
+  if (node.op_type() != "Constant" || !node.domain().empty()) return std::nullopt;
+  if (node.attribute_size() != 1) fail("a Constant needs exactly one attribute");
+  const std::optional<Attribute> attribute = read_attribute(node.attribute(0));
+  if (!attribute) return std::nullopt;
+  const auto& value = attribute->value;
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return *tensor;
+  if (const auto* integers = std::get_if<Ints>(&value)) return Tensor::ints(*integers);
+  if (const auto* real = std::get_if<float>(&value)) return Tensor::scalar(DType::float32, *real);
+  if (const auto* integer = std::get_if<int64_t>(&value)) {
+    return Tensor(DType::int64, {}, std::string(Tensor::ints({*integer}).bytes()));
+  }
+  if (const auto* reals = std::get_if<std::vector<float>>(&value)) {
+    return Tensor::of(DType::float32, {std::ssize(*reals)}, {reals->begin(), reals->end()});
+  }
+  return std::nullopt;
+}
+
+class Importer {
+ public:
+  Importer(onnx::ModelProto model, const Registry& registry)
+      : model_(std::move(model)), proto_(*model_.mutable_graph()), graph_(registry) {}
+
+  Graph run() && {
+    read_header();
+    read_sources();
+    for (const auto& info : proto_.value_info()) annotations_[info.name()] = &info;
+    reserve_streams();
+    for (onnx::NodeProto node : proto_.node()) read_node(node);
+    read_outputs();
+
+    proto_.clear_node();
+    proto_.clear_input();
+    proto_.clear_output();
+    proto_.clear_value_info();
+    graph_.header().carried = model_.SerializeAsString();
+    return std::move(graph_);
+  }
+
+ private:
+  void read_header() {
+    std::unordered_map<std::string, int> opsets;
+    for (auto& opset : *model_.mutable_opset_import()) {
+      if (is_standard_domain(opset.domain())) opset.set_domain("");
+      opsets[opset.domain()] = static_cast<int>(opset.version());
+    }
+    for_each_node(model_, [](onnx::NodeProto& node) {
+      if (is_standard_domain(node.domain())) node.clear_domain();
+    });
+    if (opsets.contains(kDomain) && opsets[kDomain] != 1) {
+      fail("it uses version {} of the domain '{}'; this Solder knows version 1", opsets[kDomain],
+           kDomain);
+    }
+    checker_.set_ir_version(static_cast<int>(model_.ir_version()));
+    checker_.set_opset_imports(std::move(opsets));
+    if (const int opset = standard_opset(model_)) graph_.header().opset = opset;
+    graph_.header().name = proto_.name();
+
+    for (auto& training : *model_.mutable_training_info()) {
+      if (training.has_algorithm()) trained_.merge(free_names(*training.mutable_algorithm()));
+      for (const auto* bindings :
+           {&training.initialization_binding(), &training.update_binding()}) {
+        for (const auto& binding : *bindings) trained_.insert({binding.key(), binding.value()});
+      }
+    }
+  }
+
+  void read_sources() {
+    for (const auto& input : proto_.input()) {
+      if (!input.has_type()) fail("input '{}' has no type", input.name());
+      Value* value = define(input.name(), graph_.add_input(input.name(), read_type(input.type())));
+      graph_.set_carried(value, {input.SerializeAsString()});
+    }
+    google::protobuf::RepeatedPtrField<onnx::TensorProto> kept;
+    for (onnx::TensorProto& tensor : *proto_.mutable_initializer()) {
+      if (is_plain(tensor) && !trained_.contains(tensor.name())) {
+        read_initializer(tensor);
+      } else {
+        declare_opaque(tensor, tensor.dims());
+        kept.Add(std::move(tensor));
+      }
+    }
+    proto_.mutable_initializer()->Swap(&kept);
+    for (const auto& sparse : proto_.sparse_initializer())
+      declare_opaque(sparse.values(), sparse.dims());
+  }
+
+  void read_initializer(onnx::TensorProto& proto) {
+    const std::string name = proto.name();
+    Tensor tensor = take_tensor(proto);
+    proto.clear_name();
+    Value* value = values_.contains(name) ? values_[name] : nullptr;
+    if (value && !value->stored()) {
+      graph_.store(value, std::move(tensor));
+    } else {
+      value = define(name, graph_.add_initializer(name, std::move(tensor)));
+    }
+    graph_.set_carried(value, {value->carried().value_info, proto.SerializeAsString()});
+  }
+
+  void declare_opaque(const onnx::TensorProto& tensor,
+                      const google::protobuf::RepeatedField<int64_t>& dims) {
+    if (values_.contains(tensor.name()) && values_[tensor.name()]->origin() == Origin::input)
+      return;
+    const Ints sizes(dims.begin(), dims.end());
+    element_count(sizes);
+    const Type type{static_cast<DType>(tensor.data_type()), to_shape(sizes)};
+    define(tensor.name(), graph_.add_opaque(tensor.name(), type));
+  }
+
+  void reserve_streams() {
+    for (const auto& node : proto_.node()) {
+      for (const auto& attribute : node.attribute()) {
+        if (attribute.name().starts_with("seed")) graph_.reserve_stream(attribute.i());
+      }
+    }
+  }
+
+  void read_node(onnx::NodeProto& node) {
+    if (node.name().empty() && node.output().empty())
+      fail("a {} node has no output", node.op_type());
+    try {
+      check(node);
+    } catch (const std::exception& error) {
+      fail("{} node '{}': {}", node.op_type(), node.name().empty() ? node.output(0) : node.name(),
+           one_line(error.what()));
+    }
+    std::vector<std::string> names(node.output().begin(), node.output().end());
+    const std::optional<Tensor> constant = constant_tensor(node);
+    const Values outputs = constant ? Values{graph_.add_literal(*constant)} : add_node(node, names);
+    for (size_t slot = 0; slot < outputs.size(); ++slot) {
+      if (!outputs[slot]) continue;
+      graph_.rename(define(names[slot], outputs[slot]), names[slot]);
+      const auto annotation = annotations_.find(names[slot]);
+      if (annotation != annotations_.end() && !constant) {
+        graph_.set_carried(outputs[slot], {annotation->second->SerializeAsString()});
+      }
+      if (!constant) complete_type(outputs[slot]);
+    }
+  }
+
+  void check(const onnx::NodeProto& node) const {
+    for (const std::string& name : node.input()) {
+      if (!name.empty() && !values_.contains(name))
+        fail("its input '{}' is not defined before it", name);
+    }
+    if (!checker_.get_opset_imports().contains(node.domain())) {
+      fail("the model imports no opset for its domain '{}'", node.domain());
+    }
+    if (schema_of(node)) onnx::checker::check_node(node, checker_, scope_);
+  }
+
+  const onnx::OpSchema* schema_of(const onnx::NodeProto& node) const {
+    const auto opset = checker_.get_opset_imports().find(node.domain());
+    if (opset == checker_.get_opset_imports().end()) return nullptr;
+    return onnx::OpSchemaRegistry::Schema(node.op_type(), opset->second, node.domain());
+  }
+
+  const OpDef* definition_of(const onnx::NodeProto& node) const {
+    const std::string& op = node.op_type();
+    if (node.domain() == kDomain) return graph_.registry().find<OpDef>(op.substr(0, op.find('_')));
+    const auto* def = node.domain().empty() ? graph_.registry().find<OpDef>(op) : nullptr;
+    return def && def->since <= graph_.header().opset ? def : nullptr;
+  }
+
+  /// Rearranges `names` to match the slots of the outputs that it returns.
+  Values add_node(onnx::NodeProto& node, std::vector<std::string>& names) {
+    NodeSpec spec{.op = node.op_type(), .name = node.name()};
+    for (const std::string& name : node.input()) {
+      spec.inputs.push_back(name.empty() ? nullptr : values_.at(name));
+    }
+    const OpDef* def = definition_of(node);
+    for (const auto& attribute : node.attribute()) {
+      if (std::optional<Attribute> value = read_attribute(attribute)) {
+        spec.attributes.set(attribute.name(), *std::move(value));
+      } else {
+        def = nullptr;
+      }
+    }
+    if (def && node.domain() == kDomain) {
+      spec.inputs = spread(
+          spec.inputs, take_slots(spec.attributes, kInputNames, def->inputs, spec.inputs.size()));
+      names = spread(names, take_slots(spec.attributes, kOutputNames, def->outputs, names.size()));
+    }
+    spec.outputs.clear();
+    for (const std::string& name : names) spec.outputs.push_back(!name.empty());
+    node.clear_input();
+    node.clear_output();
+    node.clear_name();
+    node.clear_op_type();
+    if (!def) return add_foreign_node(node, std::move(spec));
+
+    node.clear_domain();
+    node.clear_attribute();
+    spec.op = def->name;
+    spec.carried = node.SerializeAsString();
+    to_one_spelling(spec, graph_);
+    if (spec.name.empty() && !names.empty()) {
+      // Errors name a node by its output, which the node does not know yet.
+      spec.name = names[0];
+      Node* added = graph_.add_node(std::move(spec));
+      graph_.rename(added, "");
+      return added->outputs();
+    }
+    return graph_.add_node(std::move(spec))->outputs();
+  }
+
+  Values add_foreign_node(onnx::NodeProto& node, NodeSpec spec) {
+    Names captures;
+    for_each_subgraph(node, [&](onnx::GraphProto& graph) { captures.merge(free_names(graph)); });
+    for (const std::string& name : captures) {
+      if (!values_.contains(name))
+        fail("a subgraph of {} reads '{}', which is not defined", spec.op, name);
+      spec.inputs.push_back(values_[name]);
+    }
+    spec.carried = node.SerializeAsString();
+    return graph_
+        .add_foreign_node(std::move(spec), {node.domain(), {captures.begin(), captures.end()}})
+        ->outputs();
+  }
+
+  /// Where Solder's own rules know no type or rank, takes them from libonnx.
+  void complete_type(Value* value) {
+    Type type = value->type();
+    if (type.dtype != DType::undefined && type.shape) return;
+    if (!hints_) hints_ = infer_with_libonnx();
+    const auto hint = hints_->find(value->name());
+    if (hint == hints_->end()) return;
+    if (type.dtype == DType::undefined) type.dtype = hint->second.dtype;
+    if (!type.shape) type.shape = hint->second.shape;
+    graph_.set_type(value, std::move(type));
+  }
+
+  /// An exporter's annotations may hold only for the sizes it traced, so their sizes count only
+  /// for ops that nobody can infer.
+  std::unordered_map<std::string, Type> infer_with_libonnx() const {
+    onnx::ModelProto model = model_;
+    onnx::GraphProto& graph = *model.mutable_graph();
+    for (const Value* source : graph_.sources()) {
+      if (source->origin() != Origin::initializer) continue;
+      if (source->stored()->byte_size() <= 1024) {
+        put_tensor(*source->stored(), *graph.add_initializer());
+        graph.mutable_initializer()->rbegin()->set_name(source->name());
+      } else {
+        put_type(source->type(), *graph.add_input()->mutable_type());
+        graph.mutable_input()->rbegin()->set_name(source->name());
+      }
+    }
+    Names inferable;
+    for (const auto& node : graph.node()) {
+      const bool has_body = std::ranges::any_of(model.functions(), [&](const auto& function) {
+        return function.name() == node.op_type() && function.domain() == node.domain();
+      });
+      if (has_body || schema_of(node)) inferable.insert(node.output().begin(), node.output().end());
+    }
+    graph.mutable_value_info()->MergeFrom(graph.output());
+    graph.clear_output();
+    for (auto& info : *graph.mutable_value_info()) {
+      if (!inferable.contains(info.name()) || !info.type().tensor_type().has_shape()) continue;
+      for (auto& dim :
+           *info.mutable_type()->mutable_tensor_type()->mutable_shape()->mutable_dim()) {
+        dim.Clear();
+      }
+    }
+    std::unordered_map<std::string, Type> types;
+    try {
+      model.set_ir_version(onnx::IR_VERSION);
+      onnx::shape_inference::InferShapes(model);
+    } catch (const std::exception&) {
+      return types;  // Unknown types cost fusions, not correctness.
+    }
+    for (const auto& info : graph.value_info()) types[info.name()] = read_type(info.type());
+    return types;
+  }
+
+  void read_outputs() {
+    if (proto_.output().empty()) fail("its graph has no outputs");
+    for (const auto& output : proto_.output()) {
+      if (!values_.contains(output.name())) fail("output '{}' is not defined", output.name());
+      graph_.add_output({output.name(), values_[output.name()], output.SerializeAsString()});
+    }
+    for (const std::string& name : trained_) {
+      if (values_.contains(name)) graph_.add_output({name, values_[name], "", false});
+    }
+  }
+
+  Value* define(const std::string& name, Value* value) {
+    if (name.empty()) fail("a value has no name");
+    if (!values_.emplace(name, value).second) fail("'{}' is defined twice", name);
+    scope_.add(name);
+    return value;
+  }
+
+  onnx::ModelProto model_;
+  onnx::GraphProto& proto_;
+  Graph graph_;
+  onnx::checker::CheckerContext checker_;
+  onnx::checker::LexicalScopeContext scope_;
+  std::unordered_map<std::string, Value*> values_;
+  std::unordered_map<std::string, const onnx::ValueInfoProto*> annotations_;
+  std::optional<std::unordered_map<std::string, Type>> hints_;
+  Names trained_;  // What the model's own training_info reads or updates.
+};
+
+}  // namespace
+
+Graph import_model(onnx::ModelProto model, const Registry& registry) {
+  if (!model.has_graph() || model.ir_version() <= 0)
+    fail("it is not an ONNX model: it has no graph");
+  if (model.opset_import().empty()) fail("it imports no opset; is it truncated?");
+  accept_opset(model);
+  return Importer(std::move(model), registry).run();
+}
+
+}  // namespace solder::proto

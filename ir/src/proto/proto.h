@@ -1,0 +1,90 @@
+#pragma once
+
+// Everything that touches protobuf lives in this folder: its headers are slow to compile.
+
+#include <onnx/onnx_pb.h>
+
+#include <filesystem>
+#include <functional>
+#include <set>
+#include <string>
+
+#include "solder/ir/op.h"
+
+namespace solder::proto {
+
+inline constexpr const char* kDomain = "solder";
+inline constexpr int kOldestOpset = 13;
+/// The attributes in which a call of a `solder` function names the operands that it passes.
+inline constexpr const char* kInputNames = "inputs";
+inline constexpr const char* kOutputNames = "outputs";
+
+inline bool is_standard_domain(std::string_view domain) {
+  return domain.empty() || domain == "ai.onnx";
+}
+
+// convert.cc
+
+/// Whether `Tensor` can hold it.
+bool is_plain(const onnx::TensorProto& tensor);
+/// Moves the elements out, leaving only name and metadata.
+Tensor take_tensor(onnx::TensorProto& proto);
+void put_tensor(const Tensor& tensor, onnx::TensorProto& proto);
+Type read_type(const onnx::TypeProto& proto);
+void put_type(const Type& type, onnx::TypeProto& proto);
+/// Empty for what `Attribute` cannot hold.
+std::optional<Attribute> read_attribute(const onnx::AttributeProto& proto);
+void put_attribute(const std::string& name, const Attribute& attribute, onnx::NodeProto& node);
+
+template <class Message>
+Message parsed(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes)) fail("a carried {} is damaged", message.GetTypeName());
+  return message;
+}
+
+/// A message of libonnx as one line.
+std::string one_line(std::string_view message);
+
+// walk.cc
+
+using Names = std::set<std::string, std::less<>>;
+
+void for_each_subgraph(onnx::NodeProto& node, const std::function<void(onnx::GraphProto&)>& visit);
+/// Every node of the model: in its graph, its subgraphs, its functions and its training graphs.
+void for_each_node(onnx::ModelProto& model, const std::function<void(onnx::NodeProto&)>& visit);
+void for_each_tensor(onnx::ModelProto& model, const std::function<void(onnx::TensorProto&)>& visit);
+/// Every mention of a value's name in `graph`, at any depth, and whether it defines that name.
+void for_each_name(onnx::GraphProto& graph,
+                   const std::function<void(std::string&, bool defines)>& visit);
+/// The names that `graph` reads from the graphs around it.
+Names free_names(onnx::GraphProto& graph);
+
+// opsets.cc
+
+/// The opset of the standard domain, or 0.
+int standard_opset(const onnx::ModelProto& model);
+/// Brings a model older than `kOldestOpset` up to it, and refuses one that is too new.
+void accept_opset(onnx::ModelProto& model);
+/// Declares `opset`, and adapts the carried nodes whose meaning has changed on the way.
+void declare_opset(onnx::ModelProto& model, int opset);
+/// From the spelling of `opset` to the one that passes see, and back.
+void to_one_spelling(NodeSpec& spec, Graph& graph);
+void to_opset_spelling(NodeSpec& spec, int opset);
+
+// external_data.cc
+
+/// Reads each external tensor into the model. Returns whether there was any.
+bool embed_external_data(onnx::ModelProto& model, const std::filesystem::path& folder);
+/// Hands the bytes of each large initializer to `write`, and points it at `location`.
+void extract_external_data(onnx::ModelProto& model, const std::string& location,
+                           const std::function<void(std::string_view)>& write);
+
+// import.cc, export.cc, text.cc
+
+Graph import_model(onnx::ModelProto model, const Registry& registry);
+onnx::ModelProto export_model(const Graph& graph);
+onnx::ModelProto parse_text(std::string_view text);
+std::string print_text(onnx::ModelProto model);
+
+}  // namespace solder::proto
