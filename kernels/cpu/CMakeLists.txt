@@ -1,0 +1,8 @@
+find_package(hwy 1.4 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+solder_layer(cpu ${sources})
+target_link_libraries(solder_cpu
+  PUBLIC solder::kernels
+  PRIVATE solder::reference hwy::hwy OpenMP::OpenMP_CXX)

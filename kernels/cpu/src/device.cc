@@ -1,0 +1,77 @@
+#include <omp.h>
+
+#include <chrono>
+
+#include "machine.h"
+#include "solder/kernels/cpu.h"
+#include "solder/kernels/reference.h"
+
+namespace solder {
+namespace cpu {
+
+void Machine::run(int64_t count, const void* task, void (*call)(const void*, int64_t, int)) const {
+  if (count <= 1 || threads == 1) {
+    for (int64_t index = 0; index < count; ++index) call(task, index, 0);
+    return;
+  }
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int64_t index = 0; index < count; ++index) call(task, index, omp_get_thread_num());
+}
+
+namespace {
+
+const VectorKernels* choose_target(const std::string& name) {
+  for (const VectorKernels& kernels : vector_kernels()) {
+    if (name.empty() || name == kernels.name) return &kernels;
+  }
+  fail("this machine has no vector target '{}'; choose from {}", name, join(vector_targets()));
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const CpuOptions& options)
+      : machine_{choose_target(options.vector_target),
+                 options.threads > 0 ? options.threads : omp_get_max_threads()} {
+    const Kernels kernels(table_, machine_);
+    add_block_kernels(kernels);
+    add_elementwise_kernels(kernels);
+    add_row_kernels(kernels);
+  }
+
+  std::string name() const override { return "cpu"; }
+  Kernel compile(KernelContext& context) override { return table_.compile(context); }
+  Kernel fall_back(KernelContext& context) override { return reference_kernels().compile(context); }
+
+  double measure_peak_flops() override {
+    constexpr int kTrials = 5;
+    constexpr int64_t kRounds = 4'000'000;
+    const double flops = machine_.vector->burn(1) * kRounds * machine_.threads;
+    double best = 0;
+    for (int trial = 0; trial < kTrials; ++trial) {
+      const auto start = std::chrono::steady_clock::now();
+      machine_.for_tasks(machine_.threads, [&](int64_t, int) { machine_.vector->burn(kRounds); });
+      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+      best = std::max(best, flops / time.count());
+    }
+    return best;
+  }
+
+ private:
+  Machine machine_;
+  KernelTable table_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::shared_ptr<Device> make_cpu_device(const CpuOptions& options) {
+  return std::make_shared<cpu::CpuDevice>(options);
+}
+
+std::vector<std::string> vector_targets() {
+  std::vector<std::string> names;
+  for (const cpu::VectorKernels& kernels : cpu::vector_kernels()) names.emplace_back(kernels.name);
+  return names;
+}
+
+}  // namespace solder

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <algorithm>
+
+#include "solder/kernels/layout.h"
+#include "vector_kernels.h"
+
+namespace solder::cpu {
+
+/// The threads and the instruction set that kernels run on.
+struct Machine {
+  const VectorKernels* vector;
+  int threads;
+
+  /// Calls `task(index, thread)` for each index below `count`. A task must not throw.
+  template <class Task>
+  void for_tasks(int64_t count, const Task& task) const {
+    run(count, &task, [](const void* self, int64_t index, int thread) {
+      (*static_cast<const Task*>(self))(index, thread);
+    });
+  }
+
+  /// Into how many parts work on `items` items of `elements` elements each is worth splitting.
+  int parts(int64_t items, int64_t elements = 1) const {
+    constexpr int64_t kGrain = 1 << 14;
+    return static_cast<int>(
+        std::clamp<int64_t>(std::min(items, items * elements / kGrain), 1, threads));
+  }
+
+  /// Calls `work(begin, end, part)` on each of those parts that is not empty.
+  template <class Work>
+  void for_ranges(int64_t items, int64_t elements, const Work& work) const {
+    const int64_t count = parts(items, elements);
+    for_tasks(items > 0 ? count : 0, [&](int64_t part, int /*thread*/) {
+      work(items * part / count, items * (part + 1) / count, part);
+    });
+  }
+
+ private:
+  void run(int64_t count, const void* task, void (*call)(const void*, int64_t, int)) const;
+};
+
+/// Sums of columns, gathered in one row for each part of the work and then added in a fixed order.
+class ColumnSums {
+ public:
+  ColumnSums(KernelContext& context, Buffer<float> result, int64_t parts, int64_t columns)
+      : result_(result),
+        rows_(context.scratch<float>(parts * columns)),
+        parts_(parts),
+        columns_(columns) {}
+
+  bool wanted() const { return static_cast<bool>(result_); }
+  void begin() const { std::fill_n(rows_.get(), parts_ * columns_, 0.0F); }
+  float* row(int64_t part) const { return rows_.get() + part * columns_; }
+  void end(const Machine& machine) const {
+    if (!result_) return;
+    for (int64_t part = 1; part < parts_; ++part)
+      machine.vector->accumulate(row(part), columns_, row(0));
+    std::copy_n(row(0), columns_, result_.get());
+  }
+
+ private:
+  Buffer<float> result_;
+  Buffer<float> rows_;
+  int64_t parts_;
+  int64_t columns_;
+};
+
+/// Adds float32 kernels to a table.
+class Kernels {
+ public:
+  Kernels(KernelTable& table, const Machine& machine) : table_(table), machine_(machine) {}
+
+  template <class Make>
+  void add(const std::string& op, Make make) const {
+    table_.add(op, [machine = machine_, make](KernelContext& context) {
+      return context.is_float32() ? Kernel(make(machine, context)) : Kernel();
+    });
+  }
+
+ private:
+  KernelTable& table_;
+  Machine machine_;
+};
+
+void add_block_kernels(const Kernels& kernels);
+void add_elementwise_kernels(const Kernels& kernels);
+void add_row_kernels(const Kernels& kernels);
+
+}  // namespace solder::cpu

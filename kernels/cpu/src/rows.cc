@@ -1,0 +1,131 @@
+// Kernels that work along an axis: layer norm, softmax, sums.
+#include "rows.h"
+
+#include <numeric>
+
+#include "solder/ir/gradient.h"
+
+namespace solder::cpu {
+
+void Norm::forward(const Machine& machine, const float* x, const float* shift, float* y) const {
+  machine.for_ranges(rows, columns, [&](int64_t begin, int64_t end, int64_t) {
+    for (int64_t i = begin; i < end; ++i)
+      machine.vector->layer_norm(row(x, i), shift, y + i * columns);
+  });
+}
+
+NormBackward::NormBackward(const Machine& machine, KernelContext& context, const Norm& norm,
+                           Buffer<float> dscale, Buffer<float> dshift)
+    : machine_(machine),
+      norm_(norm),
+      dscale_(context, dscale, machine.parts(norm.rows, norm.columns), norm.columns),
+      dshift_(context, dshift, machine.parts(norm.rows, norm.columns), norm.columns) {}
+
+namespace {
+
+std::optional<Norm> norm_at(KernelContext& context, size_t first) {
+  const std::optional<AxisSplit> x = norm_split(context, first);
+  if (!x) return std::nullopt;
+  return Norm{context.input<float>(first + 1), context.attributes().real("epsilon"), x->outer,
+              x->length};
+}
+
+Kernel layer_norm(const Machine& machine, KernelContext& context) {
+  const std::optional<Norm> norm = norm_at(context, 0);
+  if (!norm || context.node().output(1) || context.node().output(2)) return {};
+  return
+      [machine, norm = *norm, x = context.input<float>(0), shift = context.optional_input<float>(2),
+       y = context.output<float>()] { norm.forward(machine, x.get(), shift.get(), y.get()); };
+}
+
+Kernel layer_norm_grad(const Machine& machine, KernelContext& context) {
+  const size_t first = GradLayout::of(context.node()).x();
+  const std::optional<Norm> norm = norm_at(context, first);
+  if (!norm) return {};
+  return [backward = NormBackward(machine, context, *norm, context.output<float>(1),
+                                  context.output<float>(2)),
+          x = context.input<float>(first), dy = context.input<float>(0),
+          dx = context.output_or_scratch<float>(0, norm->rows * norm->columns)] {
+    backward(x.get(), dy.get(), nullptr, dx.get());
+  };
+}
+
+Kernel softmax(const Machine& machine, KernelContext& context) {
+  const auto split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"));
+  if (split.inner != 1) return {};
+  return [machine, split, x = context.input<float>(0), y = context.output<float>()] {
+    machine.for_ranges(split.outer, split.length, [&](int64_t begin, int64_t end, int64_t) {
+      for (int64_t at = begin * split.length; at < end * split.length; at += split.length) {
+        machine.vector->softmax(x.get() + at, split.length, y.get() + at);
+      }
+    });
+  };
+}
+
+/// The reduced axes are the last ones.
+Kernel sum_rows(const Machine& machine, KernelContext& context, AxisSplit split, double divisor) {
+  const int64_t pieces = split.outer == 1 ? machine.parts(split.length) : 1;
+  return [=, x = context.input<float>(0), y = context.output<float>(),
+          sums = context.scratch<double>(split.outer * pieces)] {
+    machine.for_ranges(
+        split.outer * pieces, split.length / pieces, [&](int64_t begin, int64_t end, int64_t) {
+          for (int64_t i = begin; i < end; ++i) {
+            const int64_t first = split.length * i / pieces;
+            sums.get()[i] =
+                machine.vector->sum(x.get() + first, split.length * (i + 1) / pieces - first);
+          }
+        });
+    for (int64_t row = 0; row < split.outer; ++row) {
+      const double* first = sums.get() + row * pieces;
+      y.get()[row] = static_cast<float>(std::accumulate(first, first + pieces, 0.0) / divisor);
+    }
+  };
+}
+
+Kernel sum_columns(const Machine& machine, KernelContext& context, AxisSplit split,
+                   double divisor) {
+  return [=, x = context.input<float>(0), y = context.output<float>()] {
+    machine.for_ranges(
+        split.outer * split.inner, split.length, [&](int64_t begin, int64_t end, int64_t) {
+          // Sums of a few rows at a time keep the rounding error of a long column small.
+          constexpr int64_t kWidth = 1024;
+          constexpr int64_t kRun = 256;
+          float run[kWidth];
+          for (int64_t count = 0; begin < end; begin += count) {
+            const int64_t column = begin % split.inner;
+            count = std::min({kWidth, end - begin, split.inner - column});
+            const float* top = x.get() + (begin - column) * split.length + column;
+            float* total = y.get() + begin;
+            std::fill_n(total, count, 0.0F);
+            for (int64_t first = 0; first < split.length; first += kRun) {
+              std::fill_n(run, count, 0.0F);
+              for (int64_t row = first; row < std::min(first + kRun, split.length); ++row) {
+                machine.vector->accumulate(top + row * split.inner, count, run);
+              }
+              machine.vector->accumulate(run, count, total);
+            }
+            const auto by = static_cast<float>(divisor);
+            machine.vector->binary(Binary::div, total, 1, &by, 0, count, total);
+          }
+        });
+  };
+}
+
+Kernel reduce(const Machine& machine, KernelContext& context) {
+  const std::optional<AxisSplit> split = reduction_split(context);
+  if (!split) return {};
+  const double divisor = context.node().is("ReduceMean") ? static_cast<double>(split->length) : 1;
+  return (split->inner == 1 ? sum_rows : sum_columns)(machine, context, *split, divisor);
+}
+
+}  // namespace
+
+void add_row_kernels(const Kernels& kernels) {
+  kernels.add("LayerNormalization", layer_norm);
+  kernels.add("LayerNormalizationGrad", layer_norm_grad);
+  kernels.add("Softmax", softmax);
+  kernels.add("ReduceSum", reduce);
+  kernels.add("ReduceMean", reduce);
+}
+
+}  // namespace solder::cpu

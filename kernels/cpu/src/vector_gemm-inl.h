@@ -1,0 +1,170 @@
+// The matrix product's inner loops. Included once for each instruction set.
+#if defined(SOLDER_VECTOR_GEMM_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOLDER_VECTOR_GEMM_INL
+#undef SOLDER_VECTOR_GEMM_INL
+#else
+#define SOLDER_VECTOR_GEMM_INL
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <cstring>
+
+#include "vector_math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace solder::cpu::HWY_NAMESPACE {
+
+// A tile's sums take three quarters of the vector registers.
+inline constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 4;
+inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+
+/// to[j][i] = from[i][j] for a square of `kLanes`, by rounds of perfect shuffles.
+HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* to,
+                                 int64_t to_stride) {
+  V rows[kLanes];
+  HWY_UNROLL(16)
+  for (int i = 0; i < kLanes; ++i) rows[i] = hn::LoadU(kFloats, from + i * from_stride);
+#if HWY_TARGET != HWY_SCALAR
+  HWY_UNROLL(4)
+  for (int round = 0; round < static_cast<int>(hwy::CeilLog2(kLanes)); ++round) {
+    V next[kLanes];
+    HWY_UNROLL(8)
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = hn::InterleaveWholeLower(kFloats, rows[i], rows[i + kLanes / 2]);
+      next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, rows[i], rows[i + kLanes / 2]);
+    }
+    HWY_UNROLL(16)
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+#endif
+  HWY_UNROLL(16)
+  for (int i = 0; i < kLanes; ++i) hn::StoreU(rows[i], kFloats, to + i * to_stride);
+}
+
+inline void pack_panels(const float* b, int64_t stride, bool transposed, int64_t depth,
+                        int64_t columns, float* packed) {
+  const auto place = [&](int64_t k, int64_t column) HWY_ATTR {
+    return packed + (column / kPanelWidth * depth + k) * kPanelWidth + column % kPanelWidth;
+  };
+  if (!transposed) {
+    constexpr int64_t kAhead = 8;
+    for (int64_t k = 0; k < depth; ++k) {
+      const float* ahead = b + std::min(k + kAhead, depth - 1) * stride;
+      for_vectors(columns, [&](auto at) HWY_ATTR {
+        hwy::Prefetch(ahead + at.index);
+        hn::StoreU(at.load(b + k * stride), kFloats, place(k, at.index));
+      });
+    }
+    return;
+  }
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    int64_t k = 0;
+    for (; j + kLanes <= columns && k + kLanes <= depth; k += kLanes) {
+      transpose_square(b + j * stride + k, stride, place(k, j), kPanelWidth);
+    }
+    for (; k < depth; ++k) {
+      float* row = place(k, j);
+      for (int64_t i = 0; i < kLanes; ++i) row[i] = j + i < columns ? b[(j + i) * stride + k] : 0;
+    }
+  }
+}
+
+inline void pack_strips(const float* a, int64_t stride, int64_t depth, int64_t rows, float* packed,
+                        int64_t strip_stride) {
+  for (int64_t first = 0; first < rows; first += kStripRows, packed += strip_stride) {
+    if (const int64_t count = rows - first; count < kStripRows) {
+      for (int64_t k = 0; k < depth; ++k)
+        std::copy_n(a + k * stride + first, count, packed + k * kStripRows);
+    } else {
+      for (int64_t k = 0; k < depth; ++k) {
+        std::memcpy(packed + k * kStripRows, a + k * stride + first, kStripRows * sizeof(float));
+      }
+    }
+  }
+}
+
+/// One tile of a strip, whose last vector has `last` lanes.
+template <int kRows, int kVectors>
+HWY_NOINLINE void multiply_tile(const Strip& strip, const float* b, float* c, size_t last) {
+  V sums[kRows][kVectors];
+  const float* a[kRows];
+  const int64_t c_stride = strip.c_row_stride;
+  HWY_UNROLL(6)
+  for (int i = 0; i < kRows; ++i) {
+    a[i] = strip.a + i * strip.a_row_stride;
+    HWY_UNROLL(4)
+    for (int j = 0; j < kVectors; ++j) {
+      sums[i][j] = hn::Zero(kFloats);
+      hwy::Prefetch(c + i * c_stride + j * kLanes);
+    }
+  }
+  const int64_t step = strip.a_depth_stride;
+  HWY_UNROLL(2)
+  for (int64_t k = 0, end = strip.depth * step; k < end; k += step, b += kPanelWidth) {
+    V row[kVectors];
+    HWY_UNROLL(4)
+    for (int j = 0; j < kVectors; ++j) row[j] = hn::LoadU(kFloats, b + j * kLanes);
+    HWY_UNROLL(6)
+    for (int i = 0; i < kRows; ++i) {
+      const V factor = hn::Set(kFloats, a[i][k]);
+      HWY_UNROLL(4)
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]);
+    }
+  }
+  const bool accumulate = strip.accumulate;
+  HWY_UNROLL(6)
+  for (int i = 0; i < kRows; ++i) {
+    const auto put = [&](auto at, V sum) HWY_ATTR {
+      at.store(accumulate ? sum + at.load(c + i * c_stride) : sum, c + i * c_stride);
+    };
+    HWY_UNROLL(4)
+    for (int j = 0; j < kVectors; ++j) {
+      if (j + 1 < kVectors || last == kLanes) {
+        put(Place<true>{j * kLanes, kLanes}, sums[i][j]);
+      } else {
+        put(Place<false>{j * kLanes, last}, sums[i][j]);
+      }
+    }
+  }
+}
+
+template <int kRows = kStripRows, int kVectors = kTileVectors>
+void multiply_panel(const Strip& strip, const float* b, float* c, int64_t columns) {
+  if constexpr (kRows > 1) {
+    if (strip.rows < kRows) return multiply_panel<kRows - 1, kVectors>(strip, b, c, columns);
+  }
+  const int64_t last = columns - (kVectors - 1) * kLanes;
+  if constexpr (kVectors > 1) {
+    if (last <= 0) return multiply_panel<kRows, kVectors - 1>(strip, b, c, columns);
+  }
+  multiply_tile<kRows, kVectors>(strip, b, c, last);
+}
+
+inline void multiply(const Strip& strip) {
+  for (int64_t j = 0; j < strip.columns; j += kPanelWidth) {
+    multiply_panel(strip, strip.b + j * strip.depth, strip.c + j,
+                   std::min(kPanelWidth, strip.columns - j));
+  }
+}
+
+inline double burn(int64_t rounds) {
+  constexpr int kChains = kStripRows * kTileVectors;
+  volatile float opaque = 0.5;
+  const V factor = splat(opaque);
+  V chains[kChains];
+  HWY_UNROLL(24)
+  for (int i = 0; i < kChains; ++i) chains[i] = splat(opaque + static_cast<float>(i));
+  for (int64_t round = 0; round < rounds; ++round) {
+    HWY_UNROLL(24)
+    for (int i = 0; i < kChains; ++i) chains[i] = hn::MulAdd(chains[i], factor, factor);
+  }
+  HWY_UNROLL(24)
+  for (int i = 0; i < kChains; ++i) opaque = hn::GetLane(chains[i]);
+  return 2.0 * kChains * kLanes * static_cast<double>(rounds);
+}
+
+}  // namespace solder::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,59 @@
+// Compiles the inner loops for each instruction set, and picks those that this machine runs.
+#include "vector_kernels.h"
+
+#include <algorithm>
+#include <vector>
+
+// Sets that add nothing for float32 would only cost compile time, and sets whose vectors have no
+// fixed size cannot keep a tile in an array.
+#define HWY_DISABLED_TARGETS                                                         \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2 | \
+   HWY_NEON_BF16 | HWY_ALL_SVE | HWY_RVV)
+#define HWY_TARGET_INCLUDE "vector_kernels.cc"
+#include <hwy/foreach_target.h>
+
+#include "vector_epilogue-inl.h"
+#include "vector_gemm-inl.h"
+#include "vector_rows-inl.h"
+
+namespace solder::cpu::HWY_NAMESPACE {
+
+inline constexpr VectorKernels kKernels = {
+    .panel_width = kPanelWidth,
+    .pack_panels = pack_panels,
+    .pack_strips = pack_strips,
+    .multiply = multiply,
+    .finish = finish,
+    .layer_norm = layer_norm,
+    .layer_norm_grad = layer_norm_grad,
+    .softmax = softmax,
+    .sum = sum,
+    .unary = unary,
+    .binary = binary,
+    .activation_grad = activation_grad,
+    .sgd = sgd,
+    .adamw = adamw,
+    .burn = burn,
+};
+
+}  // namespace solder::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace solder::cpu {
+
+std::span<const VectorKernels> vector_kernels() {
+  static const std::vector<VectorKernels> kSupported = [] {
+    std::vector<VectorKernels> supported;
+    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+#define SOLDER_OFFER(TARGET, NAMESPACE) \
+  if (target == (TARGET))               \
+    supported.emplace_back(NAMESPACE::kKernels).name = hwy::TargetName(target);
+      HWY_VISIT_TARGETS(SOLDER_OFFER)
+    }
+    return supported;
+  }();
+  return kSupported;
+}
+
+}  // namespace solder::cpu
+#endif

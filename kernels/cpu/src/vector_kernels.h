@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "solder/ir/fused_ops.h"
+#include "solder/kernels/adamw.h"
+#include "solder/kernels/random.h"
+
+// The single-threaded inner loops, compiled once for each instruction set.
+
+namespace solder::cpu {
+
+/// What is done to each element on its way to memory, in this order. Null and `none` skip a step.
+/// `bias` is indexed by column; the other arrays are laid out like the result.
+struct Epilogue {
+  const float* bias = nullptr;
+  Activation activation = Activation::none;
+  const RandomState* random = nullptr;  ///< Draws a mask and applies it.
+  const uint8_t* saved_mask = nullptr;  ///< Applies this mask.
+  DropoutRule dropout;
+  const float* factor = nullptr;
+  const float* addend = nullptr;
+
+  float* slope = nullptr;  ///< Receives the derivative of activation and dropout.
+  uint8_t* mask = nullptr;
+
+  bool is_empty() const {
+    return !bias && activation == Activation::none && !random && !saved_mask && !factor &&
+           !addend && !slope && !mask;
+  }
+};
+
+/// A piece of one row of a matrix.
+struct Segment {
+  int64_t index = 0;  ///< Of its first element, in the whole matrix.
+  int64_t column = 0;
+  int64_t count = 0;
+};
+
+/// Up to `kStripRows` rows of a product: c (+)= a · b, where b is packed.
+struct Strip {
+  const float* a;
+  int64_t a_row_stride;
+  int64_t a_depth_stride;
+  const float* b;
+  float* c;
+  int64_t c_row_stride;
+  int64_t rows, columns, depth;
+  bool accumulate;
+};
+inline constexpr int64_t kStripRows = 6;
+
+struct NormRow {
+  const float* x;
+  const float* scale;
+  int64_t count;
+  float epsilon;
+};
+
+enum class Unary : uint8_t { neg, abs, sqrt, reciprocal, exp, tanh, sigmoid, erf };
+enum class Binary : uint8_t { add, sub, mul, div };
+
+struct VectorKernels {
+  const char* name;
+  /// Packed matrices are stored as panels of this many columns, each row by row.
+  int64_t panel_width;
+
+  /// Packs [depth, columns], stored with that row stride or, if transposed, column stride.
+  void (*pack_panels)(const float* b, int64_t stride, bool transposed, int64_t depth,
+                      int64_t columns, float* packed);
+  /// Packs `rows` columns of a [depth, stride] matrix as strips that lie `strip_stride` apart.
+  void (*pack_strips)(const float* a, int64_t stride, int64_t depth, int64_t rows, float* packed,
+                      int64_t strip_stride);
+  void (*multiply)(const Strip& strip);
+  /// `from` and `to` point at the segment, and may be equal.
+  void (*finish)(const Epilogue& epilogue, Segment segment, const float* from, float* to);
+
+  void (*layer_norm)(const NormRow& row, const float* shift, float* y);
+  /// Adds to `dscale` and `dshift`. `addend`, which may be null, is added to `dx`.
+  void (*layer_norm_grad)(const NormRow& row, const float* dy, const float* addend, float* dx,
+                          float* dscale, float* dshift);
+  void (*softmax)(const float* x, int64_t count, float* y);
+  double (*sum)(const float* x, int64_t count);
+
+  void (*unary)(Unary op, const float* x, int64_t count, float* y);
+  /// An operand's step is 1, or 0 to repeat its first element.
+  void (*binary)(Binary op, const float* a, int64_t a_step, const float* b, int64_t b_step,
+                 int64_t count, float* y);
+  /// dx = dy · activation'(x).
+  void (*activation_grad)(Activation activation, const float* dy, const float* x, int64_t count,
+                          float* dx);
+  void (*sgd)(const float* w, const float* g, float rate, int64_t count, float* next);
+  /// `state` and `next` hold w, m and v.
+  void (*adamw)(const AdamWStep& step, const float* g, const float* const* state, int64_t count,
+                float* const* next);
+
+  /// Does nothing but independent multiply-adds, and returns the number of operations.
+  double (*burn)(int64_t rounds);
+
+  void accumulate(const float* x, int64_t count, float* totals) const {
+    binary(Binary::add, totals, 1, x, 1, count, totals);
+  }
+};
+
+/// Those that this machine runs, best first.
+std::span<const VectorKernels> vector_kernels();
+
+}  // namespace solder::cpu

@@ -1,0 +1,146 @@
+// Loop helpers and math functions on vectors. Included once for each instruction set.
+#if defined(SOLDER_VECTOR_MATH_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOLDER_VECTOR_MATH_INL
+#undef SOLDER_VECTOR_MATH_INL
+#else
+#define SOLDER_VECTOR_MATH_INL
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "vector_kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace solder::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using V = hn::Vec<Floats>;
+inline constexpr Floats kFloats;
+inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+
+HWY_INLINE V splat(double value) { return hn::Set(kFloats, static_cast<float>(value)); }
+
+/// One vector's place in a loop: whole, or the loop's last few elements.
+template <bool kWhole>
+struct Place {
+  int64_t index;
+  size_t count;
+
+  /// Lanes beyond the end are 0.
+  template <class D>
+  HWY_INLINE hn::Vec<D> load(D d, const hn::TFromD<D>* array) const {
+    return kWhole ? hn::LoadU(d, array + index) : hn::LoadN(d, array + index, count);
+  }
+  template <class D>
+  HWY_INLINE void store(D d, hn::Vec<D> v, hn::TFromD<D>* array) const {
+    kWhole ? hn::StoreU(v, d, array + index) : hn::StoreN(v, d, array + index, count);
+  }
+  HWY_INLINE V load(const float* array) const { return load(kFloats, array); }
+  HWY_INLINE void store(V v, float* array) const { store(kFloats, v, array); }
+  HWY_INLINE V within(V v, V beyond) const {
+    return kWhole ? v : hn::IfThenElse(hn::FirstN(kFloats, count), v, beyond);
+  }
+};
+
+template <class Body>
+HWY_INLINE void for_vectors(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(Place<true>{i, kLanes});
+  if (i < count) body(Place<false>{i, static_cast<size_t>(count - i)});
+}
+
+/// Sums `term(place)`: short runs in float32, and those in float64.
+template <class Term>
+HWY_INLINE double total(int64_t count, Term term) {
+  constexpr int64_t kRun = 32 * kLanes;
+  double result = 0;
+  for (int64_t first = 0; first < count; first += kRun) {
+    V run = splat(0);
+    for_vectors(std::min(kRun, count - first), [&](auto at) HWY_ATTR {
+      at.index += first;
+      run += at.within(term(at), splat(0));
+    });
+    result += hn::ReduceSum(kFloats, run);
+  }
+  return result;
+}
+
+/// Coefficients go from the highest power down.
+template <class... Rest>
+HWY_INLINE V polynomial(V x, double highest, Rest... rest) {
+  V result = splat(highest);
+  ((result = hn::MulAdd(result, x, splat(rest))), ...);
+  return result;
+}
+
+HWY_INLINE V keep_nan(V x, V result) { return hn::IfThenElse(hn::IsNaN(x), x, result); }
+HWY_INLINE V exp(V x) { return keep_nan(x, hn::Exp(kFloats, hn::Min(x, splat(89)))); }
+HWY_INLINE V tanh(V x) { return keep_nan(x, hn::Tanh(kFloats, x)); }
+HWY_INLINE V sigmoid(V x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+
+/// Φ(-|x|), given exp(-x²/2). A minimax fit with relative error 1.2e-7 up to |x| = 13.
+HWY_INLINE V normal_tail(V x, V bell) {
+  const V t = splat(1) / hn::MulAdd(hn::Abs(x), splat(0.3), splat(1));
+  return bell * t *
+         polynomial(t, 0.0361977007, -0.159390623, 0.210140395, -0.0571883449, 0.130427947,
+                    0.0993435175, 0.120846129, 0.119623222);
+}
+
+HWY_INLINE V erf(V x) {
+  const V square = x * x;
+  const V tail = normal_tail(x * splat(std::numbers::sqrt2), exp(hn::Neg(square)));
+  const V far = hn::CopySignToAbs(hn::NegMulAdd(splat(2), tail, splat(1)), x);
+  // Near 0 that difference cancels, so the Taylor series takes over.
+  const V near =
+      x * splat(2 * std::numbers::inv_sqrtpi) *
+      polynomial(square, 1.0 / 9360, -1.0 / 1320, 1.0 / 216, -1.0 / 42, 0.1, -1.0 / 3, 1);
+  return hn::IfThenElse(square < splat(0.36), near, far);
+}
+
+struct Activated {
+  V value;
+  V slope;
+};
+
+template <Activation kActivation>
+HWY_INLINE Activated activate(V x) {
+  constexpr double kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
+  if constexpr (kActivation == Activation::relu) {
+    return {hn::IfThenZeroElse(x < splat(0), x), hn::IfThenElseZero(x > splat(0), splat(1))};
+  } else if constexpr (kActivation == Activation::gelu) {
+    const V bell = hn::Exp(kFloats, x * x * splat(-0.5));
+    const V tail = normal_tail(x, bell);
+    const V cdf = hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
+    return {x * cdf, hn::MulAdd(x * splat(kRoot / 2), bell, cdf)};
+  } else if constexpr (kActivation == Activation::gelu_tanh) {
+    // (1 + tanh u) / 2 is sigmoid(2u).
+    const V square = x * x;
+    const V cdf = sigmoid(x * polynomial(square, 2 * kRoot * 0.044715, 2 * kRoot));
+    const V steepness = polynomial(square, 6 * kRoot * 0.044715, 2 * kRoot);
+    return {x * cdf, hn::MulAdd(x * cdf * (splat(1) - cdf), steepness, cdf)};
+  } else {
+    return {x, splat(1)};
+  }
+}
+
+/// Calls `body` with the activation as a compile-time constant.
+template <class Body>
+HWY_INLINE void with_activation(Activation activation, Body body) {
+  using enum Activation;
+  switch (activation) {
+    case none: return body(std::integral_constant<Activation, none>());
+    case relu: return body(std::integral_constant<Activation, relu>());
+    case gelu: return body(std::integral_constant<Activation, gelu>());
+    case gelu_tanh: return body(std::integral_constant<Activation, gelu_tanh>());
+  }
+}
+
+}  // namespace solder::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,142 @@
+// Norms, softmax, element-wise ops and optimizers. Included once for each instruction set.
+#if defined(SOLDER_VECTOR_ROWS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef SOLDER_VECTOR_ROWS_INL
+#undef SOLDER_VECTOR_ROWS_INL
+#else
+#define SOLDER_VECTOR_ROWS_INL
+#endif
+
+#include "vector_math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace solder::cpu::HWY_NAMESPACE {
+
+inline double sum(const float* x, int64_t count) {
+  return total(count, [&](auto at) HWY_ATTR { return at.load(x); });
+}
+
+/// Maps a row to mean 0 and variance 1. The mean is kept as a first guess and a correction, so a
+/// mean that dwarfs the spread costs no digits.
+struct Standardizer {
+  V guess, correction, inverse;
+
+  HWY_INLINE explicit Standardizer(const NormRow& row) {
+    const auto n = static_cast<double>(row.count);
+    guess = splat(sum(row.x, row.count) / n);
+    correction =
+        splat(total(row.count, [&](auto at) HWY_ATTR { return at.load(row.x) - guess; }) / n);
+    const double squares = total(row.count, [&](auto at) HWY_ATTR {
+      const V centred = at.load(row.x) - guess - correction;
+      return centred * centred;
+    });
+    inverse = splat(1 / std::sqrt(squares / n + row.epsilon));
+  }
+  HWY_INLINE V operator()(V x) const { return (x - guess - correction) * inverse; }
+};
+
+inline void layer_norm(const NormRow& row, const float* shift, float* y) {
+  const Standardizer unit(row);
+  for_vectors(row.count, [&](auto at) HWY_ATTR {
+    at.store(
+        hn::MulAdd(unit(at.load(row.x)), at.load(row.scale), shift ? at.load(shift) : splat(0)), y);
+  });
+}
+
+// With u the standardized row and g = dy·scale: dx = (g - mean(g) - u·mean(g·u)) / deviation.
+inline void layer_norm_grad(const NormRow& row, const float* dy, const float* addend, float* dx,
+                            float* dscale, float* dshift) {
+  const Standardizer unit(row);
+  const auto n = static_cast<double>(row.count);
+  const auto g = [&](auto at) HWY_ATTR { return at.load(dy) * at.load(row.scale); };
+  const V mean_g = splat(total(row.count, g) / n);
+  const V mean_gu =
+      splat(total(row.count, [&](auto at) HWY_ATTR { return g(at) * unit(at.load(row.x)); }) / n);
+  for_vectors(row.count, [&](auto at) HWY_ATTR {
+    const V u = unit(at.load(row.x));
+    at.store(hn::MulAdd(at.load(dy), u, at.load(dscale)), dscale);
+    at.store(at.load(dy) + at.load(dshift), dshift);
+    const V centred = hn::NegMulAdd(u, mean_gu, g(at) - mean_g);
+    at.store(hn::MulAdd(centred, unit.inverse, addend ? at.load(addend) : splat(0)), dx);
+  });
+}
+
+inline void softmax(const float* x, int64_t count, float* y) {
+  V top = splat(-INFINITY);
+  for_vectors(count, [&](auto at) HWY_ATTR { top = hn::Max(top, at.within(at.load(x), top)); });
+  top = hn::MaxOfLanes(kFloats, top);
+  const V inverse = splat(1 / total(count, [&](auto at) HWY_ATTR {
+                            const V power = exp(at.load(x) - top);
+                            at.store(power, y);
+                            return power;
+                          }));
+  for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(y) * inverse, y); });
+}
+
+inline void unary(Unary op, const float* x, int64_t count, float* y) {
+  const auto map = [&](auto f) HWY_ATTR {
+    for_vectors(count, [&](auto at) HWY_ATTR { at.store(f(at.load(x)), y); });
+  };
+  switch (op) {
+    case Unary::neg: return map([](V v) HWY_ATTR { return hn::Neg(v); });
+    case Unary::abs: return map([](V v) HWY_ATTR { return hn::Abs(v); });
+    case Unary::sqrt: return map([](V v) HWY_ATTR { return hn::Sqrt(v); });
+    case Unary::reciprocal: return map([](V v) HWY_ATTR { return splat(1) / v; });
+    case Unary::exp: return map([](V v) HWY_ATTR { return exp(v); });
+    case Unary::tanh: return map([](V v) HWY_ATTR { return tanh(v); });
+    case Unary::sigmoid: return map([](V v) HWY_ATTR { return sigmoid(v); });
+    case Unary::erf: return map([](V v) HWY_ATTR { return erf(v); });
+  }
+}
+
+inline void binary(Binary op, const float* a, int64_t a_step, const float* b, int64_t b_step,
+                   int64_t count, float* y) {
+  const auto map = [&](auto f) HWY_ATTR {
+    for_vectors(count, [&](auto at) HWY_ATTR {
+      at.store(
+          f(a_step ? at.load(a) : hn::Set(kFloats, *a), b_step ? at.load(b) : hn::Set(kFloats, *b)),
+          y);
+    });
+  };
+  switch (op) {
+    case Binary::add: return map([](V p, V q) HWY_ATTR { return p + q; });
+    case Binary::sub: return map([](V p, V q) HWY_ATTR { return p - q; });
+    case Binary::mul: return map([](V p, V q) HWY_ATTR { return p * q; });
+    case Binary::div: return map([](V p, V q) HWY_ATTR { return p / q; });
+  }
+}
+
+inline void activation_grad(Activation activation, const float* dy, const float* x, int64_t count,
+                            float* dx) {
+  with_activation(activation, [&](auto kind) HWY_ATTR {
+    for_vectors(count, [&](auto at) HWY_ATTR {
+      at.store(at.load(dy) * activate<decltype(kind)::value>(at.load(x)).slope, dx);
+    });
+  });
+}
+
+inline void sgd(const float* w, const float* g, float rate, int64_t count, float* next) {
+  for_vectors(count, [&](auto at) HWY_ATTR {
+    at.store(hn::NegMulAdd(splat(rate), at.load(g), at.load(w)), next);
+  });
+}
+
+inline void adamw(const AdamWStep& step, const float* g, const float* const* state, int64_t count,
+                  float* const* next) {
+  const AdamWStep s = step;
+  for_vectors(count, [&](auto at) HWY_ATTR {
+    const V gradient = at.load(g);
+    const V m = hn::MulAdd(splat(s.beta1), at.load(state[1]), splat(1 - s.beta1) * gradient);
+    const V v =
+        hn::MulAdd(splat(s.beta2), at.load(state[2]), splat(1 - s.beta2) * gradient * gradient);
+    const V spread = hn::Sqrt(v * splat(s.v_correction)) + splat(s.epsilon);
+    at.store(hn::NegMulAdd(splat(s.step_size), m / spread, at.load(state[0]) * splat(s.keep)),
+             next[0]);
+    at.store(m, next[1]);
+    at.store(v, next[2]);
+  });
+}
+
+}  // namespace solder::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "solder/kernels/kernel.h"
+
+namespace solder {
+
+/// Owns memory on a device. Only that device's kernels and copies may touch it.
+using Memory = std::shared_ptr<void>;
+
+/// Where kernels run. Work may be deferred, but happens in the order in which it was given.
+/// The defaults suit a device that computes in host memory.
+class Device {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+  /// A kernel for the node, or an empty one: the executor then tries the node's decomposition.
+  virtual Kernel compile(KernelContext& context) = 0;
+  /// A last resort for a node with neither kernel nor decomposition. May be empty too.
+  virtual Kernel fall_back(KernelContext& /*context*/) { return {}; }
+
+  /// Aligned to `kAlignment`, with undefined contents.
+  virtual Memory allocate(size_t bytes);
+  /// Memory with the tensor's elements, which nothing may write to.
+  virtual Memory constant(const Tensor& tensor);
+  /// `host` may change once this returns.
+  virtual void upload(void* device, const void* host, size_t bytes);
+  /// Waits for the work before it.
+  virtual void download(void* host, const void* device, size_t bytes);
+  /// Within the device. May be part of a recorded step.
+  virtual void copy(void* to, const void* from, size_t bytes);
+
+  /// One callable for a whole step, whose buffers all have their addresses by now.
+  virtual Kernel record(std::vector<Kernel> kernels);
+  /// Waits for all work, and throws if any failed.
+  virtual void synchronize() {}
+
+  /// Measures the float32 multiply-add peak, in FLOP/s. 0 if the device cannot.
+  virtual double measure_peak_flops() { return 0; }
+};
+
+}  // namespace solder

@@ -1,0 +1,145 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "solder/ir/fused_ops.h"
+#include "solder/ir/graph.h"
+#include "solder/kernels/adamw.h"
+#include "solder/kernels/random.h"
+
+namespace solder {
+
+/// Device memory that a kernel asked for. It has an address only once the kernel runs.
+template <class T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(void* const* address) : address_(address) {}
+  template <class U>
+    requires std::is_same_v<T, const U>
+  Buffer(Buffer<U> other) : address_(other.address_) {}  // NOLINT(google-explicit-constructor)
+
+  /// Whether the operand is present.
+  explicit operator bool() const { return address_ != nullptr; }
+  /// Null for an absent operand.
+  T* get() const { return address_ ? static_cast<T*>(*address_) : nullptr; }
+
+ private:
+  template <class>
+  friend class Buffer;
+  void* const* address_ = nullptr;
+};
+
+/// One node's work, ready to run any number of times. It allocates nothing.
+using Kernel = std::function<void()>;
+
+Kernel in_sequence(std::vector<Kernel> kernels);
+
+/// What a kernel is made from: a node with static shapes, and the means to ask for memory.
+/// An input that the kernel does not ask for is not kept alive for it. The context must outlive
+/// the kernel.
+class KernelContext {
+ public:
+  enum class Role : uint8_t { input, output, scratch, shared_scratch, random };
+  struct Binding {
+    Role role;
+    size_t slot = 0;
+    size_t bytes = 0;
+    void* address = nullptr;  ///< Set by whoever runs the kernel.
+  };
+
+  explicit KernelContext(const Node& node) : node_(&node) {}
+  KernelContext(const KernelContext&) = delete;
+  KernelContext& operator=(const KernelContext&) = delete;
+
+  const Node& node() const { return *node_; }
+  const Attributes& attributes() const { return node_->attributes(); }
+  /// These throw when the operand is absent.
+  const Type& input_type(size_t slot) const;
+  const Type& output_type(size_t slot = 0) const;
+  Ints input_sizes(size_t slot) const { return input_type(slot).sizes(); }
+  Ints output_sizes(size_t slot = 0) const { return output_type(slot).sizes(); }
+  /// Whether every floating-point operand is float32, and there is one.
+  bool is_float32() const;
+
+  /// Throws when the input is absent.
+  template <class T = void>
+  Buffer<const T> input(size_t slot) {
+    input_type(slot);
+    return optional_input<T>(slot);
+  }
+  template <class T = void>
+  Buffer<const T> optional_input(size_t slot) {
+    return Buffer<const T>(bind_operand(Role::input, slot, node_->input(slot)));
+  }
+  /// Absent if the node lacks that output. Each one that it has must be written in full.
+  template <class T = void>
+  Buffer<T> output(size_t slot = 0) {
+    return Buffer<T>(bind_operand(Role::output, slot, node_->output(slot)));
+  }
+  /// Memory of undefined contents, for one run of the kernel.
+  template <class T>
+  Buffer<T> scratch(int64_t count) {
+    return Buffer<T>(bind(Role::scratch, bindings_.size(), count * sizeof(T)));
+  }
+  /// Scratch memory that all such calls share, for parts of a kernel that run one after another.
+  template <class T>
+  Buffer<T> shared_scratch(int64_t count) {
+    return Buffer<T>(bind(Role::shared_scratch, 0, count * sizeof(T)));
+  }
+  /// That output if the node has it, else scratch memory.
+  template <class T>
+  Buffer<T> output_or_scratch(size_t slot, int64_t count) {
+    return node_->output(slot) ? output<T>(slot) : scratch<T>(count);
+  }
+  Buffer<const RandomState> random() {
+    return Buffer<const RandomState>(bind(Role::random, 0, sizeof(RandomState)));
+  }
+
+  /// The kernel is right even if that output is given the memory of that input.
+  void allow_in_place(size_t output, size_t input) { in_place_.emplace_back(output, input); }
+  /// Counts floating-point operations in matrix products.
+  void add_flops(double flops) { flops_ += flops; }
+
+  std::deque<Binding>& bindings() { return bindings_; }
+  const std::vector<std::pair<size_t, size_t>>& in_place() const { return in_place_; }
+  double flops() const { return flops_; }
+  /// Forgets what a kernel asked for before it declined.
+  void reset();
+
+ private:
+  void* const* bind(Role role, size_t slot, size_t bytes);
+  void* const* bind_operand(Role role, size_t slot, const Value* value);
+
+  const Node* node_;
+  std::deque<Binding> bindings_;
+  std::vector<std::pair<size_t, size_t>> in_place_;
+  double flops_ = 0;
+};
+
+/// Kernels by op name. A factory returns an empty kernel to decline a node.
+class KernelTable {
+ public:
+  using Factory = std::function<Kernel(KernelContext&)>;
+
+  void add(std::string op, Factory factory) { factories_[std::move(op)] = std::move(factory); }
+  /// Empty if there is no kernel for the node.
+  Kernel compile(KernelContext& context) const;
+
+ private:
+  std::map<std::string, Factory, std::less<>> factories_;
+};
+
+/// The rule of a Dropout node, or of its grad node, whose operands start at slot `first`.
+/// An idle Dropout has ratio 0. Ratio and mode must be constants.
+DropoutRule dropout_rule(const Node& node, size_t first = 0);
+/// Of a Relu or Gelu node, or of its grad node.
+Activation activation_of(const Node& node);
+AdamWSettings adamw_settings(const Node& node);
+
+}  // namespace solder

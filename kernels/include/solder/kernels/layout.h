@@ -1,0 +1,72 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "solder/kernels/kernel.h"
+
+// Where a node's elements lie in memory, worked out once for every device. Strides count elements.
+
+namespace solder {
+
+Ints dense_strides(const Ints& sizes);
+/// The strides with which a dense tensor is read as one of the larger sizes `to`.
+Ints broadcast_strides(const Ints& sizes, const Ints& to);
+/// The offset of the element that comes `index`th in row-major order.
+int64_t offset_of(int64_t index, const Ints& sizes, const Ints& strides);
+
+/// A nest of loops, with a stride in each for each operand.
+struct Loops {
+  Ints sizes;
+  std::vector<Ints> strides;
+
+  /// The same walk in as few loops as possible, and at least one.
+  Loops merged() const;
+};
+
+/// The walk over an element-wise node's output, with strides for its inputs.
+Loops broadcast_loops(const KernelContext& context);
+
+/// A tensor seen as [outer, length, inner].
+struct AxisSplit {
+  int64_t outer = 1;
+  int64_t length = 1;
+  int64_t inner = 1;
+
+  /// `length` spans axes `first` up to `last`.
+  static AxisSplit of(const Ints& sizes, int64_t first, int64_t last);
+  /// `length` is one axis, which may count from the end.
+  static AxisSplit of(const Ints& sizes, int64_t axis);
+};
+
+/// The input of a reduction, if the reduced axes are adjacent.
+std::optional<AxisSplit> reduction_split(const KernelContext& context);
+
+/// The input of a layer norm whose operands start at slot `first`, if scale and shift span
+/// exactly the normalized axes.
+std::optional<AxisSplit> norm_split(const KernelContext& context, size_t first = 0);
+
+/// Elements that go from an input to an output. Operand 0 of the loops is the source.
+struct Move {
+  size_t input = 0;
+  size_t output = 0;
+  int64_t from = 0;
+  int64_t to = 0;
+  Loops loops;
+};
+
+/// The ops that are nothing but moves.
+inline constexpr const char* kMoveOps[] = {"Concat", "Expand", "Slice", "Split", "Transpose"};
+std::vector<Move> moves_of(const KernelContext& context);
+
+/// A MatMul as products of dense [m,k] and [k,n] matrices. The loops find each pair.
+struct MatMulLayout {
+  int64_t m = 1;
+  int64_t n = 1;
+  int64_t k = 1;
+  Loops batch;
+
+  static MatMulLayout of(Ints a, Ints b);
+};
+
+}  // namespace solder

@@ -1,0 +1,85 @@
+#include "solder/kernels/kernel.h"
+
+#include <algorithm>
+
+namespace solder {
+
+Kernel in_sequence(std::vector<Kernel> kernels) {
+  return [kernels = std::move(kernels)] {
+    for (const Kernel& kernel : kernels) kernel();
+  };
+}
+
+const Type& KernelContext::input_type(size_t slot) const {
+  if (!node_->input(slot)) fail("input {} is missing", slot);
+  return node_->input(slot)->type();
+}
+
+const Type& KernelContext::output_type(size_t slot) const {
+  if (!node_->output(slot)) fail("output {} is missing", slot);
+  return node_->output(slot)->type();
+}
+
+bool KernelContext::is_float32() const {
+  bool any = false;
+  for (const Values* operands : {&node_->inputs(), &node_->outputs()}) {
+    for (const Value* value : *operands) {
+      if (!value || is_integral(value->dtype())) continue;
+      if (value->dtype() != DType::float32) return false;
+      any = true;
+    }
+  }
+  return any;
+}
+
+void KernelContext::reset() {
+  bindings_.clear();
+  in_place_.clear();
+  flops_ = 0;
+}
+
+void* const* KernelContext::bind(Role role, size_t slot, size_t bytes) {
+  const auto found = std::ranges::find_if(bindings_, [&](const Binding& binding) {
+    return binding.role == role && binding.slot == slot;
+  });
+  Binding& binding =
+      found != bindings_.end() ? *found : bindings_.emplace_back(Binding{role, slot});
+  binding.bytes = std::max(binding.bytes, bytes);
+  return &binding.address;
+}
+
+void* const* KernelContext::bind_operand(Role role, size_t slot, const Value* value) {
+  return value ? bind(role, slot, byte_size(value->dtype(), value->type().sizes())) : nullptr;
+}
+
+Kernel KernelTable::compile(KernelContext& context) const {
+  const auto factory = factories_.find(context.node().op());
+  if (factory == factories_.end()) return {};
+  Kernel kernel = factory->second(context);
+  if (!kernel) context.reset();
+  return kernel;
+}
+
+DropoutRule dropout_rule(const Node& node, size_t first) {
+  const auto number = [&](size_t slot, double absent) {
+    const Value* value = node.input(first + slot);
+    const std::optional<double> scalar = value ? value->scalar() : absent;
+    if (!scalar) fail("the ratio and mode of a Dropout must be scalars");
+    return *scalar;
+  };
+  const double ratio = number(2, 0) != 0 ? number(1, 0.5) : 0;
+  if (!(ratio >= 0 && ratio < 1)) fail("dropout ratio {} is not in [0, 1)", ratio);
+  return ratio == 0 ? DropoutRule{} : DropoutRule::of(ratio, node.attributes().integer("seed"));
+}
+
+Activation activation_of(const Node& node) {
+  if (node.op().starts_with("Relu")) return Activation::relu;
+  return node.attributes().text("approximate") == "tanh" ? Activation::gelu_tanh : Activation::gelu;
+}
+
+AdamWSettings adamw_settings(const Node& node) {
+  const Attributes& a = node.attributes();
+  return {a.real("beta1"), a.real("beta2"), a.real("epsilon"), a.real("weight_decay")};
+}
+
+}  // namespace solder
