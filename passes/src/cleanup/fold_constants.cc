@@ -1,0 +1,129 @@
+// f(constants) -> constant, where that does not make the file larger.
+#include <algorithm>
+#include <set>
+
+#include "builtin.h"
+#include "solder/ir/gradient.h"
+#include "solder/kernels/reference.h"
+#include "solder/passes/folding.h"
+
+namespace solder {
+
+std::optional<Exprs> fold_node(Builder& builder, const Node& node) {
+  std::optional<std::vector<Tensor>> tensors;
+  const Value* only = node.outputs().size() == 1 ? node.output() : nullptr;
+  if (const std::optional<Ints> known = only ? only->type().ints() : std::nullopt) {
+    Tensor& tensor = tensors.emplace().emplace_back(only->dtype(), only->type().sizes());
+    for (int64_t i = 0; i < std::ssize(*known); ++i)
+      write_element(tensor.mutable_data(), tensor.dtype(), i, (*known)[i]);
+  } else {
+    tensors = evaluate(node);
+  }
+  if (!tensors) return std::nullopt;
+  Exprs constants(tensors->size());
+  for (size_t slot = 0; slot < constants.size(); ++slot) {
+    if (node.output(slot)) constants[slot] = builder(builder.graph().add_literal((*tensors)[slot]));
+  }
+  return constants;
+}
+
+namespace passes {
+namespace {
+
+bool has_known_result(const Node& node) {
+  if (node.outputs().size() == 1 && node.output() && node.output()->type().ints()) return true;
+  for (size_t i = 0; i < node.inputs().size(); ++i) {
+    const bool is_read = node.input(i) && std::ranges::count(node.def()->type_inputs, i) == 0;
+    if (is_read && !node.input(i)->constant()) return false;
+  }
+  return twins_of(node).empty();
+}
+
+bool keeps_file_small(const Node& node) {
+  constexpr size_t kNodeBytes = 64;  // About what the node itself takes.
+  size_t freed = kNodeBytes;
+  for (const Value* input : std::set(node.inputs().begin(), node.inputs().end())) {
+    const auto is_here = [&](const Use& use) { return use.node == &node; };
+    if (input && input->constant() && std::ranges::all_of(input->uses(), is_here))
+      freed += input->constant()->byte_size();
+  }
+  size_t stored = 0;
+  for (const Value* output : node.outputs()) {
+    if (!output) continue;
+    if (!output->type().is_static()) return false;
+    stored += byte_size(output->dtype(), output->type().sizes());
+  }
+  return stored <= freed;
+}
+
+/// Works in a graph of its own, since a composite op folds by way of its decomposition.
+std::optional<std::vector<Tensor>> compute(const Node& node, const Registry& registry) {
+  Graph scratch(registry);
+  Builder builder(scratch, [](Builder& b, const Node& inner) {
+    const std::optional<Exprs> folded = fold_node(b, inner);
+    return folded || !inner.def()->decompose ? folded : decompose(b, inner);
+  });
+  NodeSpec spec = node.spec();
+  for (Value*& input : spec.inputs) {
+    if (input)
+      input = input->constant() ? scratch.add_literal(*input->constant())
+                                : scratch.add_input("", input->type());
+  }
+  std::vector<Tensor> tensors;
+  for (const Expr& result : builder.add(std::move(spec))) {
+    if (result && !result->constant()) return std::nullopt;
+    tensors.push_back(result ? *result->constant() : Tensor());
+  }
+  return tensors;
+}
+
+bool fold(Graph& graph, Node& node) {
+  if (!is_pure(node) || !has_known_result(node) || !keeps_file_small(node)) return false;
+  const std::optional<std::vector<Tensor>> tensors = compute(node, graph.registry());
+  if (!tensors) return false;
+  const bool from_weight = std::ranges::any_of(node.inputs(), [](const Value* input) {
+    return input && input->origin() == Origin::initializer && is_float(input->dtype()) &&
+           input->type().rank() > 0;
+  });
+  for (Value* output : node.outputs()) {
+    if (!output) continue;
+    const Tensor& tensor = (*tensors)[output->slot()];
+    Value* constant = from_weight ? graph.add_initializer("", tensor) : graph.add_literal(tensor);
+    graph.rename(constant, output->name());
+    graph.replace_all_uses(output, constant);
+  }
+  graph.erase(&node);
+  return true;
+}
+
+void run(Graph& graph, PassReport& report) {
+  for (bool changed = true; changed;) {
+    changed = false;
+    report.declined.clear();
+    for (Node* node : graph.nodes()) {
+      try {
+        if (!fold(graph, *node)) continue;
+        changed = true;
+        ++report.rewrites;
+      } catch (const Error& error) {
+        report.declined.push_back({"fold_constants", to_string(*node), error.what()});
+      }
+    }
+    if (changed) {
+      remove_dead_code(graph);
+      infer_types(graph);
+    }
+  }
+}
+
+}  // namespace
+
+Pass fold_constants() {
+  return {"fold_constants",
+          "Compute what is constant, unless that makes the file larger",
+          {"dead_code"},
+          run};
+}
+
+}  // namespace passes
+}  // namespace solder
