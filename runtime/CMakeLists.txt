@@ -1,0 +1,7 @@
+find_package(libzip CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+solder_layer(runtime ${sources})
+target_link_libraries(solder_runtime
+  PUBLIC solder::passes solder::kernels
+  PRIVATE solder::reference solder::cpu libzip::zip)

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "solder/ir/graph.h"
+#include "solder/kernels/device.h"
+
+namespace solder {
+
+/// "cpu" or "reference". With 0 threads, OpenMP's default applies.
+std::shared_ptr<Device> make_device(std::string_view name, int threads = 0);
+
+struct ExecutorOptions {
+  uint64_t seed = 0;  ///< Of every dropout mask.
+  /// After each step, each output `W.next` becomes the input `W`: the graph trains.
+  bool carry_state = false;
+};
+
+struct PlanSummary {
+  size_t kernels = 0;
+  size_t arena_bytes = 0;  ///< For everything that a step computes.
+  size_t peak_bytes = 0;   ///< The arena, the inputs and the constants.
+  double flops = 0;        ///< In a step's matrix products.
+};
+
+/// Runs a graph on a device. It plans once for a set of input shapes; a step then allocates
+/// nothing. Each step draws new dropout masks. One thread at a time may use it.
+class Executor {
+ public:
+  Executor(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options = {});
+  Executor(Executor&&) noexcept;
+  Executor& operator=(Executor&&) noexcept;
+  ~Executor();
+
+  /// An input that is left out takes its default, or keeps its value if it is carried state.
+  /// Throws if an input does not fit, or the device cannot run a node.
+  void set_inputs(const Tensors& inputs);
+  /// Returns when the step is done.
+  void step();
+  /// Of the last step.
+  Tensor output(std::string_view name) const;
+  Tensors outputs() const;
+  /// All of the above in one call.
+  Tensors run(const Tensors& inputs);
+
+  /// Of the plan for the inputs that were set last.
+  const PlanSummary& plan_summary() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace solder

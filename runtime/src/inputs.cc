@@ -1,0 +1,130 @@
+// Checks the inputs that a user gives, and makes up those that are missing.
+#include "inputs.h"
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <unordered_set>
+
+#include "solder/ir/op.h"
+#include "solder/runtime/verify.h"
+
+namespace solder {
+namespace {
+
+/// The smallest table that `input` indexes, directly or by way of ops that only move it.
+std::optional<int64_t> index_limit(const Value& input) {
+  std::optional<int64_t> limit;
+  std::vector<const Value*> pending{&input};
+  std::unordered_set<const Value*> seen;
+  while (!pending.empty()) {
+    const Value* value = pending.back();
+    pending.pop_back();
+    if (!value || !seen.insert(value).second) continue;
+    for (const auto& [node, slot] : value->uses()) {
+      if (!node || !node->def()) continue;
+      const bool is_loss = node->is("SoftmaxCrossEntropyLoss");
+      if (slot == 0 && (node->def()->moves_data || node->is("Cast"))) {
+        pending.insert(pending.end(), node->outputs().begin(), node->outputs().end());
+      } else if (slot == 1 && (is_loss || node->is("Gather") || node->is("GatherElements")) &&
+                 node->input(0)->type().shape) {
+        const Dim& rows =
+            node->input(0)->type().dim(is_loss ? 1 : node->attributes().integer("axis"));
+        const int64_t size = rows.is_static() ? rows.value() : 1;
+        limit = std::min(limit.value_or(size), size);
+      }
+    }
+  }
+  return limit;
+}
+
+Tensor generate(const Value& input, const Ints& sizes, std::mt19937_64& random) {
+  if (!is_numeric(input.dtype()))
+    fail("cannot make up input {}: it is not a tensor of numbers", input);
+  Tensor tensor(input.dtype(), sizes);
+  const std::optional<int64_t> limit = is_float(input.dtype()) ? std::nullopt : index_limit(input);
+  const int64_t row = sizes.empty() ? 1 : sizes.back();
+  for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
+    const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
+    if (is_float(input.dtype())) {
+      tensor.set(i, 2 * uniform - 1);
+    } else if (limit) {
+      tensor.set(i, uniform * std::min(static_cast<double>(*limit),
+                                       std::ldexp(1, bits(input.dtype()) - 1)));
+    } else {
+      // Most likely a mask. Whichever value hides a position, no row is hidden entirely.
+      tensor.set(i, i % row == 0 || (i % row > 1 && uniform < 0.75) ? 1 : 0);
+    }
+  }
+  return tensor;
+}
+
+}  // namespace
+
+void AxisSizes::bind(const Value& input, const Ints& sizes) {
+  const Type& type = input.type();
+  if (contradict(type, {type.dtype, to_shape(sizes)}))
+    fail("input {} is {}, but was given sizes {}", input, type, list_text(sizes));
+  for (size_t axis = 0; type.shape && axis < sizes.size(); ++axis) {
+    const std::string name = type.dims()[axis].name();
+    if (name.empty()) continue;
+    const auto& [size, setter] = named_.try_emplace(name, sizes[axis], input.name()).first->second;
+    if (size != sizes[axis])
+      fail("axis '{}' is {} in input '{}', but {} in input {}", name, size, setter, sizes[axis],
+           input);
+  }
+}
+
+Ints AxisSizes::choose(const Value& input) {
+  constexpr auto kSmall = std::to_array<int64_t>({2, 5, 3, 7, 4, 6});
+  if (!input.type().shape) fail("cannot make up input {}: its rank is not declared", input);
+  Ints sizes;
+  for (const Dim& dim : input.type().dims()) {
+    if (dim.is_static()) {
+      sizes.push_back(dim.value());
+    } else if (dim.name().empty()) {
+      // Nameless axes at one place, in different inputs, are most often the same axis.
+      sizes.push_back(kSmall[sizes.size() % kSmall.size()]);
+    } else {
+      if (!named_.contains(dim.name()))
+        named_[dim.name()] = {kSmall[chosen_++ % kSmall.size()], input.name()};
+      sizes.push_back(named_[dim.name()].first);
+    }
+  }
+  return sizes;
+}
+
+const Value& input_named(const Graph& graph, std::string_view name) {
+  std::vector<std::string> names;
+  for (const Value* input : graph.inputs()) {
+    if (input->name() == name) return *input;
+    if (!input->stored()) names.push_back(input->name());
+  }
+  fail("the model has no input '{}'; it takes {}", name, names.empty() ? "none" : join(names));
+}
+
+AxisSizes check_inputs(const Graph& graph, const Tensors& inputs) {
+  AxisSizes axes;
+  for (const auto& [name, tensor] : inputs) {
+    const Value& input = input_named(graph, name);
+    if (tensor.dtype() != input.dtype())
+      fail("input {} is {}, but was given {}", input, input.dtype(), tensor.dtype());
+    axes.bind(input, tensor.sizes());
+  }
+  return axes;
+}
+
+Tensors generate_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given) {
+  AxisSizes axes = check_inputs(graph, given);
+  for (const auto& [name, chosen] : sizes) axes.bind(input_named(graph, name), chosen);
+  std::mt19937_64 random(seed);
+  for (const Value* input : graph.inputs()) {
+    if (input->stored() || given.contains(input->name())) continue;
+    const auto chosen = sizes.find(input->name());
+    given[input->name()] =
+        generate(*input, chosen != sizes.end() ? chosen->second : axes.choose(*input), random);
+  }
+  return given;
+}
+
+}  // namespace solder

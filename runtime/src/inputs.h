@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "solder/ir/graph.h"
+
+namespace solder {
+
+/// The sizes of a graph's named axes, as the inputs set them.
+class AxisSizes {
+ public:
+  /// Throws if `sizes` do not fit `input`, or an earlier input.
+  void bind(const Value& input, const Ints& sizes);
+  /// Sizes for `input`. Each dynamic axis that is still free gets a small size of its own.
+  Ints choose(const Value& input);
+
+ private:
+  std::map<std::string, std::pair<int64_t, std::string>> named_;  // With the input that set it.
+  int chosen_ = 0;
+};
+
+/// Throws, listing the inputs, if there is none of that name.
+const Value& input_named(const Graph& graph, std::string_view name);
+/// Throws if a tensor fits no input. Returns the sizes that they give to the named axes.
+AxisSizes check_inputs(const Graph& graph, const Tensors& inputs);
+
+}  // namespace solder

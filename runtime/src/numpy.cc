@@ -1,0 +1,162 @@
+#include "numpy.h"
+
+#include <zip.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <deque>
+
+#include "solder/ir/error.h"
+
+namespace solder {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+using Code = std::pair<std::string_view, DType>;
+constexpr auto kCodes = std::to_array<Code>({
+    {"f2", DType::float16},
+    {"f4", DType::float32},
+    {"f8", DType::float64},
+    {"b1", DType::boolean},
+    {"i1", DType::int8},
+    {"i2", DType::int16},
+    {"i4", DType::int32},
+    {"i8", DType::int64},
+    {"u1", DType::uint8},
+    {"u2", DType::uint16},
+    {"u4", DType::uint32},
+    {"u8", DType::uint64},
+});
+
+/// The text between `open` and `close` that follows `key` in the header's dictionary.
+std::string_view field(std::string_view header, std::string_view key, char open,
+                       std::string_view close) {
+  const size_t at = header.find(key);
+  const size_t first = at == std::string_view::npos ? at : header.find(open, at + key.size());
+  const size_t last =
+      first == std::string_view::npos ? first : header.find_first_of(close, first + 1);
+  if (last == std::string_view::npos) fail("its header has no {}", key);
+  return header.substr(first + 1, last - first - 1);
+}
+
+Ints parse_sizes(std::string_view text) {
+  Ints sizes;
+  while (text.find_first_not_of(", ") != std::string_view::npos) {
+    text.remove_prefix(text.find_first_not_of(", "));
+    const auto [end, error] =
+        std::from_chars(text.data(), text.data() + text.size(), sizes.emplace_back());
+    if (error != std::errc()) fail("its shape is malformed");
+    text.remove_prefix(end - text.data());
+  }
+  return sizes;
+}
+
+template <auto kFree>
+struct Freer {
+  void operator()(auto* pointer) const { kFree(pointer); }
+};
+using Archive = std::unique_ptr<zip_t, Freer<zip_discard>>;
+using Source = std::unique_ptr<zip_source_t, Freer<zip_source_free>>;
+
+Archive open_archive(const Source& source, int flags) {
+  Archive archive(source ? zip_open_from_source(source.get(), flags, nullptr) : nullptr);
+  if (!archive) fail("it is not an .npz archive, or it is truncated");
+  zip_source_keep(source.get());
+  return archive;
+}
+
+/// Reads block by block, so that a size which an archive merely claims allocates nothing.
+template <class Read>
+std::string read_all(Read read) {
+  std::string bytes;
+  std::array<char, 1 << 16> block;
+  while (const zip_int64_t count = read(block.data(), block.size())) {
+    if (count < 0) fail("its data is damaged");
+    bytes.append(block.data(), count);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Tensor parse_npy(std::string_view bytes) {
+  constexpr size_t kLengthAt = 8;
+  if (!bytes.starts_with(kMagic) || bytes.size() < kLengthAt + 4) fail("it is not an .npy array");
+  const size_t width = bytes[kMagic.size()] == 1 ? 2 : 4;
+  uint32_t length = 0;
+  std::memcpy(&length, bytes.data() + kLengthAt, width);
+  bytes.remove_prefix(kLengthAt + width);
+  if (length > bytes.size()) fail("it is truncated");
+  const std::string_view header = bytes.substr(0, length);
+
+  const std::string_view code = field(header, "'descr'", '\'', "'");
+  const auto* known =
+      std::ranges::find(kCodes, code.substr(std::min<size_t>(1, code.size())), &Code::first);
+  if (known == kCodes.end()) fail("its element type '{}' is not a plain number", code);
+  if (code[0] == '>') fail("it is big-endian; save it as little-endian");
+  if (field(header, "'fortran_order'", ':', ",}").find("True") != std::string_view::npos) {
+    fail("it is in Fortran order; save numpy.ascontiguousarray of it");
+  }
+  return {known->second, parse_sizes(field(header, "'shape'", '(', ")")),
+          std::string(bytes.substr(length))};
+}
+
+std::string serialize_npy(const Tensor& tensor) {
+  const auto* known = std::ranges::find(kCodes, tensor.dtype(), &Code::second);
+  if (known == kCodes.end()) fail("NumPy has no type {}; write a folder instead", tensor.dtype());
+  std::string sizes;
+  for (const int64_t size : tensor.sizes()) sizes += str("{},", size);
+  std::string header =
+      str("{{'descr': '<{}', 'fortran_order': False, 'shape': ({})}}", known->first, sizes);
+  constexpr size_t kPrefix = 10;
+  constexpr size_t kAlignment = 64;
+  header.append(kAlignment - 1 - (kPrefix + header.size()) % kAlignment, ' ').push_back('\n');
+  std::string bytes(kMagic);
+  bytes += {1, 0, static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
+  return bytes.append(header).append(tensor.bytes());
+}
+
+Tensors parse_npz(std::string_view bytes) {
+  const Source source(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr));
+  const Archive archive = open_archive(source, ZIP_RDONLY);
+  Tensors tensors;
+  for (zip_int64_t i = 0; i < zip_get_num_entries(archive.get(), 0); ++i) {
+    const char* entry = zip_get_name(archive.get(), i, 0);
+    const std::unique_ptr<zip_file_t, Freer<zip_fclose>> file(zip_fopen_index(archive.get(), i, 0));
+    if (!entry || !file) fail("{}", zip_strerror(archive.get()));
+    std::string name = entry;
+    if (name.ends_with(".npy")) name.resize(name.size() - 4);
+    try {
+      tensors[name] = parse_npy(
+          read_all([&](char* to, size_t count) { return zip_fread(file.get(), to, count); }));
+    } catch (const Error& error) {
+      fail("array '{}': {}", name, error.what());
+    }
+  }
+  return tensors;
+}
+
+std::string serialize_npz(const Tensors& tensors) {
+  const Source source(zip_source_buffer_create(nullptr, 0, 0, nullptr));
+  std::deque<std::string> members;
+  Archive archive = open_archive(source, ZIP_TRUNCATE);
+  for (const auto& [name, tensor] : tensors) {
+    const std::string& bytes = members.emplace_back(serialize_npy(tensor));
+    zip_source_t* member = zip_source_buffer(archive.get(), bytes.data(), bytes.size(), 0);
+    const zip_int64_t index =
+        zip_file_add(archive.get(), (name + ".npy").c_str(), member, ZIP_FL_ENC_UTF_8);
+    if (index < 0) zip_source_free(member);
+    if (index < 0 || zip_set_file_compression(archive.get(), index, ZIP_CM_STORE, 0) != 0) {
+      fail("cannot store '{}': {}", name, zip_strerror(archive.get()));
+    }
+  }
+  zip_t* closing = archive.release();
+  if (zip_close(closing) != 0) archive.reset(closing);
+  if (archive || zip_source_open(source.get()) != 0) fail("cannot build the .npz archive");
+  return read_all([&](char* to, size_t count) { return zip_source_read(source.get(), to, count); });
+}
+
+}  // namespace solder

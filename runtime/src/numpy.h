@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "solder/ir/tensor.h"
+
+// NumPy's file formats, in memory.
+
+namespace solder {
+
+Tensor parse_npy(std::string_view bytes);
+std::string serialize_npy(const Tensor& tensor);
+Tensors parse_npz(std::string_view bytes);
+std::string serialize_npz(const Tensors& tensors);
+
+}  // namespace solder

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "lowering.h"
+#include "solder/runtime/executor.h"
+
+namespace solder {
+
+/// A lowered graph with an address for every buffer, recorded as one step.
+class Plan {
+ public:
+  /// Memory that outlasts the plan.
+  struct Port {
+    void* address = nullptr;
+    std::optional<size_t> next;  ///< The output that replaces it after each step.
+  };
+
+  /// `ports` has one entry for each input. `random` holds the `RandomState`.
+  Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
+       const std::vector<Port>& ports, void* random, Device& device);
+
+  void run() const { step_(); }
+  Tensor download(size_t output) const;
+  const PlanSummary& summary() const { return summary_; }
+
+ private:
+  using Carry = std::pair<const Value*, const Value*>;  // A state, and its next value.
+
+  void drop_unneeded_steps(std::vector<Carry>& carries);
+  void update_in_place(std::vector<Carry>& carries);
+  void assign_addresses();
+  void* address_of(const Value* value);
+  void record(const std::vector<Carry>& copies);
+
+  Device& device_;
+  Lowered lowered_;
+  std::unordered_map<const Value*, size_t> last_read_;  // By storage.
+  std::unordered_map<const Value*, void*> addresses_;   // By storage.
+  std::vector<Memory> memory_;
+  PlanSummary summary_;
+  Kernel step_;
+};
+
+}  // namespace solder

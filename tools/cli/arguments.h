@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace solder::cli {
+
+/// Every command's arguments, as parsed. A command reads those that it declares.
+struct Arguments {
+  std::string model;
+  std::string other_model;
+  std::string output;
+  std::string data;
+  bool json = false;
+
+  std::string device = "cpu";
+  int threads = 0;
+  uint64_t seed = 0;
+  std::vector<std::string> shapes;
+
+  std::vector<std::string> passes;
+  std::vector<std::string> skip;
+  bool no_verify = false;
+  bool no_optimize = false;
+
+  std::string loss;
+  std::vector<std::string> parameters;
+  std::string optimizer;
+  std::optional<double> learning_rate;
+  int steps = 1;
+
+  std::optional<double> rtol;
+  std::optional<double> atol;
+  int warmup = 3;
+  int repeat = 20;
+  bool text = false;
+  double dropout = 0.1;
+};
+
+enum class Exit : uint8_t { done = 0, differ = 1, refused = 2 };
+
+/// `text` with its control characters replaced: names in a model may hold any.
+std::string printable(std::string text);
+
+Exit optimize_command(const Arguments& arguments);
+Exit verify_command(const Arguments& arguments);
+Exit grad_command(const Arguments& arguments);
+Exit train_command(const Arguments& arguments);
+Exit run_command(const Arguments& arguments);
+Exit bench_command(const Arguments& arguments);
+Exit show_command(const Arguments& arguments);
+Exit example_command(const Arguments& arguments);
+Exit passes_command(const Arguments& arguments);
+
+}  // namespace solder::cli

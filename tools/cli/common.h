@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "arguments.h"
+#include "solder/passes/pass.h"
+#include "solder/runtime/verify.h"
+
+namespace solder::cli {
+
+using Json = nlohmann::ordered_json;
+
+/// What a command says: lines for people, and with `--json` one object for programs.
+class Console {
+ public:
+  explicit Console(const Arguments& arguments) : wants_json_(arguments.json) {}
+
+  template <class... Args>
+  void say(std::format_string<detail::Shown<Args>...> text, const Args&... args) const {
+    write_line(str(text, args...));
+  }
+  Json& operator[](const char* key) { return json_[key]; }
+  /// Prints the object, if it is wanted.
+  Exit finish(Exit status = Exit::done) const;
+
+ private:
+  void write_line(std::string line) const;
+
+  bool wants_json_;
+  Json json_ = Json::object();
+};
+
+std::shared_ptr<Device> device_of(const Arguments& arguments);
+InputSizes sizes_of(const Arguments& arguments);
+/// Empty if no data was named.
+Tensors data_of(const Arguments& arguments, const Graph& graph);
+
+/// Runs the passes that the arguments choose: by default, the usual ones.
+std::vector<PassReport> optimize(Graph& graph, const Arguments& arguments);
+
+std::map<std::string, size_t> op_counts(const Graph& graph);
+std::string counted(size_t count, const char* noun);
+
+}  // namespace solder::cli

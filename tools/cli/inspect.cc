@@ -1,0 +1,84 @@
+// solder show, solder example, solder passes.
+#include <algorithm>
+#include <ranges>
+
+#include "common.h"
+#include "solder/ir/io.h"
+#include "solder/models/feed_forward.h"
+
+namespace solder::cli {
+
+Exit show_command(const Arguments& arguments) {
+  Console console(arguments);
+  const Graph graph = load_model(arguments.model);
+  if (arguments.text) {
+    std::string text = console["text"] = to_string(graph);
+    text.pop_back();
+    for (const auto line : std::views::split(text, '\n'))
+      console.say("{}", std::string_view(line.begin(), line.end()));
+    return console.finish();
+  }
+  size_t bytes = 0;
+  for (const Value* value : graph.sources())
+    bytes += value->stored() ? value->stored()->byte_size() : 0;
+  console["opset"] = graph.header().opset;
+  console["nodes"] = graph.node_count();
+  console["stored_bytes"] = bytes;
+  console.say("opset {}, {}, {} of stored tensors", graph.header().opset,
+              counted(graph.node_count(), "node"), counted(bytes, "byte"));
+  console["inputs"] = Json::object();
+  for (const Value* input : graph.inputs()) {
+    console["inputs"][input->name()] = to_string(input->type());
+    console.say("input  {}: {}{}", input->name(), input->type(),
+                input->stored() ? " (has a default)" : "");
+  }
+  for (const auto& output : graph.outputs()) {
+    if (!output.listed) continue;
+    console["outputs"][output.name] = to_string(output.value->type());
+    console.say("output {}: {}", output.name, output.value->type());
+  }
+  console["ops"] = op_counts(graph);
+  for (const auto& [op, count] : op_counts(graph)) console.say("{:>6} {}", count, op);
+  return console.finish();
+}
+
+Exit example_command(const Arguments& arguments) {
+  Console console(arguments);
+  const std::vector<models::FeedForward> variants = models::FeedForward::variants();
+  const auto found = std::ranges::find(variants, arguments.model, &models::FeedForward::name);
+  if (found == variants.end() && arguments.model != "feedforward") {
+    fail(
+        "unknown example '{}'; choose feedforward, or "
+        "feedforward-{{pre,post,none}}-res{{0,1}}-drop{{0,1}}{{0,1}}",
+        arguments.model);
+  }
+  if (!(arguments.dropout >= 0 && arguments.dropout < 1))
+    fail("--dropout must be in [0, 1), not {}", arguments.dropout);
+  models::FeedForward model = found == variants.end() ? models::FeedForward() : *found;
+  model.ratio = arguments.dropout;
+  model.seed = arguments.seed;
+  for (const auto& [name, sizes] : sizes_of(arguments)) {
+    if (name != "x" || sizes.empty()) fail("the example has one input, so --shape takes x=SIZES");
+    model.input = sizes;
+    model.hidden = element_count(Ints{4, sizes.back()});
+  }
+  save_model(model.build(), arguments.output);
+  console["name"] = model.name();
+  console.say("wrote {} ({})", arguments.output, model.name());
+  return console.finish();
+}
+
+Exit passes_command(const Arguments& arguments) {
+  Console console(arguments);
+  std::vector<std::string> listed;
+  for (const Pass& pass : default_passes()) {
+    if (std::ranges::count(listed, pass.name) > 0) continue;
+    listed.push_back(pass.name);
+    console["passes"].push_back(
+        {{"name", pass.name}, {"summary", pass.summary}, {"needs", pass.needs}});
+    console.say("{:<28}{}", pass.name, pass.summary);
+  }
+  return console.finish();
+}
+
+}  // namespace solder::cli

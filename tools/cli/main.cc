@@ -1,0 +1,187 @@
+// The command line's grammar.
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "arguments.h"
+#include "solder/ir/io.h"
+
+namespace solder::cli {
+namespace {
+
+class Grammar {
+ public:
+  Grammar()
+      : app_("Solder fuses ONNX graphs, forward and backward, and checks the result.", "solder") {
+    app_.set_version_flag("--version", str("solder {} (ONNX {})", SOLDER_VERSION, onnx_version()));
+    app_.footer(
+        "MODEL is .onnx or .onnxtxt. DATA is an .npz file, or a folder of .npy or input_K.pb "
+        "files.\n"
+        "Exit status: 0 done, 1 the results differ, 2 refused.");
+    app_.require_subcommand(0, 1);
+    declare_optimizing();
+    declare_training();
+    declare_running();
+    declare_inspecting();
+  }
+
+  Exit run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      app_.exit(request);
+      return Exit::done;
+    } catch (const CLI::ParseError& error) {
+      fail("{} (see solder {}--help)", error.what(),
+           app_.get_subcommands().empty() ? "" : app_.get_subcommands()[0]->get_name() + " ");
+    }
+    if (chosen_) return chosen_(a_);
+    std::cerr << app_.help();
+    return Exit::refused;
+  }
+
+ private:
+  using Command = Exit (*)(const Arguments&);
+
+  void command(const char* name, const char* summary, Command action) {
+    current_ = app_.add_subcommand(name, summary)->callback([this, action] { chosen_ = action; });
+    flag("--json", a_.json, "Print one JSON object on stdout, and all else on stderr");
+  }
+  template <class T>
+  CLI::Option* option(const char* name, T& value, const char* type, const char* summary) {
+    return current_->add_option(name, value, summary)->type_name(type);
+  }
+  void flag(const char* name, bool& value, const char* summary) {
+    current_->add_flag(name, value, summary);
+  }
+  void list(const char* name, std::vector<std::string>& values, const char* type,
+            const char* summary) {
+    option(name, values, type, summary)->delimiter(',')->allow_extra_args(false);
+  }
+  void count(const char* name, int& value, int least, const char* summary) {
+    option(name, value, "N", summary)
+        ->check(CLI::Range(least, INT32_MAX).description(""))
+        ->capture_default_str();
+  }
+  void model() { option("MODEL", a_.model, "", "The model")->required(); }
+  CLI::Option* output(const char* summary) {
+    return option("-o,--output", a_.output, "OUT", summary);
+  }
+  void shapes() {
+    list("--shape", a_.shapes, "NAME=AxB", "The sizes of an input that is generated");
+  }
+  void seed() {
+    option("--seed", a_.seed, "N", "Seeds dropout masks and generated values")
+        ->capture_default_str();
+  }
+  void device() {
+    option("--device", a_.device, "NAME", "cpu or reference")->capture_default_str();
+    option("--threads", a_.threads, "N", "Threads on the cpu device (default: one for each core)")
+        ->check(CLI::Range(1, 1024).description(""));
+    seed();
+  }
+  void gradient(const char* optimizer_summary) {
+    option("--loss", a_.loss, "NAME",
+           "The scalar to minimize (default: the output 'loss', or the only scalar one)");
+    list("--params", a_.parameters, "GLOB,...",
+         "What to train (default: the non-scalar float initializers that the loss depends on)");
+    option("--optimizer", a_.optimizer, "NAME", optimizer_summary)
+        ->check(CLI::IsMember({"sgd", "adamw"}));
+    option("--lr", a_.learning_rate, "R", "The learning rate (default: 0.001)");
+  }
+
+  void declare_optimizing() {
+    command("optimize", "Fuse a model, check the result and write it", optimize_command);
+    model();
+    output("Where to write the optimized model")->required();
+    list("--passes", a_.passes, "A,B", "Run only these passes, and those they need");
+    list("--skip", a_.skip, "A,B", "Leave these passes out");
+    flag("--no-verify", a_.no_verify, "Do not run the two graphs to compare them");
+    shapes();
+    device();
+
+    command("verify", "Run two models as they are and compare their outputs", verify_command);
+    option("A", a_.model, "", "The model that gives the expected values")->required();
+    option("B", a_.other_model, "", "The model to check")->required();
+    option("--inputs", a_.data, "DATA", "Inputs; any that are missing are generated");
+    count("--steps", a_.steps, 1, "Steps to compare; a graph with an optimizer trains");
+    option("--rtol", a_.rtol, "R",
+           "Tolerance relative to the largest expected value (default: 1e-4; 2e-2 in 16 bits)")
+        ->check(CLI::NonNegativeNumber.description(""));
+    option("--atol", a_.atol, "A", "Absolute tolerance (default: 1e-6)")
+        ->check(CLI::NonNegativeNumber.description(""));
+    shapes();
+    device();
+  }
+
+  void declare_training() {
+    command("grad", "Write a model's training graph, unfused", grad_command);
+    model();
+    output("Where to write the training graph")->required();
+    gradient("Output each W.next, instead of W.grad");
+
+    command("train", "Train a model, with all of DATA as each step's batch", train_command);
+    model();
+    option("--data", a_.data, "DATA", "The model's inputs")->required();
+    option("--steps", a_.steps, "N", "How many steps to take")
+        ->check(CLI::Range(1, INT32_MAX).description(""))
+        ->required();
+    gradient("The optimizer (default: sgd)");
+    output("Where to write MODEL with the trained weights");
+    flag("--no-optimize", a_.no_optimize, "Train the graph unfused");
+    device();
+  }
+
+  void declare_running() {
+    command("run", "Run a model on data", run_command);
+    model();
+    option("--inputs", a_.data, "DATA", "The model's inputs")->required();
+    output("An .npz file, or else a folder for output_K.pb files")->required();
+    flag("--no-optimize", a_.no_optimize, "Run the graph as it is");
+    device();
+
+    command("bench", "Time a model, optimized and as it is", bench_command);
+    model();
+    option("--inputs", a_.data, "DATA", "Inputs; any that are missing are generated");
+    count("--warmup", a_.warmup, 0, "Untimed runs");
+    count("--repeat", a_.repeat, 1, "Timed runs");
+    shapes();
+    device();
+  }
+
+  void declare_inspecting() {
+    command("show", "Summarize a model, or list its graph", show_command);
+    model();
+    flag("--text", a_.text, "List every node, with the types that Solder infers");
+
+    command("example", "Write one of the built-in example models", example_command);
+    option("NAME", a_.model, "",
+           "feedforward, or feedforward-{pre,post,none}-res{0,1}-drop{0,1}{0,1}")
+        ->required();
+    output("Where to write the model")->required();
+    list("--shape", a_.shapes, "x=AxBxC",
+         "The input's sizes (default: 2x768x768); the hidden size is 4C");
+    option("--dropout", a_.dropout, "R", "The dropout ratio")->capture_default_str();
+    seed();
+
+    command("passes", "List the passes", passes_command);
+  }
+
+  CLI::App app_;
+  CLI::App* current_ = nullptr;
+  Arguments a_;
+  Command chosen_ = nullptr;
+};
+
+}  // namespace
+}  // namespace solder::cli
+
+int main(int argc, char** argv) {
+  try {
+    return static_cast<int>(solder::cli::Grammar().run(argc, argv));
+  } catch (const std::bad_alloc&) {
+    std::cerr << "solder: out of memory\n";
+  } catch (const std::exception& error) {
+    std::cerr << "solder: " << solder::cli::printable(error.what()) << '\n';
+  }
+  return static_cast<int>(solder::cli::Exit::refused);
+}

@@ -1,0 +1,99 @@
+// solder optimize, solder verify.
+#include "common.h"
+#include "solder/ir/io.h"
+
+namespace solder::cli {
+namespace {
+
+void report_passes(Console& console, const std::vector<PassReport>& reports) {
+  Json& list = console["passes"] = Json::array();
+  for (const PassReport& report : reports) {
+    Json declined = Json::array();
+    for (const auto& [rule, node, reason] : report.declined)
+      declined.push_back({{"rule", rule}, {"node", node}, {"reason", reason}});
+    list.push_back({{"name", report.pass},
+                    {"rewrites", report.rewrites},
+                    {"ms", 1e3 * report.seconds},
+                    {"declined", declined}});
+    if (report.rewrites == 0 && declined.empty()) continue;
+    console.say("  {:<28}{:>6}{:>9.1f} ms", report.pass, report.rewrites, 1e3 * report.seconds);
+    if (declined.empty()) continue;
+    const Declined& first = report.declined.front();
+    console.say("    left {}: {}{}", first.node, first.reason,
+                declined.size() > 1 ? str(" (and {} more)", declined.size() - 1) : "");
+  }
+}
+
+void report_fusions(Console& console, const Graph& graph) {
+  Json& fused = console["fused"] = Json::object();
+  std::vector<std::string> parts;
+  for (const auto& [op, count] : op_counts(graph)) {
+    if (!op.starts_with("Fused")) continue;
+    fused[op] = count;
+    parts.push_back(str("{} {}", count, op));
+  }
+  console.say("fused: {}", parts.empty() ? "nothing" : join(parts));
+}
+
+void report_verdict(Console& console, const Verdict& verdict) {
+  if (verdict.kind == Verdict::Kind::unverified) {
+    console["verification"] = {{"status", "unverified"}, {"reason", verdict.reason}};
+    console.say("unverified: {}", verdict.reason);
+    return;
+  }
+  const Difference& difference = verdict.difference;
+  console["verification"] = {{"status", difference.agrees() ? "agree" : "differ"},
+                             {"output", difference.output},
+                             {"largest_difference", difference.largest},
+                             {"allowed", difference.allowed}};
+  console.say("{}: {}", difference.agrees() ? "verified" : "the results differ", difference);
+}
+
+}  // namespace
+
+Exit optimize_command(const Arguments& arguments) {
+  Console console(arguments);
+  const auto device = arguments.no_verify ? nullptr : device_of(arguments);
+  const VerifyOptions options{.sizes = sizes_of(arguments), .seed = arguments.seed};
+  const Graph original = load_model(arguments.model);
+  Graph graph = original;
+  const std::vector<PassReport> reports = optimize(graph, arguments);
+  const Verdict verdict =
+      device ? verify(original, graph, device, options) : Verdict{.reason = "--no-verify"};
+
+  console.say("  {:<26}{:>8}{:>12}", "pass", "rewrites", "time");
+  report_passes(console, reports);
+  report_fusions(console, graph);
+  console["nodes_before"] = original.node_count();
+  console["nodes_after"] = graph.node_count();
+  console.say("nodes: {} -> {}", original.node_count(), graph.node_count());
+  report_verdict(console, verdict);
+  if (verdict.kind == Verdict::Kind::differ) {
+    console.say("nothing was written");
+    return console.finish(Exit::differ);
+  }
+  save_model(graph, arguments.output);
+  console.say("wrote {}", arguments.output);
+  return console.finish();
+}
+
+Exit verify_command(const Arguments& arguments) {
+  Console console(arguments);
+  const Graph a = load_model(arguments.model);
+  const Graph b = load_model(arguments.other_model);
+  VerifyOptions options{data_of(arguments, a), sizes_of(arguments), arguments.seed,
+                        arguments.steps};
+  const Tolerance usual = Tolerance::of(a, b);
+  options.tolerance = {arguments.rtol.value_or(usual.relative),
+                       arguments.atol.value_or(usual.absolute)};
+  for (const Node* node : b.nodes()) {
+    if (!node->def()) fail("cannot verify {}: {} is not supported", arguments.other_model, *node);
+  }
+  const Verdict verdict = verify(a, b, device_of(arguments), options);
+  if (verdict.kind == Verdict::Kind::unverified)
+    fail("cannot verify against {}: {}", arguments.model, verdict.reason);
+  report_verdict(console, verdict);
+  return console.finish(verdict.kind == Verdict::Kind::agree ? Exit::done : Exit::differ);
+}
+
+}  // namespace solder::cli
