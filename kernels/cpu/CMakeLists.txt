@@ -6,3 +6,5 @@ solder_layer(cpu ${sources})
 target_link_libraries(solder_cpu
   PUBLIC solder::kernels
   PRIVATE solder::reference hwy::hwy OpenMP::OpenMP_CXX)
+# Only the multiply-adds that the source spells are fused, so a product rounds alike in every loop.
+target_compile_options(solder_cpu PRIVATE -ffp-contract=off)

@@ -23,22 +23,24 @@ struct Contestant {
   }
 };
 
-/// Returns the median.
-double report(Console& console, Contestant& contestant, double peak_flops) {
-  std::vector<double>& times = contestant.milliseconds;
-  std::ranges::sort(times);
-  const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+double median_of(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+void report(Console& console, const Contestant& contestant, double peak_flops) {
+  const double median = median_of(contestant.milliseconds);
+  const auto [least, most] = std::ranges::minmax(contestant.milliseconds);
   const PlanSummary& plan = contestant.executor.plan_summary();
   const double rate = plan.flops / median * 1e3;
   Json& entry = console[contestant.name] = {
-      {"median_ms", median},           {"min_ms", times.front()}, {"max_ms", times.back()},
+      {"median_ms", median},           {"min_ms", least},         {"max_ms", most},
       {"peak_bytes", plan.peak_bytes}, {"kernels", plan.kernels}, {"gflop", plan.flops / 1e9}};
   if (peak_flops > 0) entry["share_of_peak"] = rate / peak_flops;
   console.say("{:<12}{:>11.3f}{:>11.3f}{:>11.3f}{:>9.1f}{:>9}{:>9.1f}{:>9}", contestant.name,
-              median, times.front(), times.back(), rate / 1e9,
+              median, least, most, rate / 1e9,
               peak_flops > 0 ? str("{:.1f}%", 100 * rate / peak_flops) : "-",
               static_cast<double>(plan.peak_bytes) / (1 << 20), plan.kernels);
-  return median;
 }
 
 }  // namespace
@@ -72,27 +74,35 @@ Exit bench_command(const Arguments& arguments) {
   std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, options)},
                                             {"optimized", Executor(optimized, device, options)}}};
   for (Contestant& contestant : contestants) contestant.executor.set_inputs(inputs);
-  // They take turns, so that a change in the machine's speed affects both alike.
-  const double peak_before = device->measure_peak_flops();
+  // They take turns, with each other and with the measurement of the peak, so that a change in the
+  // machine's speed affects all alike.
+  constexpr double kMillisecondsPerPeak = 100;
+  std::vector<double> peaks;
+  std::vector<double> speedups;
+  double since_peak = kMillisecondsPerPeak;
   for (int round = -arguments.warmup; round < arguments.repeat; ++round) {
-    for (Contestant& contestant : contestants) {
-      const double time = contestant.time_step();
-      if (round >= 0) contestant.milliseconds.push_back(time);
-    }
+    const std::array times = {contestants[0].time_step(), contestants[1].time_step()};
+    if (round < 0) continue;
+    for (size_t i = 0; i < times.size(); ++i) contestants[i].milliseconds.push_back(times[i]);
+    speedups.push_back(times[0] / times[1]);
+    since_peak += times[0] + times[1];
+    if (since_peak < kMillisecondsPerPeak) continue;
+    peaks.push_back(device->measure_peak_flops());
+    since_peak = 0;
   }
-  const double peak = std::max(peak_before, device->measure_peak_flops());
+  const double peak = median_of(peaks);
 
   console["device"] = device->name();
   for (const auto& [name, tensor] : inputs) console.say("{}: {}", name, Type::of(tensor));
   console.say("{:<12}{:>11}{:>11}{:>11}{:>9}{:>9}{:>9}{:>9}", "", "median ms", "min ms", "max ms",
               "GFLOP/s", "of peak", "MiB", "kernels");
-  const double before = report(console, contestants[0], peak);
-  const double after = report(console, contestants[1], peak);
-  console["speedup"] = before / after;
-  console.say("speed-up: {:.2f}x on {}", before / after, device->name());
+  for (const Contestant& contestant : contestants) report(console, contestant, peak);
+  console["speedup"] = median_of(speedups);
+  console.say("speed-up: {:.3f}x on {}", median_of(speedups), device->name());
   if (peak > 0) {
     console["peak_gflops"] = peak / 1e9;
-    console.say("measured multiply-add peak: {:.1f} GFLOP/s", peak / 1e9);
+    console.say("measured multiply-add peak: {:.1f} GFLOP/s (at best {:.1f})", peak / 1e9,
+                std::ranges::max(peaks) / 1e9);
   }
   return console.finish();
 }

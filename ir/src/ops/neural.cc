@@ -66,19 +66,22 @@ struct Standardized {
   Ints axes;
   Expr mean, deviation, unit;
 
-  explicit Standardized(const Call& c) {
+  /// Centring twice takes out the rounding error of a mean that dwarfs the spread.
+  Standardized(const Call& c, bool centre_twice) {
     const Expr x = widened(c.x[0]);
     axes = axis_range(wrap_axis(c.attributes.integer("axis"), x.rank()), x.rank());
     mean = average(x);
-    const Expr centred = x - mean;
-    deviation = emit("Sqrt", {average(centred * centred) + c.attributes.real("epsilon")});
+    Expr centred = x - mean;
+    if (centre_twice) centred = centred - average(centred);
+    const Expr variance = average(emit("Pow", {centred, x.scalar(2)}));
+    deviation = emit("Sqrt", {variance + c.attributes.real("epsilon")});
     unit = centred / deviation;
   }
   Expr average(Expr x) const { return reduce("ReduceMean", x, axes, true); }
 };
 
 Exprs decompose_layer_norm(const Call& c) {
-  const Standardized s(c);
+  const Standardized s(c, false);
   const auto stash = static_cast<DType>(c.attributes.integer("stash_type"));
   const Expr y = cast(s.unit, c.x[0]->dtype()) * c.x[1];
   return {c.x[2] ? y + c.x[2] : y, cast(s.mean, stash), cast(1 / s.deviation, stash)};
@@ -87,7 +90,7 @@ Exprs decompose_layer_norm(const Call& c) {
 // The statistics are computed again rather than saved. That costs a kernel next to nothing, and
 // ONNX Runtime loses those outputs when it fuses a layer norm with the Add before it.
 Exprs layer_norm_gradient(const GradCall& c) {
-  const Standardized s(c);
+  const Standardized s(c, true);
   const Expr dy = widened(c.dy[0]);
   const Expr g = dy * widened(c.x[1]);
   Exprs dx = {(g - s.average(g) - s.unit * s.average(g * s.unit)) / s.deviation,

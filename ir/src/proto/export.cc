@@ -300,7 +300,7 @@ void declare(onnx::ValueInfoProto& info, const std::string& name, const Type& ty
              const std::string& carried) {
   info = parsed<onnx::ValueInfoProto>(carried);
   info.set_name(name);
-  if (!info.has_type()) put_type(type, *info.mutable_type());
+  if (!info.has_type() && type.dtype != DType::undefined) put_type(type, *info.mutable_type());
 }
 
 int64_t lowest_ir_version(const onnx::ModelProto& model, int opset) {

@@ -43,17 +43,11 @@ class CpuDevice final : public Device {
   Kernel fall_back(KernelContext& context) override { return reference_kernels().compile(context); }
 
   double measure_peak_flops() override {
-    constexpr int kTrials = 5;
     constexpr int64_t kRounds = 4'000'000;
     const double flops = machine_.vector->burn(1) * kRounds * machine_.threads;
-    double best = 0;
-    for (int trial = 0; trial < kTrials; ++trial) {
-      const auto start = std::chrono::steady_clock::now();
-      machine_.for_tasks(machine_.threads, [&](int64_t, int) { machine_.vector->burn(kRounds); });
-      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-      best = std::max(best, flops / time.count());
-    }
-    return best;
+    const auto start = std::chrono::steady_clock::now();
+    machine_.for_tasks(machine_.threads, [&](int64_t, int) { machine_.vector->burn(kRounds); });
+    return flops / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
  private:

@@ -24,9 +24,7 @@ int64_t l2_floats() {
 }  // namespace
 
 Gemm::Blocking Gemm::choose_blocking(const Machine& machine, const Problem& problem) {
-  const int64_t kMaxDepth =
-      getenv("KC") ? atoi(getenv("KC")) : 768;  // A strip of a then takes 18 KiB of the L1 cache.
-  const int64_t kPct = getenv("PCT") ? atoi(getenv("PCT")) : 60;
+  constexpr int64_t kMaxDepth = 768;          // A strip of a then takes 18 KiB of the L1 cache.
   constexpr int64_t kSmallestTask = 1 << 17;  // Multiply-adds.
   const int64_t width = machine.vector->panel_width;
   const int64_t items = element_count(problem.batch.sizes);
@@ -37,7 +35,7 @@ Gemm::Blocking Gemm::choose_blocking(const Machine& machine, const Problem& prob
 
   Blocking block{};
   block.depth = block_size(problem.k, ceil_div(problem.k, kMaxDepth), 1);
-  const int64_t most_panels = std::max<int64_t>(l2_floats() * kPct / 100 / block.depth / width, 1);
+  const int64_t most_panels = std::max<int64_t>(l2_floats() * 3 / 5 / block.depth / width, 1);
   const int64_t fewest_blocks = ceil_div(problem.n, most_panels * width);
 
   // Threads that share columns each pack them, and threads that share rows each read them. Take the
@@ -93,7 +91,7 @@ void Gemm::operator()(const float* a, const float* b, float* c, const Epilogue& 
 
 // Read in place, each step of a strip would touch another cache line of the same cache set.
 void Gemm::pack_transposed(const float* a, float* packed) const {
-  const int64_t kDepth = getenv("PD") ? atoi(getenv("PD")) : 16;
+  constexpr int64_t kDepth = 16;
   const int64_t m = problem_.m;
   const int64_t k = problem_.k;
   machine_.for_ranges(ceil_div(k, kDepth), kDepth * m, [&](int64_t begin, int64_t end, int64_t) {
@@ -122,12 +120,29 @@ void Gemm::run_task(int64_t task, const float* a, const float* b, float* c,
     vector.pack_panels(b + (b_transposed ? column * k + first : first * n + column),
                        b_transposed ? k : n, b_transposed, depth, columns, panels);
     const int64_t a_step = a_transposed ? kStripRows : 1;
+    const bool is_last = first + depth == k;
     for (int64_t row = row_block * block_.rows; row < last_row; row += kStripRows) {
       const int64_t rows = std::min(kStripRows, last_row - row);
-      vector.multiply({a + row * k + first * a_step, a_transposed ? 1 : k, a_step, panels,
-                       c + row * n + column, n, rows, columns, depth, first > 0});
-      if (first + depth < k) continue;
-      for (int64_t index = row * n + column; index < (row + rows) * n; index += n) {
+      const int64_t corner = row * n + column;
+      const float* strip = a + row * k + first * a_step;
+      const auto needed = [&](const float* matrix) {
+        return matrix && is_last ? matrix + corner : nullptr;
+      };
+      vector.multiply({.a = strip,
+                       .a_row_stride = a_transposed ? 1 : k,
+                       .a_depth_stride = a_step,
+                       .b = panels,
+                       .c = c + corner,
+                       .c_row_stride = n,
+                       .rows = rows,
+                       .columns = columns,
+                       .depth = depth,
+                       .accumulate = first > 0,
+                       .next_a = row + 2 * kStripRows <= last_row ? strip + kStripRows * k : strip,
+                       .needed = {needed(epilogue.slope ? epilogue.slope : epilogue.factor),
+                                  needed(epilogue.addend)}});
+      if (!is_last) continue;
+      for (int64_t index = corner; index < (row + rows) * n; index += n) {
         if (!epilogue.is_empty())
           vector.finish(epilogue, {index, column, columns}, c + index, c + index);
         if (sums_.wanted()) vector.accumulate(c + index, columns, sums_.row(row_block) + column);

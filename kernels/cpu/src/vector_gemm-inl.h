@@ -84,24 +84,38 @@ inline void pack_strips(const float* a, int64_t stride, int64_t depth, int64_t r
   }
 }
 
-/// One tile of a strip, whose last vector has `last` lanes.
+HWY_INLINE void prefetch_to_l2(const float* address) { __builtin_prefetch(address, 0, 2); }
+
+/// The tile of a strip that starts at `column`. Its last vector has `last` lanes.
 template <int kRows, int kVectors>
-HWY_NOINLINE void multiply_tile(const Strip& strip, const float* b, float* c, size_t last) {
+HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last) {
+  constexpr int64_t kLine = 16;  // Floats in a cache line.
+  const int64_t c_stride = strip.c_row_stride;
+  const auto prefetch_tile = [&](const float* matrix) HWY_ATTR {
+    for (int i = 0; matrix && i < kRows; ++i) {
+      for (int64_t j = 0; j < kVectors * kLanes; j += kLine)
+        hwy::Prefetch(matrix + i * c_stride + column + j);
+    }
+  };
+  prefetch_tile(strip.c);
+
   V sums[kRows][kVectors];
   const float* a[kRows];
-  const int64_t c_stride = strip.c_row_stride;
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i) {
     a[i] = strip.a + i * strip.a_row_stride;
     HWY_UNROLL(4)
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = hn::Zero(kFloats);
-      hwy::Prefetch(c + i * c_stride + j * kLanes);
-    }
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(kFloats);
   }
+  const float* b = strip.b + column * strip.depth;
   const int64_t step = strip.a_depth_stride;
-  HWY_UNROLL(2)
-  for (int64_t k = 0, end = strip.depth * step; k < end; k += step, b += kPanelWidth) {
+  const int64_t end = strip.depth * step;
+  // The hardware does not see the next strip coming, so each tile fetches two of its rows.
+  const float* next = strip.next_a + column / kPanelWidth * 2 % kStripRows * strip.a_row_stride;
+  const float* after_next = next + strip.a_row_stride;
+  for (int64_t k = 0; k < end; k += step, b += kPanelWidth) {
+    prefetch_to_l2(next + k);
+    prefetch_to_l2(after_next + k);
     V row[kVectors];
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) row[j] = hn::LoadU(kFloats, b + j * kLanes);
@@ -112,39 +126,40 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, const float* b, float* c, si
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]);
     }
   }
+
   const bool accumulate = strip.accumulate;
+  float* c = strip.c + column;
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i) {
-    const auto put = [&](auto at, V sum) HWY_ATTR {
-      at.store(accumulate ? sum + at.load(c + i * c_stride) : sum, c + i * c_stride);
-    };
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) {
+      float* to = c + i * c_stride + j * kLanes;
       if (j + 1 < kVectors || last == kLanes) {
-        put(Place<true>{j * kLanes, kLanes}, sums[i][j]);
+        hn::StoreU(accumulate ? sums[i][j] + hn::LoadU(kFloats, to) : sums[i][j], kFloats, to);
       } else {
-        put(Place<false>{j * kLanes, last}, sums[i][j]);
+        hn::StoreN(accumulate ? sums[i][j] + hn::LoadN(kFloats, to, last) : sums[i][j], kFloats, to,
+                   last);
       }
     }
   }
+  for (const float* matrix : strip.needed) prefetch_tile(matrix);
 }
 
 template <int kRows = kStripRows, int kVectors = kTileVectors>
-void multiply_panel(const Strip& strip, const float* b, float* c, int64_t columns) {
+void multiply_panel(const Strip& strip, int64_t column, int64_t columns) {
   if constexpr (kRows > 1) {
-    if (strip.rows < kRows) return multiply_panel<kRows - 1, kVectors>(strip, b, c, columns);
+    if (strip.rows < kRows) return multiply_panel<kRows - 1, kVectors>(strip, column, columns);
   }
   const int64_t last = columns - (kVectors - 1) * kLanes;
   if constexpr (kVectors > 1) {
-    if (last <= 0) return multiply_panel<kRows, kVectors - 1>(strip, b, c, columns);
+    if (last <= 0) return multiply_panel<kRows, kVectors - 1>(strip, column, columns);
   }
-  multiply_tile<kRows, kVectors>(strip, b, c, last);
+  multiply_tile<kRows, kVectors>(strip, column, last);
 }
 
 inline void multiply(const Strip& strip) {
-  for (int64_t j = 0; j < strip.columns; j += kPanelWidth) {
-    multiply_panel(strip, strip.b + j * strip.depth, strip.c + j,
-                   std::min(kPanelWidth, strip.columns - j));
+  for (int64_t column = 0; column < strip.columns; column += kPanelWidth) {
+    multiply_panel(strip, column, std::min(kPanelWidth, strip.columns - column));
   }
 }
 

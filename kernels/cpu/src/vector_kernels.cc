@@ -45,10 +45,11 @@ std::span<const VectorKernels> vector_kernels() {
   static const std::vector<VectorKernels> kSupported = [] {
     std::vector<VectorKernels> supported;
     for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+      const VectorKernels* kernels = nullptr;
 #define SOLDER_OFFER(TARGET, NAMESPACE) \
-  if (target == (TARGET))               \
-    supported.emplace_back(NAMESPACE::kKernels).name = hwy::TargetName(target);
+  if (target == (TARGET)) kernels = &NAMESPACE::kKernels;
       HWY_VISIT_TARGETS(SOLDER_OFFER)
+      if (kernels) supported.emplace_back(*kernels).name = hwy::TargetName(target);
     }
     return supported;
   }();

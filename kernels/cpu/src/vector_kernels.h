@@ -48,6 +48,10 @@ struct Strip {
   int64_t c_row_stride;
   int64_t rows, columns, depth;
   bool accumulate;
+
+  /// What to prefetch: the next strip of a, and matrices laid out like c, which may be null.
+  const float* next_a;
+  const float* needed[2];
 };
 inline constexpr int64_t kStripRows = 6;
 

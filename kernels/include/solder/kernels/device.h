@@ -41,7 +41,7 @@ class Device {
   /// Waits for all work, and throws if any failed.
   virtual void synchronize() {}
 
-  /// Measures the float32 multiply-add peak, in FLOP/s. 0 if the device cannot.
+  /// Takes one brief sample of the float32 multiply-add peak, in FLOP/s. 0 if the device cannot.
   virtual double measure_peak_flops() { return 0; }
 };
 

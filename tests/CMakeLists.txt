@@ -1,0 +1,26 @@
+add_library(solder_test_support OBJECT support/support.cc)
+target_include_directories(solder_test_support PUBLIC .)
+target_link_libraries(solder_test_support PUBLIC solder::runtime solder::cpu solder::models GTest::gmock_main)
+target_compile_definitions(solder_test_support PRIVATE SOLDER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# Test code is not where the time goes, and optimizing it doubles the time to build it.
+target_compile_options(solder_test_support PUBLIC -O0)
+
+file(GLOB sources CONFIGURE_DEPENDS ir/*.cc kernels/*.cc passes/*.cc runtime/*.cc)
+list(FILTER sources EXCLUDE REGEX allocation_test)
+add_executable(solder_tests ${sources})
+target_link_libraries(solder_tests PRIVATE solder_test_support)
+
+# It replaces the global operator new.
+add_executable(solder_allocation_test runtime/allocation_test.cc)
+target_link_libraries(solder_allocation_test PRIVATE solder_test_support)
+
+add_test(NAME quick COMMAND solder_tests --gtest_brief=1 --gtest_filter=-FullSize*)
+add_test(NAME allocation COMMAND solder_allocation_test)
+add_test(NAME regression COMMAND solder_tests --gtest_brief=1 --gtest_filter=FullSize*)
+set_tests_properties(regression PROPERTIES LABELS slow)
+
+find_package(Python 3.11 COMPONENTS Interpreter)
+if(Python_FOUND)
+  add_test(NAME command_line COMMAND Python::Interpreter -B -m pytest -q WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(command_line PROPERTIES LABELS slow ENVIRONMENT SOLDER=$<TARGET_FILE:solder>)
+endif()

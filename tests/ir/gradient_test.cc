@@ -1,0 +1,100 @@
+#include <set>
+
+#include "solder/ir/op.h"
+#include "solder/passes/training.h"
+#include "support/support.h"
+
+namespace solder::test {
+namespace {
+
+Tensor nudged(const Tensor& tensor, int64_t index, double by) {
+  Tensor copy(tensor.dtype(), tensor.sizes(), std::string(tensor.bytes()));
+  copy.set(index, copy.at(index) + by);
+  return copy;
+}
+
+void expect_finite_differences(const Graph& graph) {
+  constexpr double kStep = 1e-6;
+  const auto device = make_device("reference");
+  const Tensors inputs = generate_inputs(graph);
+  Tensors computed = Executor(graph, device).run(inputs);
+  computed.erase("y");
+  computed.erase("loss");
+
+  Graph forward = graph;
+  for (const auto& [name, gradient] : computed) forward.remove_output(name);
+  Tensors estimated;
+  for (const auto& [name, x] : inputs) {
+    if (!is_float(x.dtype())) continue;
+    const auto loss = [&](int64_t index, double by) {
+      Tensors changed = inputs;
+      changed[name] = nudged(x, index, by);
+      return Executor(forward, device).run(changed).at("loss").at(0);  // Anew, for the same masks.
+    };
+    Tensor& slopes = estimated[name + ".grad"] = Tensor(x.dtype(), x.sizes());
+    for (int64_t i = 0; i < x.size(); ++i)
+      slopes.set(i, (loss(i, kStep) - loss(i, -kStep)) / (2 * kStep));
+  }
+  EXPECT_TRUE(agree(estimated, computed, {1e-6, 1e-8}));
+}
+
+TEST(Gradients, MatchFiniteDifferencesForEveryOp) {
+  std::set<std::string> tried;
+  for (const Text& text : op_cases("double")) {
+    SCOPED_TRACE(text.nodes);
+    Graph graph = parse(text);
+    if (!add_weighted_loss(graph)) continue;
+    for (const Node* node : graph.nodes()) tried.insert(node->op());
+    expect_finite_differences(graph);
+  }
+  for (const std::string& op : default_registry().names(OpDef::kKind)) {
+    EXPECT_TRUE(!op.ends_with("Grad") || tried.contains(op)) << op << " has no case";
+  }
+}
+
+TEST(Gradients, HaveOneGradOpForEachForwardOpAndFlatSums) {
+  Graph graph = parse(
+      {"float[3] x", "a = Tanh(x) b = Mul(x, a) c = Add(b, x) y = ReduceSum<keepdims = 0>(c)"});
+  differentiate(graph, {"y", {"x"}});
+  EXPECT_EQ(ops(graph), "Tanh Mul Add ReduceSum ReduceSumGrad AddGrad MulGrad TanhGrad Sum");
+  EXPECT_EQ(graph.find("x.grad")->producer()->inputs().size(), 3U);
+}
+
+TEST(Gradients, AnOpWithNoneIsAnErrorThatNamesTheNodeAndChangesNothing) {
+  Graph graph =
+      parse({"", "[bend] a = Softsign(w) y = ReduceSum<keepdims = 0>(a)", "float[2] w = {1, 2}"});
+  const std::string before = to_string(graph);
+  EXPECT_TRUE(fails_with("Softsign node 'bend' has no gradient", [&] { differentiate(graph); }));
+  EXPECT_EQ(to_string(graph), before);
+}
+
+TEST(Gradients, AnOpWithNoneIsFineOffThePath) {
+  Graph graph = parse({"float[2] x", "a = Softsign(x) b = Mul(a, w) y = ReduceSum<keepdims = 0>(b)",
+                       "float[2] w = {1, 2}"});
+  EXPECT_EQ(differentiate(graph), std::vector<std::string>{"w"});
+}
+
+TEST(Parameters, DefaultToTheWeightsThatTheLossDependsOn) {
+  const Text text{
+      "float[2] x",
+      "k = Constant<value = float[2] {1, 2}>() s = Shape(sized) e = Expand(scalar, s) a = Sum(x, "
+      "k, e, w) "
+      "y = ReduceSum<keepdims = 0>(a) z = Add(x, other)",
+      "float[2] w = {1, 2}, float scalar = {3}, float[2] other = {1, 2}, float[2] sized = {0, 0}",
+      "y, z"};
+  Graph graph = parse(text);
+  EXPECT_EQ(differentiate(graph), std::vector<std::string>{"w"});
+
+  graph = parse(text);
+  EXPECT_EQ(differentiate(graph, {.parameters = {"o*"}}), std::vector<std::string>{"other"});
+  EXPECT_TRUE(Executor(graph, make_device("cpu")).run(generate_inputs(graph)).at("other.grad") ==
+              Tensor(DType::float32, {2}));
+
+  graph = parse(text);
+  EXPECT_TRUE(fails_with("matches 'nothing*'",
+                         [&] { differentiate(graph, {.parameters = {"nothing*"}}); }));
+  EXPECT_TRUE(fails_with("not a floating-point scalar", [&] { differentiate(graph, {"z"}); }));
+}
+
+}  // namespace
+}  // namespace solder::test

@@ -1,0 +1,191 @@
+// Each fast device against the reference.
+#include <cmath>
+
+#include "solder/kernels/random.h"
+#include "support/support.h"
+
+namespace solder::test {
+namespace {
+
+class Kernels : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    device = device_named(GetParam());
+    if (!device) GTEST_SKIP() << "this machine has no such device";
+  }
+
+  /// Forward alone, and then with every gradient. The reference runs once for all devices.
+  void check(const Text& text) {
+    struct Case {
+      Graph graph;
+      Tensors inputs, outputs;
+    };
+    static std::map<std::string, std::vector<Case>> known;
+    std::vector<Case>& cases = known[text.inputs + text.nodes + text.constants];
+    SCOPED_TRACE(text.inputs + " | " + text.nodes);
+    if (cases.empty()) {
+      cases.push_back({parse(text)});
+      if (Graph graph = parse(text); add_weighted_loss(graph)) {
+        graph.remove_output("loss");  // It may cancel to nothing, which no tolerance describes.
+        cases.push_back({std::move(graph)});
+      }
+      for (Case& c : cases) {
+        c.inputs = generate_inputs(c.graph);
+        c.outputs = Executor(c.graph, make_device("reference"), {.seed = kSeed}).run(c.inputs);
+      }
+    }
+    for (const Case& c : cases) {
+      EXPECT_TRUE(
+          agree(c.outputs, Executor(c.graph, device, {.seed = kSeed}).run(c.inputs), {2e-5, 1e-6}));
+    }
+  }
+
+  static constexpr uint64_t kSeed = 0x123456789abcdef;
+  std::shared_ptr<Device> device;
+};
+
+TEST_P(Kernels, EveryOp) {
+  for (const Text& text : op_cases("float")) check(text);
+}
+
+TEST_P(Kernels, ElementwiseAtAwkwardSizes) {
+  for (const char* sizes : {"0,3", "1,1", "1,15", "1,16", "3,17", "7,4801"}) {
+    const std::string x = str("float[{}] x", sizes);
+    for (const char* op : {"Neg", "Abs", "Exp", "Tanh", "Sigmoid", "Erf", "Relu", "Gelu",
+                           R"(Gelu<approximate = "tanh">)"}) {
+      check({x, str("y = {}(x)", op)});
+    }
+    check({x, "e = Exp(x) r = Reciprocal(e) p = Pow(r, k) y = Sqrt(p)", "float k = {3}"});
+    check({x, "y = Dropout(x, r, on)", "float r = {0.3}, bool on = {1}"});
+    check({str("{}, float[{}] z, bool[{}] c", x, sizes, sizes),
+           "s = Sum(x, z, x) e = Exp(z) q = Div(s, e) y = Where(c, q, x)"});
+    check({str("{}, float[{}] g, float r", x, sizes), "y = solder.SGD(x, g, r)"});
+    check({str("{}, float[{}] g, float r", x, sizes),
+           "e = Exp(g) y, m, v = solder.AdamW(x, g, x, e, r, t)", "int64 t = {2}", "y, m, v"});
+  }
+}
+
+TEST_P(Kernels, BroadcastsAndMoves) {
+  for (const char* other : {"[37]", "[31,1]", "[29,1,37]", "[1]", ""}) {
+    check({str("float[29,31,37] a, float{} b", other), "p = Sub(b, a) y = Mul(p, b)"});
+  }
+  check({"float[29,31,37] x", "y = Transpose<perm = [2, 0, 1]>(x)"});
+  check({"float[29,31,37] x, float[29,0,37] none",
+         "c = Concat<axis = 1>(x, none, x) a, y = Split<axis = 2, num_outputs = 2>(c)"});
+}
+
+TEST_P(Kernels, RowsAtAwkwardSizes) {
+  for (const auto& [rows, width] :
+       {std::pair(0, 4), {3, 0}, {1, 1}, {2, 7}, {3, 16}, {5, 33}, {67, 521}, {1, 33001}}) {
+    const std::string x = str("float[{},{}] x", rows, width);
+    check({x, "y = Softmax(x)"});
+    check({x, "e = Exp(x) y = ReduceSum(e)"});
+    for (const char* axis : {"int64[1] a = {0}", "int64[1] a = {1}"})
+      check({x, "e = Exp(x) y = ReduceSum(e, a)", axis});
+    check({str("{0}, float[{1}] s, float[{1}] b", x, width), "y = LayerNormalization(x, s, b)"});
+  }
+  check({"float[3,300,41] x", "e = Exp(x) y = ReduceMean(e, a)", "int64[1] a = {1}"});
+}
+
+TEST_P(Kernels, ProductsAtTileEdges) {
+  const std::vector<Ints> sizes = {
+      {0, 3, 2},  {3, 0, 2},    {3, 2, 0},   {1, 1, 1},   {5, 17, 15}, {6, 16, 16},   {7, 31, 17},
+      {2, 3, 49}, {12, 33, 64}, {13, 5, 65}, {4, 769, 9}, {773, 7, 5}, {3, 401, 449}, {61, 67, 71}};
+  for (const Ints& s : sizes) {
+    const auto [m, k, n] = std::tuple(s[0], s[1], s[2]);
+    check({str("float[{},{}] x, float[{},{}] w, float[{}] b", m, k, k, n, n),
+           "y = solder.Linear(x, w, b)"});
+    check({str("float[{},{}] x, float[{},{}] w", m, k, n, k),
+           "y = solder.Linear<transposed = 1>(x, w)"});
+  }
+  check({"float[3,1,13,19] a, float[2,19,67] b", "y = MatMul(a, b)"});
+  check({"float[0,2,3] a, float[0,3,4] b", "y = MatMul(a, b)"});
+}
+
+TEST_P(Kernels, FusedBlocksAtAwkwardSizes) {
+  for (const Ints& s : std::vector<Ints>{
+           {0, 3, 5}, {1, 5, 1}, {7, 17, 65}, {6, 16, 32}, {2, 5, 773}, {1031, 37, 3}}) {
+    const auto [m, d, h] = std::tuple(s[0], s[1], s[2]);
+    const std::string inputs =
+        str("float[{0},{1}] x, float[{1},{2}] u, float[{2}] a, float[{2},{1}] v, float[{1}] b, "
+            "float[{1}] s, float[{1}] t",
+            m, d, h);
+    const std::string drops = "ratio1 = 0.2, seed1 = 7, ratio2 = 0.4, seed2 = 9";
+    for (const char* norm : {"pre", "post"}) {
+      check(
+          {inputs,
+           str(R"(y = solder.FusedFeedForward<activation = "gelu", norm = "{}", residual = 1, {}>(x, u, a, v, b, s, t))",
+               norm, drops)});
+    }
+    check(
+        {inputs,
+         R"(y = solder.FusedFeedForward<activation = "gelu_tanh", residual = 1, transposed1 = 1, transposed2 = 1>(x, v, a, u))"});
+    check({inputs,
+           R"(p = solder.FusedLinearActivation<activation = "relu", ratio = 0.3, seed = 1>(x, u, a)
+                      y = solder.FusedLinearResidualNorm<ratio = 0.1, seed = 2>(p, v, b, x, s, t))"});
+  }
+}
+
+TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {
+  std::vector<double> values = {0,    -0.0, 1e-20, -1e-6,    88,        89, -87,
+                                -200, 1e30, -1e30, INFINITY, -INFINITY, NAN};
+  for (int i = -1200; i <= 1200; ++i) values.push_back(i / 100.3);
+  const Tensors inputs = {{"x", Tensor::of(DType::float32, {std::ssize(values)}, values)}};
+  // GELU's far tail is squeezed through exp(-x²/2), which magnifies the rounding of x².
+  for (const auto& [op, relative] : {std::pair("Exp", 3e-7),
+                                     {"Tanh", 5e-7},
+                                     {"Sigmoid", 4e-7},
+                                     {"Erf", 4e-7},
+                                     {"Relu", 0},
+                                     {"Gelu", 1e-5}}) {
+    const Graph graph = parse({"float[N] x", str("y = {}(x)", op)});
+    const Tensor right = Executor(graph, make_device("reference")).run(inputs).at("y");
+    const Tensor got = Executor(graph, device).run(inputs).at("y");
+    for (int64_t i = 0; i < right.size(); ++i) {
+      const double y = right.at(i);
+      const bool same = got.at(i) == y || (std::isnan(y) && std::isnan(got.at(i)));
+      ASSERT_TRUE(same || std::abs(got.at(i) - y) <= relative * std::abs(y) + 1e-37)
+          << op << "(" << values[i] << ") is " << got.at(i) << ", not " << y;
+    }
+  }
+}
+
+TEST_P(Kernels, LayerNormSurvivesALargeMean) {
+  check({"float[3,96] x, float[96] s", "far = Add(x, k) y = LayerNormalization(far, s)",
+         "float k = {8192}", "y"});
+}
+
+INSTANTIATE_TEST_SUITE_P(Device, Kernels, testing::ValuesIn(fast_devices()),
+                         [](const auto& info) { return info.param; });
+
+// Known answers that the authors of Philox publish with Random123.
+TEST(Random, IsPhilox) {
+  const Philox zeros = Philox{}.encrypt(0);
+  EXPECT_EQ(zeros.word[0], 0x6627e8d5U);
+  EXPECT_EQ(zeros.word[3], 0x9b00dbd8U);
+  const Philox pi =
+      Philox{{0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}}.encrypt(0x299f31d0a4093822);
+  EXPECT_EQ(pi.word[0], 0xd16cfe09U);
+  EXPECT_EQ(pi.word[3], 0x24126ea1U);
+}
+
+TEST(Random, DropsTheRatioAndDependsOnSeedStepAndStream) {
+  constexpr int kCount = 20000;
+  const auto share = [](const auto& holds) {
+    int hits = 0;
+    for (int i = 0; i < kCount; ++i) hits += holds(i);
+    return static_cast<double>(hits) / kCount;
+  };
+  EXPECT_NEAR(share([](int i) { return DropoutRule::of(0.1, 1).keeps({}, i); }), 0.9, 0.01);
+  const DropoutRule half = DropoutRule::of(0.5, 1);
+  EXPECT_NEAR(share([&](int i) { return half.keeps({}, i) == half.keeps({.seed = 1}, i); }), 0.5,
+              0.02);
+  EXPECT_NEAR(share([&](int i) { return half.keeps({}, i) == half.keeps({.step = 1}, i); }), 0.5,
+              0.02);
+  EXPECT_NEAR(
+      share([&](int i) { return half.keeps({}, i) == DropoutRule::of(0.5, 2).keeps({}, i); }), 0.5,
+      0.02);
+}
+
+}  // namespace
+}  // namespace solder::test

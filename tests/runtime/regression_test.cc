@@ -1,0 +1,137 @@
+// Fusing a feed-forward block changes neither the loss nor any gradient.
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "solder/models/feed_forward.h"
+#include "solder/passes/training.h"
+#include "support/support.h"
+
+namespace solder::test {
+namespace {
+
+using models::FeedForward;
+
+// The gradients of a mean are tiny, so any absolute tolerance would hide them.
+constexpr Tolerance kGradients{1e-4, 0};
+
+struct Setting {
+  std::string device;
+  FeedForward model;
+};
+
+std::vector<Setting> settings(const std::vector<std::string>& devices, const Ints& input,
+                              int64_t hidden) {
+  std::vector<Setting> all;
+  for (const std::string& device : devices) {
+    for (FeedForward model : FeedForward::variants()) {
+      model.input = input;
+      model.hidden = hidden;
+      for (const double ratio : {1e-10, 0.1}) {
+        model.ratio = ratio;
+        if (model.norm != NormPlace::none) all.push_back({device, model});
+      }
+    }
+  }
+  return all;
+}
+
+std::string name_of(const testing::TestParamInfo<Setting>& info) {
+  std::string name = str("{}_{}_{}", info.param.device, info.param.model.name(),
+                         info.param.model.ratio < 0.1 ? "tiny" : "tenth");
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+/// Computes FusedFeedForwardGrad as if the block had no residual.
+class ForgetsTheResidual final : public Device {
+ public:
+  explicit ForgetsTheResidual(std::shared_ptr<Device> real) : real_(std::move(real)) {}
+
+  Kernel compile(KernelContext& context) override {
+    if (!context.node().is("FusedFeedForwardGrad")) return real_->compile(context);
+    // The kernel is made while the attribute is wrong; the node is then put right again.
+    auto& attributes = const_cast<Attributes&>(context.attributes());
+    attributes.set("residual", 0);
+    Kernel kernel = real_->compile(context);
+    attributes.set("residual", 1);
+    EXPECT_TRUE(kernel) << "the device has no fused backward kernel";
+    return kernel;
+  }
+  std::string name() const override { return real_->name(); }
+  Kernel fall_back(KernelContext& context) override { return real_->fall_back(context); }
+  Memory allocate(size_t bytes) override { return real_->allocate(bytes); }
+  Memory constant(const Tensor& tensor) override { return real_->constant(tensor); }
+  void upload(void* to, const void* from, size_t bytes) override { real_->upload(to, from, bytes); }
+  void download(void* to, const void* from, size_t bytes) override {
+    real_->download(to, from, bytes);
+  }
+  void copy(void* to, const void* from, size_t bytes) override { real_->copy(to, from, bytes); }
+  Kernel record(std::vector<Kernel> kernels) override { return real_->record(std::move(kernels)); }
+  void synchronize() override { real_->synchronize(); }
+
+ private:
+  std::shared_ptr<Device> real_;
+};
+
+class Regression : public testing::TestWithParam<Setting> {
+ protected:
+  void SetUp() override {
+    device = device_named(GetParam().device);
+    if (!device) GTEST_SKIP() << "this machine has no such device";
+    graph = GetParam().model.build();
+    differentiate(graph);
+    Tensor& x = inputs["x"] = Tensor(DType::float32, GetParam().model.input);
+    std::mt19937 random(1);
+    for (int64_t i = 0, size = x.size(); i < size; ++i)
+      x.set(i, static_cast<double>(random() >> 8) * 0x1p-24);
+  }
+
+  Graph fused() const {
+    Graph result = graph;
+    PassManager({new_pass("fused_feedforward")}).apply(result);
+    EXPECT_EQ(count(result, "FusedFeedForward"), 1);
+    EXPECT_EQ(count(result, "FusedFeedForwardGrad"), 1);
+    return result;
+  }
+
+  double second_loss(const Graph& training) const {
+    Executor executor(training, device, {.carry_state = true});
+    executor.set_inputs(inputs);
+    executor.step();
+    const double first = executor.output("loss").at(0);
+    executor.step();
+    EXPECT_NE(executor.output("loss").at(0), first);
+    return executor.output("loss").at(0);
+  }
+
+  std::shared_ptr<Device> device;
+  Graph graph;
+  Tensors inputs;
+};
+
+TEST_P(Regression, FusingKeepsEveryGradientAndTheSecondLoss) {
+  const Tensors gradients = Executor(graph, device).run(inputs);
+  EXPECT_EQ(gradients.size(), 11U);
+  EXPECT_TRUE(agree(gradients, Executor(fused(), device).run(inputs), kGradients));
+
+  const FeedForward& model = GetParam().model;
+  if (model.residual && model.dropout1 && model.dropout2 && device->name() != "reference") {
+    const Tensors faulty =
+        Executor(fused(), std::make_shared<ForgetsTheResidual>(device)).run(inputs);
+    EXPECT_FALSE(agree(gradients, faulty, kGradients)) << "a planted fault went unnoticed";
+  }
+
+  add_optimizer(graph, {Optimizer::Kind::sgd, 0.001});
+  const double expected = second_loss(graph);
+  EXPECT_NEAR(second_loss(fused()), expected, 1e-8 + 1e-5 * std::abs(expected));
+}
+
+INSTANTIATE_TEST_SUITE_P(Small, Regression,
+                         testing::ValuesIn(settings({"reference", "cpu"}, {2, 7, 20}, 36)),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(FullSize, Regression,
+                         testing::ValuesIn(settings({"cpu"}, {2, 768, 768}, 3072)), name_of);
+
+}  // namespace
+}  // namespace solder::test

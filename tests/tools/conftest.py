@@ -1,0 +1,60 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CASES = ROOT / "tests/cases"
+BINARY = Path(os.environ.get("SOLDER", ROOT / "build/bin/solder"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def solder(*args, status=0):
+    done = subprocess.run([BINARY, *map(str, args)], capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def solder_json(*args, status=0):
+    return json.loads(solder(*args, "--json", status=status).stdout)
+
+
+def run_solder(model, inputs, *flags):
+    np.savez("in.npz", **inputs)
+    solder("run", model, "--inputs", "in.npz", "-o", "out.npz", "--no-optimize", *flags)
+    with np.load("out.npz") as outputs:
+        return dict(outputs)
+
+
+def run_onnxruntime(model, inputs, *, optimize=False):
+    onnx.checker.check_model(model, full_check=True)
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(str(model), options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def tensors(folder, kind):
+    protos = map(onnx.load_tensor, folder.glob(f"{kind}_*.pb"))
+    return {proto.name: onnx.numpy_helper.to_array(proto) for proto in protos}
+
+
+def assert_close(actual, expected):
+    assert expected
+    for name, right in expected.items():
+        right = np.asarray(right)
+        assert actual[name].shape == right.shape, name
+        bound = 1e-4 * np.abs(right).max(initial=0) + 1e-6 if right.dtype.kind == "f" else 0
+        np.testing.assert_allclose(actual[name], right, rtol=0, atol=bound, err_msg=name)
