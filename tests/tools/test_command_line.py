@@ -46,7 +46,8 @@ def test_optimize_writes_nothing_when_the_results_differ():
     # Raising the norm changes its rounding, and a subtraction and a huge factor lay that bare.
     model = write(
         "m.onnxtxt",
-        """g (float[9,33] x) => (float[9,33] y) <float eps = {1e-5}, float big = {1e9}, int64[1] k = {1}> {
+        """g (float[9,33] x) => (float[9,33] y)
+        <float eps = {1e-5}, float big = {1e9}, int64[1] k = {1}> {
             m = ReduceMean(x, k) c = Sub(x, m) q = Mul(c, c) v = ReduceMean(q, k) e = Add(v, eps)
             d = Sqrt(e) u = Div(c, d) far = Mul(u, big) y = Sin(far) }""",
     )
