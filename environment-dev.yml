@@ -5,8 +5,9 @@ channels:
   - nodefaults
 dependencies:
   - gtest 1.*
-  - clang-format 21.*
-  - clang-tools 21.*
+  - clang-format 22.*
+  - clang-tools 22.* # Earlier ones also check the system headers, at twice the time.
+  - clang-22 # Has the built-in headers that clang-tidy needs.
   - python 3.11.*
   - onnx 1.22.*
   - onnxruntime 1.26.* *cpu*

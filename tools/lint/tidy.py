@@ -30,7 +30,9 @@ def complaints(build: Path, entry: dict[str, str]) -> str:
     stamp = build / "tidy-passed" / fingerprint(entry)
     if stamp.exists():
         return ""
-    command = ["clang-tidy", "--quiet", "-p", str(build), entry["file"]]
+    # CMake leaves out the environment's headers, which its GCC finds unasked.
+    headers = f"--extra-arg=-isystem{sys.prefix}/include"
+    command = ["clang-tidy", "--quiet", headers, "-p", str(build), entry["file"]]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         return done.stdout + done.stderr
