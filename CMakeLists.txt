@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(solder VERSION 0.1.0 LANGUAGES CXX)
 
 option(SOLDER_TESTS "Build the tests when GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
+option(SOLDER_CUDA "Build the CUDA back end when the toolkit is found" ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -15,6 +16,23 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fno-semantic-interposition>")
+
+if(SOLDER_CUDA)
+  find_package(CUDAToolkit 13 QUIET)
+  if(CUDAToolkit_FOUND)
+    if(NOT CMAKE_CUDA_COMPILER)
+      set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+    endif()
+    if(NOT CMAKE_CUDA_HOST_COMPILER)
+      set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+    enable_language(CUDA)
+  else()
+    message(STATUS "The CUDA toolkit was not found, so the CUDA back end is not built")
+    set(SOLDER_CUDA OFF)
+  endif()
+endif()
 
 # A layer sees only the headers of the layers that it links, so an upward include does not compile.
 function(solder_layer name)

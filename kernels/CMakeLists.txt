@@ -1,5 +1,10 @@
-solder_layer(kernels src/block_layout.cc src/device.cc src/kernel.cc src/layout.cc)
+file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+solder_layer(kernels ${sources})
 target_link_libraries(solder_kernels PUBLIC solder::ir)
+set_source_files_properties(src/module.cc PROPERTIES COMPILE_DEFINITIONS SOLDER_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(reference)
 add_subdirectory(cpu)
+if(SOLDER_CUDA)
+  add_subdirectory(cuda)
+endif()

@@ -4,4 +4,4 @@ file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 solder_layer(runtime ${sources})
 target_link_libraries(solder_runtime
   PUBLIC solder::passes solder::kernels
-  PRIVATE solder::reference solder::cpu libzip::zip)
+  PRIVATE solder::reference solder::cpu libzip::zip ${CMAKE_DL_LIBS})

@@ -4,6 +4,8 @@ find_package(nlohmann_json 3 CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(solder ${sources})
 target_link_libraries(solder PRIVATE solder::runtime solder::models CLI11::CLI11 nlohmann_json::nlohmann_json)
-set_source_files_properties(cli/main.cc PROPERTIES
-  COMPILE_DEFINITIONS SOLDER_VERSION="${PROJECT_VERSION}"
-  COMPILE_OPTIONS -O0) # Parsing a command line needs no speed, and this halves the compile time.
+# Parsing a command line needs no speed, and this halves the compile time.
+set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+# What users need, without the tests.
+add_custom_target(solder_programs DEPENDS solder $<TARGET_NAME_IF_EXISTS:solder_cuda>)

@@ -1,4 +1,4 @@
-#include "solder/kernels/block_layout.h"
+#include "block_layout.h"
 
 #include "solder/ir/gradient.h"
 #include "solder/kernels/layout.h"

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "solder/ir/gradient.h"
+
 namespace solder {
 
 Kernel in_sequence(std::vector<Kernel> kernels) {
@@ -77,9 +79,27 @@ Activation activation_of(const Node& node) {
   return node.attributes().text("approximate") == "tanh" ? Activation::gelu_tanh : Activation::gelu;
 }
 
-AdamWSettings adamw_settings(const Node& node) {
-  const Attributes& a = node.attributes();
-  return {a.real("beta1"), a.real("beta2"), a.real("epsilon"), a.real("weight_decay")};
+// ReLU's result has the sign of its input, and is kept for the next layer's gradient anyway.
+Buffer<const float> activation_operand(KernelContext& context) {
+  const GradLayout layout = GradLayout::of(context.node());
+  return context.input<float>(activation_of(context.node()) == Activation::relu ? layout.y()
+                                                                                : layout.x());
+}
+
+std::optional<AdamWBuffers> adamw_buffers(KernelContext& context) {
+  const Attributes& a = context.attributes();
+  AdamWBuffers x{
+      .settings = {a.real("beta1"), a.real("beta2"), a.real("epsilon"), a.real("weight_decay")},
+      .g = context.input<float>(1),
+      .rate = context.input<float>(4),
+      .step = context.input<int64_t>(5)};
+  for (const auto& [k, slot] : {std::pair(0, 0), {1, 2}, {2, 3}}) {
+    x.state[k] = context.input<float>(slot);
+    x.next[k] = context.output<float>(k);
+    context.allow_in_place(k, slot);
+    if (!x.next[k]) return std::nullopt;
+  }
+  return x;
 }
 
 }  // namespace solder

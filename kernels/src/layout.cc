@@ -125,26 +125,35 @@ std::vector<Move> moves_of(const KernelContext& context) {
   }
   const Ints out = context.output_sizes();
   if (node.is("Expand")) return {gathering(out, broadcast_strides(in, out))};
+  if (node.is("Slice")) return {slice_move(signature_of(node))};
   const Ints dense = dense_strides(in);
   Ints strides;
-  int64_t from = 0;
-  if (node.is("Transpose")) {
-    for (const int64_t axis : permutation(node.attributes(), std::ssize(in)))
-      strides.push_back(dense[axis]);
-  } else {
-    for (const SliceRange& range : slice_ranges(signature_of(node))) {
-      const int64_t stride = dense[strides.size()];
-      from += range.start * stride;
-      strides.push_back(range.step * stride);
-    }
-  }
-  return {gathering(out, strides, from)};
+  for (const int64_t axis : permutation(node.attributes(), std::ssize(in)))
+    strides.push_back(dense[axis]);
+  return {gathering(out, strides)};
 }
 
-MatMulLayout MatMulLayout::of(Ints a, Ints b) {
+Move slice_move(const Signature& slice) {
+  Ints strides = dense_strides(slice[0].sizes());
+  Ints counts;
+  int64_t from = 0;
+  for (const SliceRange& range : slice_ranges(slice)) {
+    int64_t& stride = strides[counts.size()];
+    from += range.start * stride;
+    stride *= range.step;
+    counts.push_back(range.count);
+  }
+  return gathering(counts, strides, from);
+}
+
+double Product::flops() const {
+  return 2.0 * static_cast<double>(element_count(batch.sizes) * m * n) * static_cast<double>(k);
+}
+
+Product Product::of_matmul(Ints a, Ints b) {
   if (a.size() == 1) a.insert(a.begin(), 1);
   if (b.size() == 1) b.push_back(1);
-  MatMulLayout layout{a[a.size() - 2], b.back(), a.back()};
+  Product layout{a[a.size() - 2], b.back(), a.back()};
   a.resize(a.size() - 2);
   b.resize(b.size() - 2);
   if (element_count(b) == 1) {

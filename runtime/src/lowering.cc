@@ -58,6 +58,8 @@ std::optional<Exprs> Lowered::lower(Builder& builder, const Node& node) {
     std::optional<Exprs> results = choose_implementation(builder, node);
     origin_.clear();
     return results;
+  } catch (const DeviceFailure&) {
+    throw;
   } catch (const Error& error) {
     if (std::string_view(error.what()).starts_with(origin_)) throw;
     fail("{}: {}", origin_, error.what());

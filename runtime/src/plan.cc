@@ -137,6 +137,8 @@ void Plan::record(const std::vector<Carry>& copies) {
     kernels.emplace_back([&step] {
       try {
         step.kernel();
+      } catch (const DeviceFailure&) {
+        throw;
       } catch (const Error& error) {
         fail("{}: {}", step.origin, error.what());
       }

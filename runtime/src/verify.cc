@@ -104,6 +104,8 @@ Verdict verify(const Graph& original, const Graph& changed, const std::shared_pt
             inputs = generate_inputs(original, options.sizes, options.seed, options.inputs));
       first.step();
       expected = first.outputs();
+    } catch (const DeviceFailure&) {
+      throw;
     } catch (const Error& error) {
       return {.reason = error.what()};
     }
@@ -112,6 +114,8 @@ Verdict verify(const Graph& original, const Graph& changed, const std::shared_pt
       second.step();
       verdict.difference =
           worse(verdict.difference, compare(expected, second.outputs(), tolerance));
+    } catch (const DeviceFailure&) {
+      throw;
     } catch (const Error& error) {
       verdict.difference =
           mismatch(original.outputs()[0].name, str("cannot be computed: {}", error.what()));

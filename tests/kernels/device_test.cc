@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "solder/kernels/random.h"
-#include "support/support.h"
+#include "support/devices.h"
 
 namespace solder::test {
 namespace {
@@ -14,33 +14,11 @@ class Kernels : public testing::TestWithParam<std::string> {
     if (!device) GTEST_SKIP() << "this machine has no such device";
   }
 
-  /// Forward alone, and then with every gradient. The reference runs once for all devices.
-  void check(const Text& text) {
-    struct Case {
-      Graph graph;
-      Tensors inputs, outputs;
-    };
-    static std::map<std::string, std::vector<Case>> known;
-    std::vector<Case>& cases = known[text.inputs + text.nodes + text.constants];
+  void check(const Text& text) const {
     SCOPED_TRACE(text.inputs + " | " + text.nodes);
-    if (cases.empty()) {
-      cases.push_back({parse(text)});
-      if (Graph graph = parse(text); add_weighted_loss(graph)) {
-        graph.remove_output("loss");  // It may cancel to nothing, which no tolerance describes.
-        cases.push_back({std::move(graph)});
-      }
-      for (Case& c : cases) {
-        c.inputs = generate_inputs(c.graph);
-        c.outputs = Executor(c.graph, make_device("reference"), {.seed = kSeed}).run(c.inputs);
-      }
-    }
-    for (const Case& c : cases) {
-      EXPECT_TRUE(
-          agree(c.outputs, Executor(c.graph, device, {.seed = kSeed}).run(c.inputs), {2e-5, 1e-6}));
-    }
+    EXPECT_TRUE(matches_reference(text, device));
   }
 
-  static constexpr uint64_t kSeed = 0x123456789abcdef;
   std::shared_ptr<Device> device;
 };
 
@@ -70,13 +48,46 @@ TEST_P(Kernels, BroadcastsAndMoves) {
     check({str("float[29,31,37] a, float{} b", other), "p = Sub(b, a) y = Mul(p, b)"});
   }
   check({"float[29,31,37] x", "y = Transpose<perm = [2, 0, 1]>(x)"});
+  check({"float[3,70,40] x", "y = Transpose<perm = [0, 2, 1]>(x)"});
+  check({"float[5,6,8] x", "y = Transpose<perm = [1, 0, 2]>(x)"});
+  check({"float[11,132] x, int64[2,37] i", "y = Gather(x, i)"});
   check({"float[29,31,37] x, float[29,0,37] none",
          "c = Concat<axis = 1>(x, none, x) a, y = Split<axis = 2, num_outputs = 2>(c)"});
 }
 
+TEST_P(Kernels, OtherTypes) {
+  for (const char* type : {"int8", "uint16", "int32", "int64", "double"}) {
+    for (const char* op : {"Add", "Sub", "Mul", "Max", "Less", "Equal"}) {
+      check({"float[5,7] x, float[7] z",
+             str("s = Mul(x, k) t = Mul(z, k) p = Abs(s) q = Abs(t) a = CastLike(p, like) "
+                 "b = CastLike(q, like) r = {}(a, b) y = Cast<to = 7>(r)",
+                 op),
+             str("float k = {{100}}, {} like = {{1}}", type)});
+    }
+  }
+  for (const char* op : {"Div", "Mod", "Mod<fmod = 1>", "Pow"}) {
+    check({"float[5,2] x", str("s = Mul(x, k) a = Cast<to = 7>(s) y = {}(a, b)", op),
+           "float k = {100}, int64[2] b = {3, -7}"});
+  }
+  for (const char* op : {"ReduceSum", "ReduceMin", "ReduceMax"}) {
+    check({"float[7,3,41] x", str("s = Mul(x, k) i = Cast<to = 6>(s) y = {}(i, a)", op),
+           "float k = {100}, int64[2] a = {0, 2}"});
+  }
+  for (const int half : {10, 16})
+    check({"float[5,7] x", str("h = Cast<to = {}>(x) t = Transpose(h) y = Cast<to = 1>(t)", half)});
+}
+
 TEST_P(Kernels, RowsAtAwkwardSizes) {
-  for (const auto& [rows, width] :
-       {std::pair(0, 4), {3, 0}, {1, 1}, {2, 7}, {3, 16}, {5, 33}, {67, 521}, {1, 33001}}) {
+  for (const auto& [rows, width] : {std::pair(0, 4),
+                                    {3, 0},
+                                    {1, 1},
+                                    {2, 7},
+                                    {3, 16},
+                                    {5, 33},
+                                    {67, 521},
+                                    {9, 2052},
+                                    {2, 8200},
+                                    {1, 33001}}) {
     const std::string x = str("float[{},{}] x", rows, width);
     check({x, "y = Softmax(x)"});
     check({x, "e = Exp(x) y = ReduceSum(e)"});
@@ -103,8 +114,13 @@ TEST_P(Kernels, ProductsAtTileEdges) {
 }
 
 TEST_P(Kernels, FusedBlocksAtAwkwardSizes) {
-  for (const Ints& s : std::vector<Ints>{
-           {0, 3, 5}, {1, 5, 1}, {7, 17, 65}, {6, 16, 32}, {2, 5, 773}, {1031, 37, 3}}) {
+  for (const Ints& s : std::vector<Ints>{{0, 3, 5},
+                                         {1, 5, 1},
+                                         {7, 17, 65},
+                                         {6, 16, 32},
+                                         {2, 5, 773},
+                                         {1031, 37, 3},
+                                         {9, 4100, 2}}) {
     const auto [m, d, h] = std::tuple(s[0], s[1], s[2]);
     const std::string inputs =
         str("float[{0},{1}] x, float[{1},{2}] u, float[{2}] a, float[{2},{1}] v, float[{1}] b, "

@@ -5,7 +5,7 @@
 
 #include "solder/models/feed_forward.h"
 #include "solder/passes/training.h"
-#include "support/support.h"
+#include "support/devices.h"
 
 namespace solder::test {
 namespace {
@@ -44,34 +44,20 @@ std::string name_of(const testing::TestParamInfo<Setting>& info) {
 }
 
 /// Computes FusedFeedForwardGrad as if the block had no residual.
-class ForgetsTheResidual final : public Device {
+class ForgetsTheResidual final : public ForwardingDevice {
  public:
-  explicit ForgetsTheResidual(std::shared_ptr<Device> real) : real_(std::move(real)) {}
+  using ForwardingDevice::ForwardingDevice;
 
   Kernel compile(KernelContext& context) override {
-    if (!context.node().is("FusedFeedForwardGrad")) return real_->compile(context);
+    if (!context.node().is("FusedFeedForwardGrad")) return ForwardingDevice::compile(context);
     // The kernel is made while the attribute is wrong; the node is then put right again.
     auto& attributes = const_cast<Attributes&>(context.attributes());
     attributes.set("residual", 0);
-    Kernel kernel = real_->compile(context);
+    Kernel kernel = ForwardingDevice::compile(context);
     attributes.set("residual", 1);
     EXPECT_TRUE(kernel) << "the device has no fused backward kernel";
     return kernel;
   }
-  std::string name() const override { return real_->name(); }
-  Kernel fall_back(KernelContext& context) override { return real_->fall_back(context); }
-  Memory allocate(size_t bytes) override { return real_->allocate(bytes); }
-  Memory constant(const Tensor& tensor) override { return real_->constant(tensor); }
-  void upload(void* to, const void* from, size_t bytes) override { real_->upload(to, from, bytes); }
-  void download(void* to, const void* from, size_t bytes) override {
-    real_->download(to, from, bytes);
-  }
-  void copy(void* to, const void* from, size_t bytes) override { real_->copy(to, from, bytes); }
-  Kernel record(std::vector<Kernel> kernels) override { return real_->record(std::move(kernels)); }
-  void synchronize() override { real_->synchronize(); }
-
- private:
-  std::shared_ptr<Device> real_;
 };
 
 class Regression : public testing::TestWithParam<Setting> {
@@ -127,11 +113,13 @@ TEST_P(Regression, FusingKeepsEveryGradientAndTheSecondLoss) {
   EXPECT_NEAR(second_loss(fused()), expected, 1e-8 + 1e-5 * std::abs(expected));
 }
 
-INSTANTIATE_TEST_SUITE_P(Small, Regression,
-                         testing::ValuesIn(settings({"reference", "cpu"}, {2, 7, 20}, 36)),
-                         name_of);
+INSTANTIATE_TEST_SUITE_P(
+    Small, Regression,
+    testing::ValuesIn(settings({"reference", "cpu", "cuda", "emulated_shuffled"}, {2, 7, 20}, 36)),
+    name_of);
 INSTANTIATE_TEST_SUITE_P(FullSize, Regression,
-                         testing::ValuesIn(settings({"cpu"}, {2, 768, 768}, 3072)), name_of);
+                         testing::ValuesIn(settings({"cpu", "cuda"}, {2, 768, 768}, 3072)),
+                         name_of);
 
 }  // namespace
 }  // namespace solder::test

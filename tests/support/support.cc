@@ -8,7 +8,7 @@
 
 #include "solder/ir/builder.h"
 #include "solder/ir/io.h"
-#include "solder/kernels/cpu.h"
+
 #include "solder/passes/training.h"
 
 namespace solder::test {
@@ -125,21 +125,19 @@ testing::AssertionResult fails_with(const std::string& words, const std::functio
   return testing::AssertionFailure() << "it did not throw";
 }
 
-std::shared_ptr<Device> device_named(const std::string& name) {
-  if (!name.starts_with("cpu_")) return make_device(name);
-  const size_t last = name.rfind('_');
-  return make_cpu_device({std::stoi(name.substr(last + 1)), name.substr(4, last - 4)});
+ScopedVariable::ScopedVariable(std::string name, const std::string& value)
+    : name_(std::move(name)) {
+  if (const char* before = std::getenv(name_.c_str())) before_ = before;
+  setenv(name_.c_str(), value.c_str(), 1);
 }
 
-std::vector<std::string> fast_devices() {
-  std::vector<std::string> names;
-  for (const std::string& target : vector_targets()) names.push_back(str("cpu_{}_2", target));
-  for (const int threads : {1, 3}) names.push_back(str("cpu_{}_{}", vector_targets()[0], threads));
-  return names;
+ScopedVariable::~ScopedVariable() {
+  before_ ? setenv(name_.c_str(), before_->c_str(), 1) : unsetenv(name_.c_str());
 }
 
 std::filesystem::path source_path(const std::string& relative) {
-  return std::filesystem::path(SOLDER_SOURCE_DIR) / relative;
+  const char* moved = std::getenv("SOLDER_SOURCE_DIR");
+  return std::filesystem::path(moved ? moved : SOLDER_SOURCE_DIR) / relative;
 }
 
 Scratch::Scratch() {

@@ -45,11 +45,20 @@ testing::AssertionResult agree(const Tensors& expected, const Tensors& actual,
 testing::AssertionResult fails_with(const std::string& words, const std::function<void()>& action);
 testing::AssertionResult contains(const std::string& text, const std::string& words);
 
-/// "reference", "cpu", or "cpu_<vector target>_<threads>". Null if this machine lacks it.
-std::shared_ptr<Device> device_named(const std::string& name);
-/// Each device that is judged against the reference.
-std::vector<std::string> fast_devices();
+/// Sets an environment variable for as long as this lasts.
+class ScopedVariable {
+ public:
+  ScopedVariable(std::string name, const std::string& value);
+  ScopedVariable(const ScopedVariable&) = delete;
+  ScopedVariable& operator=(const ScopedVariable&) = delete;
+  ~ScopedVariable();
 
+ private:
+  std::string name_;
+  std::optional<std::string> before_;
+};
+
+/// Within the source tree, or within SOLDER_SOURCE_DIR if that is set.
 std::filesystem::path source_path(const std::string& relative);
 
 /// A folder that lasts as long as this does.

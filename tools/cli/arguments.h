@@ -17,6 +17,7 @@ struct Arguments {
 
   std::string device = "cpu";
   int threads = 0;
+  bool tf32 = false;
   uint64_t seed = 0;
   std::vector<std::string> shapes;
 

@@ -24,7 +24,11 @@ Exit Console::finish(Exit status) const {
 }
 
 std::shared_ptr<Device> device_of(const Arguments& arguments) {
-  return make_device(arguments.device, arguments.threads);
+  if (arguments.tf32 && arguments.device != "cuda") fail("--tf32 needs --device cuda");
+  const auto warn = [](const std::string& text) {
+    std::cerr << "solder: warning: " << printable(text) << '\n';
+  };
+  return make_device(arguments.device, {arguments.threads, arguments.tf32, warn});
 }
 
 InputSizes sizes_of(const Arguments& arguments) {

@@ -4,6 +4,7 @@
 
 #include "arguments.h"
 #include "solder/ir/io.h"
+#include "solder/kernels/module.h"
 
 namespace solder::cli {
 namespace {
@@ -12,7 +13,7 @@ class Grammar {
  public:
   Grammar()
       : app_("Solder fuses ONNX graphs, forward and backward, and checks the result.", "solder") {
-    app_.set_version_flag("--version", str("solder {} (ONNX {})", SOLDER_VERSION, onnx_version()));
+    app_.set_version_flag("--version", str("solder {} (ONNX {})", build_version(), onnx_version()));
     app_.footer(
         "MODEL is .onnx or .onnxtxt. DATA is an .npz file, or a folder of .npy or input_K.pb "
         "files.\n"
@@ -74,7 +75,8 @@ class Grammar {
         ->capture_default_str();
   }
   void device() {
-    option("--device", a_.device, "NAME", "cpu or reference")->capture_default_str();
+    option("--device", a_.device, "NAME", "cpu, cuda or reference")->capture_default_str();
+    flag("--tf32", a_.tf32, "On cuda, let products round their operands to TF32");
     option("--threads", a_.threads, "N", "Threads on the cpu device (default: one for each core)")
         ->check(CLI::Range(1, 1024).description(""));
     seed();

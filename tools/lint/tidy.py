@@ -44,6 +44,8 @@ def complaints(build: Path, entry: dict[str, str]) -> str:
 def main() -> int:
     build = Path(sys.argv[1])
     entries = json.loads((build / "compile_commands.json").read_text())
+    # The kernels that nvcc compiles are checked where the emulator compiles them as C++.
+    entries = [entry for entry in entries if "nvcc" not in entry["command"]]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         found = [text for text in pool.map(lambda e: complaints(build, e), entries) if text]
     print("".join(found), end="")

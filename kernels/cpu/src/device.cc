@@ -33,7 +33,7 @@ class CpuDevice final : public Device {
       : machine_{choose_target(options.vector_target),
                  options.threads > 0 ? options.threads : omp_get_max_threads()} {
     const Kernels kernels(table_, machine_);
-    add_block_kernels(kernels);
+    add_block_kernels(table_, make_block_steps(machine_));
     add_elementwise_kernels(kernels);
     add_row_kernels(kernels);
   }

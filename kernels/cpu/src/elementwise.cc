@@ -1,8 +1,7 @@
-// Kernels that make one pass over their operands: arithmetic, dropout, optimizers, moves.
+// Kernels that make one pass over their operands: arithmetic, optimizers, moves.
 #include <array>
 
 #include "machine.h"
-#include "solder/ir/gradient.h"
 
 namespace solder::cpu {
 namespace {
@@ -111,47 +110,13 @@ Kernel move_elements(const Machine& machine, KernelContext& context) {
   return in_sequence(std::move(parts));
 }
 
-Kernel activation(const Machine& machine, KernelContext& context) {
-  return flat(machine, context.output_sizes(),
-              [=, kind = activation_of(context.node()), x = context.input<float>(0),
-               y = context.output<float>()](int64_t i, int64_t count) {
-                machine.vector->finish({.activation = kind}, {i, 0, count}, x.get() + i,
-                                       y.get() + i);
-              });
-}
-
 Kernel activation_grad(const Machine& machine, KernelContext& context) {
-  const Activation kind = activation_of(context.node());
-  const GradLayout layout = GradLayout::of(context.node());
-  // ReLU's result has the sign of its input, and is kept for the next layer's gradient anyway.
-  const auto x = context.input<float>(kind == Activation::relu ? layout.y() : layout.x());
   return flat(
       machine, context.output_sizes(),
-      [=, dy = context.input<float>(0), dx = context.output<float>()](int64_t i, int64_t count) {
+      [=, kind = activation_of(context.node()), x = activation_operand(context),
+       dy = context.input<float>(0), dx = context.output<float>()](int64_t i, int64_t count) {
         machine.vector->activation_grad(kind, dy.get() + i, x.get() + i, count, dx.get() + i);
       });
-}
-
-Kernel dropout(const Machine& machine, KernelContext& context) {
-  return flat(machine, context.input_sizes(0),
-              [=, rule = dropout_rule(context.node()), random = context.random(),
-               x = context.input<float>(0), y = context.output<float>(),
-               mask = context.output<uint8_t>(1)](int64_t i, int64_t count) {
-                machine.vector->finish(
-                    {.random = random.get(), .dropout = rule, .mask = mask.get()}, {i, 0, count},
-                    x.get() + i, y.get() + i);
-              });
-}
-
-Kernel dropout_grad(const Machine& machine, KernelContext& context) {
-  const GradLayout layout = GradLayout::of(context.node());
-  return flat(machine, context.output_sizes(),
-              [=, rule = dropout_rule(context.node(), layout.x()),
-               mask = context.input<uint8_t>(layout.y(1)), dy = context.input<float>(0),
-               dx = context.output<float>()](int64_t i, int64_t count) {
-                machine.vector->finish({.saved_mask = mask.get(), .dropout = rule}, {i, 0, count},
-                                       dy.get() + i, dx.get() + i);
-              });
 }
 
 Kernel sgd(const Machine& machine, KernelContext& context) {
@@ -165,24 +130,14 @@ Kernel sgd(const Machine& machine, KernelContext& context) {
 }
 
 Kernel adamw(const Machine& machine, KernelContext& context) {
-  constexpr std::array<size_t, 3> kStateSlots = {0, 2, 3};
-  std::array<Buffer<const float>, 3> state;
-  std::array<Buffer<float>, 3> next;
-  for (size_t k = 0; k < state.size(); ++k) {
-    state[k] = context.input<float>(kStateSlots[k]);
-    next[k] = context.output<float>(k);
-    context.allow_in_place(k, kStateSlots[k]);
-    if (!next[k]) return {};
-  }
-  return flat(
-      machine, context.output_sizes(),
-      [=, settings = adamw_settings(context.node()), g = context.input<float>(1),
-       rate = context.input<float>(4), step = context.input<int64_t>(5)](int64_t i, int64_t count) {
-        const std::array from = {state[0].get() + i, state[1].get() + i, state[2].get() + i};
-        const std::array to = {next[0].get() + i, next[1].get() + i, next[2].get() + i};
-        machine.vector->adamw(settings.at(*rate.get(), *step.get()), g.get() + i, from.data(),
-                              count, to.data());
-      });
+  const std::optional<AdamWBuffers> found = adamw_buffers(context);
+  if (!found) return {};
+  return flat(machine, context.output_sizes(), [machine, x = *found](int64_t i, int64_t count) {
+    const std::array from = {x.state[0].get() + i, x.state[1].get() + i, x.state[2].get() + i};
+    const std::array to = {x.next[0].get() + i, x.next[1].get() + i, x.next[2].get() + i};
+    machine.vector->adamw(x.settings.at(*x.rate.get(), *x.step.get()), x.g.get() + i, from.data(),
+                          count, to.data());
+  });
 }
 
 }  // namespace
@@ -204,12 +159,8 @@ void add_elementwise_kernels(const Kernels& kernels) {
   kernels.add("Pow", small_power);
   kernels.add("Where", where);
   for (const char* op : kMoveOps) kernels.add(op, move_elements);
-  for (const std::string op : {"Relu", "Gelu"}) {
-    kernels.add(op, activation);
-    kernels.add(op + "Grad", activation_grad);
-  }
-  kernels.add("Dropout", dropout);
-  kernels.add("DropoutGrad", dropout_grad);
+  kernels.add("ReluGrad", activation_grad);
+  kernels.add("GeluGrad", activation_grad);
   kernels.add("SGD", sgd);
   kernels.add("AdamW", adamw);
 }

@@ -23,7 +23,7 @@ int64_t l2_floats() {
 
 }  // namespace
 
-Gemm::Blocking Gemm::choose_blocking(const Machine& machine, const Problem& problem) {
+Gemm::Blocking Gemm::choose_blocking(const Machine& machine, const Product& problem) {
   constexpr int64_t kMaxDepth = 768;          // A strip of a then takes 18 KiB of the L1 cache.
   constexpr int64_t kSmallestTask = 1 << 17;  // Multiply-adds.
   const int64_t width = machine.vector->panel_width;
@@ -59,7 +59,7 @@ Gemm::Blocking Gemm::choose_blocking(const Machine& machine, const Problem& prob
   return block;
 }
 
-Gemm::Gemm(const Machine& machine, KernelContext& context, Problem problem,
+Gemm::Gemm(const Machine& machine, KernelContext& context, Product problem,
            Buffer<float> column_sums)
     : machine_(machine),
       problem_(std::move(problem)),
@@ -69,8 +69,7 @@ Gemm::Gemm(const Machine& machine, KernelContext& context, Problem problem,
   const auto& [m, n, k, a_transposed, b_transposed, batch] = problem_;
   workspace_ = context.shared_scratch<float>(machine.threads * block_.depth * block_.columns +
                                              (a_transposed ? round_up(m, kStripRows) * k : 0));
-  context.add_flops(2.0 * static_cast<double>(element_count(batch.sizes) * m * n) *
-                    static_cast<double>(k));
+  context.add_flops(problem_.flops());
 }
 
 void Gemm::operator()(const float* a, const float* b, float* c, const Epilogue& epilogue) const {

@@ -10,15 +10,8 @@ namespace solder::cpu {
 /// of c gets its epilogue right after its last product, while it is in the L1 cache.
 class Gemm {
  public:
-  struct Problem {
-    int64_t m = 0, n = 0, k = 0;
-    bool a_transposed = false;  ///< Stored [k,m]. Not in a batch.
-    bool b_transposed = false;  ///< Stored [n,k].
-    Loops batch = {{}, {{}, {}}};
-  };
-
   /// `column_sums`, if present, receives the sum of each column of c.
-  Gemm(const Machine& machine, KernelContext& context, Problem problem,
+  Gemm(const Machine& machine, KernelContext& context, Product problem,
        Buffer<float> column_sums = {});
 
   void operator()(const float* a, const float* b, float* c, const Epilogue& epilogue = {}) const;
@@ -28,13 +21,13 @@ class Gemm {
     int64_t depth, columns, rows;  // Of one block.
     int64_t column_blocks, row_blocks;
   };
-  static Blocking choose_blocking(const Machine& machine, const Problem& problem);
+  static Blocking choose_blocking(const Machine& machine, const Product& problem);
   void pack_transposed(const float* a, float* packed) const;
   void run_task(int64_t task, const float* a, const float* b, float* c, const Epilogue& epilogue,
                 float* panels) const;
 
   Machine machine_;
-  Problem problem_;
+  Product problem_;
   Blocking block_;
   ColumnSums sums_;
   Buffer<float> workspace_;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "solder/kernels/layout.h"
+#include "solder/kernels/block_steps.h"
 #include "vector_kernels.h"
 
 namespace solder::cpu {
@@ -83,7 +83,7 @@ class Kernels {
   Machine machine_;
 };
 
-void add_block_kernels(const Kernels& kernels);
+std::shared_ptr<BlockSteps> make_block_steps(const Machine& machine);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 

@@ -1,54 +1,10 @@
-// Kernels that work along an axis: layer norm, softmax, sums.
-#include "rows.h"
-
+// Kernels that work along an axis: softmax and sums.
 #include <numeric>
 
-#include "solder/ir/gradient.h"
+#include "machine.h"
 
 namespace solder::cpu {
-
-void Norm::forward(const Machine& machine, const float* x, const float* shift, float* y) const {
-  machine.for_ranges(rows, columns, [&](int64_t begin, int64_t end, int64_t) {
-    for (int64_t i = begin; i < end; ++i)
-      machine.vector->layer_norm(row(x, i), shift, y + i * columns);
-  });
-}
-
-NormBackward::NormBackward(const Machine& machine, KernelContext& context, const Norm& norm,
-                           Buffer<float> dscale, Buffer<float> dshift)
-    : machine_(machine),
-      norm_(norm),
-      dscale_(context, dscale, machine.parts(norm.rows, norm.columns), norm.columns),
-      dshift_(context, dshift, machine.parts(norm.rows, norm.columns), norm.columns) {}
-
 namespace {
-
-std::optional<Norm> norm_at(KernelContext& context, size_t first) {
-  const std::optional<AxisSplit> x = norm_split(context, first);
-  if (!x) return std::nullopt;
-  return Norm{context.input<float>(first + 1), context.attributes().real("epsilon"), x->outer,
-              x->length};
-}
-
-Kernel layer_norm(const Machine& machine, KernelContext& context) {
-  const std::optional<Norm> norm = norm_at(context, 0);
-  if (!norm || context.node().output(1) || context.node().output(2)) return {};
-  return
-      [machine, norm = *norm, x = context.input<float>(0), shift = context.optional_input<float>(2),
-       y = context.output<float>()] { norm.forward(machine, x.get(), shift.get(), y.get()); };
-}
-
-Kernel layer_norm_grad(const Machine& machine, KernelContext& context) {
-  const size_t first = GradLayout::of(context.node()).x();
-  const std::optional<Norm> norm = norm_at(context, first);
-  if (!norm) return {};
-  return [backward = NormBackward(machine, context, *norm, context.output<float>(1),
-                                  context.output<float>(2)),
-          x = context.input<float>(first), dy = context.input<float>(0),
-          dx = context.output_or_scratch<float>(0, norm->rows * norm->columns)] {
-    backward(x.get(), dy.get(), nullptr, dx.get());
-  };
-}
 
 Kernel softmax(const Machine& machine, KernelContext& context) {
   const auto split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"));
@@ -121,8 +77,6 @@ Kernel reduce(const Machine& machine, KernelContext& context) {
 }  // namespace
 
 void add_row_kernels(const Kernels& kernels) {
-  kernels.add("LayerNormalization", layer_norm);
-  kernels.add("LayerNormalizationGrad", layer_norm_grad);
   kernels.add("Softmax", softmax);
   kernels.add("ReduceSum", reduce);
   kernels.add("ReduceMean", reduce);

@@ -3,33 +3,12 @@
 #include <cstdint>
 #include <span>
 
-#include "solder/ir/fused_ops.h"
 #include "solder/kernels/adamw.h"
-#include "solder/kernels/random.h"
+#include "solder/kernels/epilogue.h"
 
 // The single-threaded inner loops, compiled once for each instruction set.
 
 namespace solder::cpu {
-
-/// What is done to each element on its way to memory, in this order. Null and `none` skip a step.
-/// `bias` is indexed by column; the other arrays are laid out like the result.
-struct Epilogue {
-  const float* bias = nullptr;
-  Activation activation = Activation::none;
-  const RandomState* random = nullptr;  ///< Draws a mask and applies it.
-  const uint8_t* saved_mask = nullptr;  ///< Applies this mask.
-  DropoutRule dropout;
-  const float* factor = nullptr;
-  const float* addend = nullptr;
-
-  float* slope = nullptr;  ///< Receives the derivative of activation and dropout.
-  uint8_t* mask = nullptr;
-
-  bool is_empty() const {
-    return !bias && activation == Activation::none && !random && !saved_mask && !factor &&
-           !addend && !slope && !mask;
-  }
-};
 
 /// A piece of one row of a matrix.
 struct Segment {

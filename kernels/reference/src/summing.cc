@@ -52,11 +52,10 @@ Kernel reduce(KernelContext& context) {
 
 template <class T>
 Kernel matmul(KernelContext& context) {
-  const auto layout = MatMulLayout::of(context.input_sizes(0), context.input_sizes(1));
-  context.add_flops(2.0 * static_cast<double>(element_count(context.output_sizes())) *
-                    static_cast<double>(layout.k));
+  const auto layout = Product::of_matmul(context.input_sizes(0), context.input_sizes(1));
+  context.add_flops(layout.flops());
   return [layout, a = Reader<T>(context, 0), b = Reader<T>(context, 1), y = Writer(context)] {
-    const auto& [m, n, k, batch] = layout;
+    const auto& [m, n, k, a_transposed, b_transposed, batch] = layout;
     for (int64_t item = 0, count = element_count(batch.sizes); item < count; ++item) {
       const int64_t a0 = offset_of(item, batch.sizes, batch.strides[0]);
       const int64_t b0 = offset_of(item, batch.sizes, batch.strides[1]);

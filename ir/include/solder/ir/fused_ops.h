@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "solder/ir/activation.h"
 #include "solder/ir/attributes.h"
 
 // The three fused ops are chains of the same stages, each of them optional:
@@ -15,7 +16,6 @@
 
 namespace solder {
 
-enum class Activation : uint8_t { none, relu, gelu, gelu_tanh };
 enum class NormPlace : uint8_t { none, pre, post };
 
 struct Block {

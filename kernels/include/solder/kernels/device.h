@@ -11,6 +11,19 @@ namespace solder {
 /// Owns memory on a device. Only that device's kernels and copies may touch it.
 using Memory = std::shared_ptr<void>;
 
+/// The device itself has failed, whatever the model. Nothing is to be concluded about that.
+class DeviceFailure : public Error {
+ public:
+  using Error::Error;
+};
+
+struct DeviceOptions {
+  int threads = 0;          ///< On the CPU. With 0, OpenMP's default applies.
+  bool allow_tf32 = false;  ///< On a GPU, products may round their float32 operands to 11 bits.
+  /// Hears of what will be slow. May be empty.
+  std::function<void(const std::string&)> warn;
+};
+
 /// Where kernels run. Work may be deferred, but happens in the order in which it was given.
 /// The defaults suit a device that computes in host memory.
 class Device {

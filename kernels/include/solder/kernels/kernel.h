@@ -26,6 +26,7 @@ class Buffer {
 
   /// Whether the operand is present.
   explicit operator bool() const { return address_ != nullptr; }
+  bool operator==(const Buffer&) const = default;
   /// Null for an absent operand.
   T* get() const { return address_ ? static_cast<T*>(*address_) : nullptr; }
 
@@ -97,8 +98,9 @@ class KernelContext {
   Buffer<T> output_or_scratch(size_t slot, int64_t count) {
     return node_->output(slot) ? output<T>(slot) : scratch<T>(count);
   }
-  Buffer<const RandomState> random() {
-    return Buffer<const RandomState>(bind(Role::random, 0, sizeof(RandomState)));
+  template <class T = RandomState>
+  Buffer<const T> random() {
+    return Buffer<const T>(bind(Role::random, 0, sizeof(RandomState)));
   }
 
   /// The kernel is right even if that output is given the memory of that input.
@@ -140,6 +142,17 @@ class KernelTable {
 DropoutRule dropout_rule(const Node& node, size_t first = 0);
 /// Of a Relu or Gelu node, or of its grad node.
 Activation activation_of(const Node& node);
-AdamWSettings adamw_settings(const Node& node);
+/// What an activation's grad node computes the derivative from.
+Buffer<const float> activation_operand(KernelContext& context);
+
+/// The operands of a float32 AdamW node. `state` and `next` hold w, m and v, and may be the same.
+struct AdamWBuffers {
+  AdamWSettings settings;
+  Buffer<const float> state[3], g, rate;
+  Buffer<const int64_t> step;
+  Buffer<float> next[3];
+};
+/// Empty unless the node has all its outputs.
+std::optional<AdamWBuffers> adamw_buffers(KernelContext& context);
 
 }  // namespace solder

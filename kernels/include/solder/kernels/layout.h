@@ -46,6 +46,8 @@ std::optional<AxisSplit> reduction_split(const KernelContext& context);
 /// exactly the normalized axes.
 std::optional<AxisSplit> norm_split(const KernelContext& context, size_t first = 0);
 
+struct Signature;
+
 /// Elements that go from an input to an output. Operand 0 of the loops is the source.
 struct Move {
   size_t input = 0;
@@ -58,15 +60,19 @@ struct Move {
 /// The ops that are nothing but moves.
 inline constexpr const char* kMoveOps[] = {"Concat", "Expand", "Slice", "Split", "Transpose"};
 std::vector<Move> moves_of(const KernelContext& context);
+Move slice_move(const Signature& slice);
 
-/// A MatMul as products of dense [m,k] and [k,n] matrices. The loops find each pair.
-struct MatMulLayout {
+/// Products of dense matrices, [m,k] by [k,n]. In a batch, the loops find each pair.
+struct Product {
   int64_t m = 1;
   int64_t n = 1;
   int64_t k = 1;
-  Loops batch;
+  bool a_transposed = false;  ///< Stored [k,m]. Not in a batch.
+  bool b_transposed = false;  ///< Stored [n,k].
+  Loops batch = {{}, {{}, {}}};
 
-  static MatMulLayout of(Ints a, Ints b);
+  static Product of_matmul(Ints a, Ints b);
+  double flops() const;
 };
 
 }  // namespace solder

@@ -8,8 +8,8 @@
 
 namespace solder {
 
-/// "cpu" or "reference". With 0 threads, OpenMP's default applies.
-std::shared_ptr<Device> make_device(std::string_view name, int threads = 0);
+/// "cpu", "cuda" or "reference". Throws, saying why, if it cannot be used.
+std::shared_ptr<Device> make_device(std::string_view name, const DeviceOptions& options = {});
 
 struct ExecutorOptions {
   uint64_t seed = 0;  ///< Of every dropout mask.

@@ -7,10 +7,6 @@
 
 namespace solder {
 
-/// The ops that `BlockLayout` describes, along with their grad ops.
-inline constexpr const char* kBlockOps[] = {"Linear", "FusedLinearActivation",
-                                            "FusedLinearResidualNorm", "FusedFeedForward"};
-
 /// A block with its sizes, for the forward node or for its grad node.
 struct BlockLayout : Block {
   int64_t rows = 0;

@@ -1,0 +1,115 @@
+// The steps of a block on the CPU. Whatever follows a step is done while its rows are in cache.
+#include "gemm.h"
+
+namespace solder::cpu {
+namespace {
+
+/// Takes the rows of a matrix to an outlet, as the threads come to them.
+class RowOutlet {
+ public:
+  RowOutlet(const Machine& machine, KernelContext& context, const Outlet& to, int64_t rows,
+            int64_t columns)
+      : machine_(machine),
+        to_(to),
+        columns_(columns),
+        sums_(context, to.column_sums, machine.parts(rows, columns), to.column_sums ? columns : 0) {
+  }
+
+  void begin() const { sums_.begin(); }
+  void take(const float* matrix, int64_t row, int64_t part) const {
+    const int64_t at = row * columns_;
+    if (to_.y) {
+      machine_.vector->finish(addresses_of(to_.epilogue), {at, 0, columns_}, matrix + at,
+                              to_.y.get() + at);
+      matrix = to_.y.get();
+    }
+    if (sums_.wanted()) machine_.vector->accumulate(matrix + at, columns_, sums_.row(part));
+  }
+  void end() const { sums_.end(machine_); }
+
+ private:
+  Machine machine_;
+  Outlet to_;
+  int64_t columns_;
+  ColumnSums sums_;
+};
+
+NormRow row_of(const RowNorm& norm, In x, int64_t row) {
+  return {x.get() + row * norm.columns, norm.scale.get(), norm.columns, norm.epsilon};
+}
+
+class Steps final : public BlockSteps {
+ public:
+  explicit Steps(const Machine& machine) : machine_(machine) {}
+
+  Kernel product(KernelContext& context, const Product& p, In a, In b,
+                 const Outlet& to) const override {
+    return [=, gemm = Gemm(machine_, context, p, to.column_sums)] {
+      gemm(a.get(), b.get(), to.y.get(), addresses_of(to.epilogue));
+    };
+  }
+
+  Kernel pass(KernelContext& context, int64_t rows, int64_t columns, In x,
+              const Outlet& to) const override {
+    if (!to.column_sums && !to.epilogue.bias) {
+      return [=, machine = machine_] {
+        machine.for_ranges(rows * columns, 1, [&](int64_t begin, int64_t end, int64_t) {
+          machine.vector->finish(addresses_of(to.epilogue), {begin, 0, end - begin},
+                                 x.get() + begin, to.y.get() + begin);
+        });
+      };
+    }
+    return [=, machine = machine_, outlet = RowOutlet(machine_, context, to, rows, columns)] {
+      outlet.begin();
+      machine.for_ranges(rows, columns, [&](int64_t begin, int64_t end, int64_t part) {
+        for (int64_t row = begin; row < end; ++row) outlet.take(x.get(), row, part);
+      });
+      outlet.end();
+    };
+  }
+
+  Kernel norm(const RowNorm& norm, In x, Out y) const override {
+    return [=, machine = machine_] {
+      machine.for_ranges(norm.rows, norm.columns, [&](int64_t begin, int64_t end, int64_t) {
+        for (int64_t row = begin; row < end; ++row)
+          machine.vector->layer_norm(row_of(norm, x, row), norm.shift.get(),
+                                     y.get() + row * norm.columns);
+      });
+    };
+  }
+
+  Kernel norm_gradient(KernelContext& context, const NormGradient& g) const override {
+    const int64_t rows = g.norm.rows;
+    const int64_t columns = g.norm.columns;
+    const ColumnSums dscale(context, g.dscale, machine_.parts(rows, columns), columns);
+    const ColumnSums dshift(context, g.dshift, machine_.parts(rows, columns), columns);
+    return [=, machine = machine_, then = RowOutlet(machine_, context, g.then, rows, columns)] {
+      dscale.begin();
+      dshift.begin();
+      then.begin();
+      machine.for_ranges(rows, columns, [&](int64_t begin, int64_t end, int64_t part) {
+        for (int64_t row = begin; row < end; ++row) {
+          const int64_t at = row * columns;
+          machine.vector->layer_norm_grad(row_of(g.norm, g.x, row), g.dy.get() + at,
+                                          g.addend ? g.addend.get() + at : nullptr, g.dx.get() + at,
+                                          dscale.row(part), dshift.row(part));
+          then.take(g.dx.get(), row, part);
+        }
+      });
+      dscale.end(machine);
+      dshift.end(machine);
+      then.end();
+    };
+  }
+
+ private:
+  Machine machine_;
+};
+
+}  // namespace
+
+std::shared_ptr<BlockSteps> make_block_steps(const Machine& machine) {
+  return std::make_shared<Steps>(machine);
+}
+
+}  // namespace solder::cpu

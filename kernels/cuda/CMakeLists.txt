@@ -1,0 +1,24 @@
+add_library(solder_cuda_headers INTERFACE)
+target_include_directories(solder_cuda_headers INTERFACE src)
+target_include_directories(solder_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(solder_cuda_headers INTERFACE solder::kernels)
+
+file(GLOB sources CONFIGURE_DEPENDS module.cc src/*.cc)
+add_library(solder_cuda_host OBJECT ${sources})
+target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers solder::reference)
+
+# A loadable back end: the host code, with `ARGN` for the kernels and CUDA's libraries.
+function(solder_cuda_module name)
+  add_library(${name} MODULE)
+  target_link_libraries(${name} PRIVATE solder_cuda_host ${ARGN})
+  target_link_options(${name} PRIVATE
+    LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS src/gpu/*.cu)
+add_library(solder_cuda_gpu OBJECT ${sources})
+target_link_libraries(solder_cuda_gpu PUBLIC solder_cuda_headers CUDA::cudart_static CUDA::cublasLt)
+target_compile_features(solder_cuda_gpu PRIVATE cuda_std_20)
+target_compile_options(solder_cuda_gpu PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+solder_cuda_module(solder_cuda solder_cuda_gpu)

@@ -1,0 +1,162 @@
+#include "device.h"
+
+#include <set>
+#include <utility>
+
+#include "gpu.h"
+
+#include "solder/kernels/reference.h"
+
+namespace solder::cuda {
+namespace {
+
+/// A reference kernel, with host copies of its operands.
+class StagedOnHost {
+ public:
+  /// Empty if there is no reference kernel.
+  static Kernel compile(const Gpu& gpu, KernelContext& context) {
+    auto staged = std::make_shared<StagedOnHost>(context.node());
+    staged->kernel_ = reference_kernels().compile(staged->context_);
+    if (!staged->kernel_) return {};
+    for (KernelContext::Binding& binding : staged->context_.bindings())
+      staged->mirror(binding, context);
+    context.add_flops(staged->context_.flops());
+    return [&gpu, staged] { staged->run(gpu); };
+  }
+  explicit StagedOnHost(const Node& node) : context_(node) {}
+
+ private:
+  struct Operand {
+    Tensor host;
+    Buffer<const void> from;
+    Buffer<void> to;
+  };
+
+  void mirror(KernelContext::Binding& binding, KernelContext& device) {
+    using Role = KernelContext::Role;
+    Operand& operand =
+        operands_.emplace_back(Tensor(DType::uint8, {static_cast<int64_t>(binding.bytes)}));
+    binding.address = operand.host.mutable_data();
+    if (binding.role == Role::input) operand.from = device.input(binding.slot);
+    if (binding.role == Role::random) operand.from = device.random<void>();
+    if (binding.role == Role::output) operand.to = device.output(binding.slot);
+  }
+
+  void run(const Gpu& gpu) {
+    for (auto& [host, from, to] : operands_) {
+      if (from) gpu.copy(host.mutable_data(), from.get(), host.byte_size(), cudaMemcpyDeviceToHost);
+    }
+    gpu.wait();
+    kernel_();
+    for (const auto& [host, from, to] : operands_) {
+      if (to) gpu.copy(to.get(), host.data(), host.byte_size(), cudaMemcpyHostToDevice);
+    }
+  }
+
+  KernelContext context_;
+  Kernel kernel_;
+  std::vector<Operand> operands_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(const DeviceOptions& options)
+      : warn_(options.warn), gpu_(options.allow_tf32) {
+    const Kernels kernels(table_, gpu_);
+    add_elementwise_kernels(kernels);
+    add_movement_kernels(kernels);
+    add_reduction_kernels(kernels);
+    add_block_kernels(table_, make_block_steps(gpu_));
+  }
+
+  std::string name() const override { return "cuda"; }
+  Kernel compile(KernelContext& context) override { return table_.compile(context); }
+
+  Kernel fall_back(KernelContext& context) override {
+    const Kernel staged = StagedOnHost::compile(gpu_, context);
+    if (!staged) return {};
+    const std::string what = str("{} on {}", context.node().op(), context.input_type(0));
+    if (warn_ && warned_.insert(what).second)
+      warn_(str("{} has no CUDA kernel, so it runs on the CPU", what));
+    return [this, staged] {
+      if (is_capturing_) {
+        met_host_kernel_ = true;
+      } else {
+        staged();
+      }
+    };
+  }
+
+  Memory allocate(size_t bytes) override { return Gpu::allocate(bytes); }
+  Memory constant(const Tensor& tensor) override {
+    Memory memory = allocate(tensor.byte_size());
+    upload(memory.get(), tensor.data(), tensor.byte_size());
+    return memory;
+  }
+  void upload(void* device, const void* host, size_t bytes) override {
+    gpu_.copy(device, host, bytes, cudaMemcpyHostToDevice);
+    gpu_.wait();
+  }
+  void download(void* host, const void* device, size_t bytes) override {
+    gpu_.copy(host, device, bytes, cudaMemcpyDeviceToHost);
+    gpu_.wait();
+  }
+  void copy(void* to, const void* from, size_t bytes) override {
+    gpu_.copy(to, from, bytes, cudaMemcpyDeviceToDevice);
+  }
+
+  /// One CUDA graph, or one for each stretch between kernels that run on the host.
+  Kernel record(std::vector<Kernel> kernels) override {
+    std::vector<Kernel> parts;
+    for (size_t next = 0; next < kernels.size();) {
+      parts.push_back(capture([&] {
+        while (next < kernels.size() && !met_host_kernel_) kernels[next++]();
+      }));
+      if (met_host_kernel_) parts.push_back(kernels[next - 1]);
+    }
+    return in_sequence(std::move(parts));
+  }
+  void synchronize() override { gpu_.check_faults(); }
+
+ private:
+  Kernel capture(const Kernel& work) {
+    cudaStream_t stream = gpu_.stream().handle;
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal),
+          "cudaStreamBeginCapture");
+    is_capturing_ = true;
+    met_host_kernel_ = false;
+    const auto end = [&](cudaGraph_t* graph) {
+      is_capturing_ = false;
+      return cudaStreamEndCapture(stream, graph);
+    };
+    try {
+      work();
+    } catch (...) {
+      if (cudaGraph_t graph = nullptr; end(&graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    const auto graph = make_owned("cudaStreamEndCapture", cudaGraphDestroy, end);
+    const auto instantiate = [&](cudaGraphExec_t* result) {
+      return cudaGraphInstantiate(result, graph.get(), 0);
+    };
+    return [stream,
+            executable = make_owned("cudaGraphInstantiate", cudaGraphExecDestroy, instantiate)] {
+      check(cudaGraphLaunch(executable.get(), stream), "cudaGraphLaunch");
+    };
+  }
+
+  std::function<void(const std::string&)> warn_;
+  std::set<std::string> warned_;
+  Gpu gpu_;
+  KernelTable table_;
+  bool is_capturing_ = false;
+  bool met_host_kernel_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> make_device(const DeviceOptions& options) {
+  return std::make_shared<CudaDevice>(options);
+}
+
+}  // namespace solder::cuda

@@ -1,0 +1,151 @@
+// Arithmetic, comparisons, casts, activation gradients and optimizers.
+#include <algorithm>
+#include <array>
+
+#include "gpu.h"
+#include "solder/ir/gradient.h"
+
+namespace solder::cuda {
+namespace {
+
+struct Operand {
+  Buffer<const void> buffer;
+  DType dtype = DType::undefined;
+  Ints strides;
+};
+
+/// One launch, on up to three operands.
+Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x, Buffer<void> y) {
+  const DType dtype = context.output_type().dtype;
+  Loops loops{context.output_sizes()};
+  for (const Operand& operand : x) loops.strides.push_back(operand.strides);
+  loops = loops.merged();
+  const bool is_float32 =
+      dtype == DType::float32 && std::ranges::all_of(x, [](const Operand& operand) {
+        return operand.dtype == DType::float32;
+      });
+  x.resize(3);
+  const std::optional<Walk<3>> walk = walk_of<3>(loops);
+  if (!walk) return {};
+
+  if (is_float32 && op <= Op::max && walk->count > 0) {
+    Map map{.op = op, .rows = *walk, .columns = loops.sizes.back()};
+    map.rows.count /= map.columns;
+    --map.rows.rank;
+    for (size_t k = 0; k < loops.strides.size(); ++k) map.repeats[k] = loops.strides[k].back() == 0;
+    return gpu.kernel([=] {
+      Map args = map;
+      for (size_t k = 0; k < x.size(); ++k)
+        args.x[k] = static_cast<const float*>(x[k].buffer.get());
+      args.y = static_cast<float*>(y.get());
+      return args;
+    });
+  }
+  const bool divides = is_integral(dtype) && (op == Op::div || op == Op::mod || op == Op::fmod);
+  return gpu.kernel([=, site = divides ? gpu.fault_site(context.node()) : FaultSite{}] {
+    AnyMap args{.op = op, .y = {y.get(), dtype}, .walk = *walk, .site = site};
+    for (size_t k = 0; k < x.size(); ++k) args.x[k] = {x[k].buffer.get(), x[k].dtype};
+    return args;
+  });
+}
+
+/// More inputs than one launch takes are combined from left to right, in the result.
+Kernel map(Gpu& gpu, KernelContext& context, Op op) {
+  if (!has_common_numbers(context.node())) return {};
+  const Loops loops = broadcast_loops(context);
+  const Buffer<void> y = context.output();
+  const size_t width = op == Op::add || op == Op::where ? 3 : 2;
+  if (loops.strides.size() > width && is_half(context.output_type().dtype)) return {};
+  std::vector<Kernel> launches;
+  std::vector<Operand> x;
+  for (size_t k = 0; k < loops.strides.size(); ++k) {
+    x.push_back({context.input(k), context.input_type(k).dtype, loops.strides[k]});
+    if (x.size() < width && k + 1 < loops.strides.size()) continue;
+    const bool combines = op == Op::add || op == Op::min || op == Op::max;
+    Op chosen = combines && x.size() == 1 ? Op::copy : op;
+    if (op == Op::add && x.size() == 3) chosen = Op::add3;
+    if (!launches.emplace_back(map_once(gpu, context, chosen, x, y))) return {};
+    x = {{y, context.output_type().dtype, dense_strides(loops.sizes)}};
+  }
+  return in_sequence(std::move(launches));
+}
+
+Kernel activation_grad(const Gpu& gpu, KernelContext& context) {
+  return gpu.kernel([kind = activation_of(context.node()), x = activation_operand(context),
+                     dy = context.input<float>(0), dx = context.output<float>(),
+                     count = element_count(context.output_sizes())] {
+    return ActivationGrad{kind, dy.get(), x.get(), dx.get(), count};
+  });
+}
+
+Kernel sgd(const Gpu& gpu, KernelContext& context) {
+  context.allow_in_place(0, 0);
+  return gpu.kernel([w = context.input<float>(0), g = context.input<float>(1),
+                     rate = context.input<float>(2), next = context.output<float>(),
+                     count = element_count(context.output_sizes()), fault = gpu.fault()] {
+    return Sgd{w.get(), g.get(), rate.get(), next.get(), count, fault};
+  });
+}
+
+Kernel adamw(const Gpu& gpu, KernelContext& context) {
+  const std::optional<AdamWBuffers> found = adamw_buffers(context);
+  if (!found) return {};
+  return gpu.kernel(
+      [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault()] {
+        return AdamW{x.settings,       x.state[0].get(), x.g.get(),    x.state[1].get(),
+                     x.state[2].get(), x.rate.get(),     x.step.get(), x.next[0].get(),
+                     x.next[1].get(),  x.next[2].get(),  count,        fault};
+      });
+}
+
+constexpr std::pair<const char*, Op> kMaps[] = {{"Cast", Op::copy},
+                                                {"Neg", Op::neg},
+                                                {"Abs", Op::abs},
+                                                {"Sign", Op::sign},
+                                                {"Floor", Op::floor},
+                                                {"Ceil", Op::ceil},
+                                                {"Reciprocal", Op::reciprocal},
+                                                {"Sqrt", Op::sqrt},
+                                                {"Exp", Op::exp},
+                                                {"Log", Op::log},
+                                                {"Sin", Op::sin},
+                                                {"Cos", Op::cos},
+                                                {"Tanh", Op::tanh},
+                                                {"Sigmoid", Op::sigmoid},
+                                                {"Erf", Op::erf},
+                                                {"Relu", Op::relu},
+                                                {"Add", Op::add},
+                                                {"Sum", Op::add},
+                                                {"Sub", Op::sub},
+                                                {"Mul", Op::mul},
+                                                {"Div", Op::div},
+                                                {"Pow", Op::pow},
+                                                {"Min", Op::min},
+                                                {"Max", Op::max},
+                                                {"IsNaN", Op::is_nan},
+                                                {"Not", Op::logical_not},
+                                                {"And", Op::logical_and},
+                                                {"Or", Op::logical_or},
+                                                {"Xor", Op::unequal},
+                                                {"Equal", Op::equal},
+                                                {"Less", Op::less},
+                                                {"LessOrEqual", Op::less_or_equal},
+                                                {"Greater", Op::greater},
+                                                {"GreaterOrEqual", Op::greater_or_equal},
+                                                {"Where", Op::where}};
+
+}  // namespace
+
+void add_elementwise_kernels(const Kernels& kernels) {
+  for (const auto& [name, op] : kMaps)
+    kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return map(gpu, context, op); });
+  kernels.add("Mod", [](Gpu& gpu, KernelContext& context) {
+    return map(gpu, context, context.attributes().flag("fmod") ? Op::fmod : Op::mod);
+  });
+  kernels.add_float32("ReluGrad", activation_grad);
+  kernels.add_float32("GeluGrad", activation_grad);
+  kernels.add_float32("SGD", sgd);
+  kernels.add_float32("AdamW", adamw);
+}
+
+}  // namespace solder::cuda

@@ -1,0 +1,143 @@
+#include "gemm.h"
+
+#include <numeric>
+
+namespace solder::cuda {
+namespace {
+
+// The library checks each attribute's exact size, so callers spell the type.
+template <class T>
+void set(const Owned<cublasLtMatmulDesc_t>& object, cublasLtMatmulDescAttributes_t name,
+         std::type_identity_t<T> value) {
+  check(
+      cublasLtMatmulDescSetAttribute(object.get(), name, static_cast<void*>(&value), sizeof value),
+      "cublasLtMatmulDescSetAttribute");
+}
+template <class T>
+void set(const Owned<cublasLtMatrixLayout_t>& object, cublasLtMatrixLayoutAttribute_t name,
+         std::type_identity_t<T> value) {
+  check(cublasLtMatrixLayoutSetAttribute(object.get(), name, &value, sizeof value),
+        "cublasLtMatrixLayoutSetAttribute");
+}
+template <class T>
+void set(const Owned<cublasLtMatmulPreference_t>& object, cublasLtMatmulPreferenceAttributes_t name,
+         std::type_identity_t<T> value) {
+  check(cublasLtMatmulPreferenceSetAttribute(object.get(), name, &value, sizeof value),
+        "cublasLtMatmulPreferenceSetAttribute");
+}
+
+cublasLtEpilogue_t epilogue_of(Gemm::Ending ending) {
+  switch (ending) {
+    case Gemm::Ending::bias: return CUBLASLT_EPILOGUE_BIAS;
+    case Gemm::Ending::gelu: return CUBLASLT_EPILOGUE_GELU;
+    case Gemm::Ending::bias_gelu: return CUBLASLT_EPILOGUE_GELU_BIAS;
+    case Gemm::Ending::sum_a_rows: return CUBLASLT_EPILOGUE_BGRADB;
+    case Gemm::Ending::sum_b_rows: return CUBLASLT_EPILOGUE_BGRADA;
+    default: return CUBLASLT_EPILOGUE_DEFAULT;
+  }
+}
+
+/// How many of `count` products go into one call. Some algorithms put the batch on a grid's z axis.
+int32_t batch_per_call(int64_t count) {
+  int32_t batch = static_cast<int32_t>(std::min<int64_t>(count, 65535));
+  while (count % batch != 0) --batch;
+  return batch;
+}
+
+}  // namespace
+
+std::optional<Gemm> Gemm::plan(const Gpu& gpu, const Product& product, Ending ending) {
+  Gemm gemm(gpu, product, ending);
+  if (!gemm.choose_algorithm()) return std::nullopt;
+  return gemm;
+}
+
+Gemm::Gemm(const Gpu& gpu, const Product& p, Ending ending)
+    : gpu_(&gpu),
+      calls_(p.batch),
+      operation_(make_owned(
+          "cublasLtMatmulDescCreate", cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate,
+          gpu.allows_tf32() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F)) {
+  for (int64_t& stride : calls_.strides.emplace_back(dense_strides(calls_.sizes)))
+    stride *= p.m * p.n;
+  calls_ = calls_.merged();
+  const int32_t batch = batch_per_call(calls_.sizes.back());
+  calls_.sizes.back() /= batch;
+
+  const auto layout = [&](size_t operand, int64_t rows, int64_t columns, bool transposed) {
+    if (transposed) std::swap(rows, columns);
+    auto result = make_owned("cublasLtMatrixLayoutCreate", cublasLtMatrixLayoutDestroy,
+                             cublasLtMatrixLayoutCreate, CUDA_R_32F, columns, rows, columns);
+    int64_t& stride = calls_.strides[operand].back();
+    if (batch > 1) {
+      set<int32_t>(result, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+      set<int64_t>(result, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride);
+    }
+    stride *= batch;
+    return result;
+  };
+  a_ = layout(0, p.m, p.k, p.a_transposed);
+  b_ = layout(1, p.k, p.n, p.b_transposed);
+  y_ = layout(2, p.m, p.n, false);
+  set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_TRANSA, p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_TRANSB, p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<uint32_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(ending));
+  // The query reads only this pointer's alignment, which all buffers share.
+  if (ending != Ending::none && ending != Ending::gelu)
+    set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gpu.workspace());
+}
+
+bool Gemm::choose_algorithm() {
+  const auto preference =
+      make_owned("cublasLtMatmulPreferenceCreate", cublasLtMatmulPreferenceDestroy,
+                 cublasLtMatmulPreferenceCreate);
+  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, gpu_->workspace_bytes());
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  const auto alignment = [&](size_t operand) {
+    size_t bytes = Device::kAlignment;
+    for (size_t axis = 0; axis < calls_.sizes.size(); ++axis) {
+      if (calls_.sizes[axis] > 1)
+        bytes = std::gcd(bytes, calls_.strides[operand][axis] * sizeof(float));
+    }
+    return static_cast<uint32_t>(bytes);
+  };
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(1));
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(0));
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(2));
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(2));
+
+  constexpr int kWanted = 4;
+  cublasLtMatmulHeuristicResult_t results[kWanted] = {};
+  int count = 0;
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(gpu_->blas(), operation_.get(), b_.get(), a_.get(), y_.get(),
+                                     y_.get(), preference.get(), kWanted, results, &count);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+  check(status, "cublasLtMatmulAlgoGetHeuristic");
+  for (const cublasLtMatmulHeuristicResult_t& result : std::span(results, count)) {
+    if (result.state != CUBLAS_STATUS_SUCCESS) continue;
+    algorithm_ = result.algo;
+    return true;
+  }
+  return false;
+}
+
+void Gemm::operator()(const float* a, const float* b, const float* addend, float* y,
+                      const float* vector) const {
+  if (vector) set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector);
+  const float alpha = 1;
+  const float beta = addend ? 1 : 0;
+  for (int64_t call = 0, count = element_count(calls_.sizes); call < count; ++call) {
+    const auto at = [&](size_t operand) {
+      return offset_of(call, calls_.sizes, calls_.strides[operand]);
+    };
+    check(cublasLtMatmul(gpu_->blas(), operation_.get(), &alpha, b + at(1), b_.get(), a + at(0),
+                         a_.get(), &beta, (addend ? addend : y) + at(2), y_.get(), y + at(2),
+                         y_.get(), &algorithm_, gpu_->workspace(), gpu_->workspace_bytes(),
+                         gpu_->stream().handle),
+          "cublasLtMatmul");
+  }
+}
+
+}  // namespace solder::cuda

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "gpu.h"
+
+namespace solder::cuda {
+
+/// A product of row-major matrices on cuBLASLt, with its descriptors and its algorithm.
+///
+/// cuBLASLt's epilogues need column-major results. A row-major matrix is its own transpose in
+/// column-major order, so the library is asked for yᵀ = bᵀ·aᵀ.
+class Gemm {
+ public:
+  /// What the library does with the result. The bias is added before the GELU, which is tanh's.
+  enum class Ending : uint8_t { none, bias, gelu, bias_gelu, sum_a_rows, sum_b_rows };
+
+  /// Empty if the library has no algorithm for it. No size may be 0.
+  static std::optional<Gemm> plan(const Gpu& gpu, const Product& product, Ending ending);
+
+  /// y = ending(a·b + addend), where `addend` may be null. `vector` is the bias, or receives the
+  /// sum along the depth of the product.
+  void operator()(const float* a, const float* b, const float* addend, float* y,
+                  const float* vector) const;
+
+ private:
+  Gemm(const Gpu& gpu, const Product& product, Ending ending);
+  bool choose_algorithm();
+
+  const Gpu* gpu_;
+  Loops calls_;  // The part of a batch that one strided call cannot take. Operands: a, b, y.
+  Owned<cublasLtMatmulDesc_t> operation_;
+  Owned<cublasLtMatrixLayout_t> a_, b_, y_;
+  cublasLtMatmulAlgo_t algorithm_{};
+};
+
+}  // namespace solder::cuda

@@ -1,0 +1,96 @@
+#include "gpu.h"
+
+#include <algorithm>
+
+namespace solder::cuda {
+namespace {
+
+cudaDeviceProp find_gpu() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    fail("cannot use CUDA: there is no NVIDIA driver, or it is older than CUDA {}.{}",
+         CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  }
+  if (status == cudaErrorNoDevice) fail("cannot use CUDA: the driver finds no GPU");
+  check(status, "cudaGetDeviceCount");
+  cudaDeviceProp gpu{};
+  check(cudaGetDeviceProperties(&gpu, 0), "cudaGetDeviceProperties");
+  if (gpu.major < 8) {
+    fail("cannot use CUDA: {} has compute capability {}.{}, and Solder needs 8.0",
+         std::string(gpu.name), gpu.major, gpu.minor);
+  }
+  return gpu;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call) {
+  if (status != cudaSuccess)
+    throw DeviceFailure(str("{} failed: {}", call, cudaGetErrorString(status)));
+}
+
+void check(cublasStatus_t status, const char* call) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw DeviceFailure(str("{} failed: {}", call, cublasLtGetStatusString(status)));
+}
+
+Gpu::Gpu(bool allow_tf32)
+    : allow_tf32_(allow_tf32),
+      properties_(find_gpu()),
+      stream_(make_owned("cudaStreamCreateWithFlags", cudaStreamDestroy, cudaStreamCreateWithFlags,
+                         cudaStreamNonBlocking)),
+      blas_(make_owned("cublasLtCreate", cublasLtDestroy, cublasLtCreate)),
+      workspace_(allocate(workspace_bytes())),
+      fault_(allocate(sizeof(Fault))) {
+  zero(fault_.get(), sizeof(Fault));
+  wait();
+}
+
+Memory Gpu::allocate(size_t bytes) {
+  void* address = nullptr;
+  const cudaError_t status = cudaMalloc(&address, std::max<size_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation)
+    throw DeviceFailure(str("out of GPU memory: cannot allocate {} bytes", bytes));
+  check(status, "cudaMalloc");
+  return {address, cudaFree};
+}
+
+void Gpu::copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const {
+  if (bytes > 0)
+    check(cudaMemcpyAsync(to, from, bytes, direction, stream_.get()), "cudaMemcpyAsync");
+}
+
+void Gpu::zero(void* address, size_t bytes) const {
+  if (bytes > 0) check(cudaMemsetAsync(address, 0, bytes, stream_.get()), "cudaMemsetAsync");
+}
+
+void Gpu::wait() const { check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize"); }
+
+FaultSite Gpu::fault_site(const Node& node) {
+  const std::string name = to_string(node);
+  const size_t index = std::ranges::find(sites_, name) - sites_.begin();
+  if (index == sites_.size()) sites_.push_back(name);
+  return {static_cast<Fault*>(fault_.get()), static_cast<unsigned>(index + 1)};
+}
+
+void Gpu::check_faults() const {
+  Fault fault;
+  if (!sites_.empty()) copy(&fault, fault_.get(), sizeof fault, cudaMemcpyDeviceToHost);
+  wait();
+  if (fault.site == 0) return;
+  zero(fault_.get(), sizeof fault);
+  wait();
+  const std::string& node = sites_.at(fault.site - 1);
+  if (fault.kind == Fault::Kind::division) fail("{}: integer division by zero", node);
+  fail("{}: index {} is out of range for size {}", node, fault.index, fault.size);
+}
+
+bool has_common_numbers(const Node& node) {
+  const auto fits = [](const Value* value) {
+    return !value || (is_numeric(value->dtype()) && value->dtype() != DType::uint64);
+  };
+  return std::ranges::all_of(node.inputs(), fits) && std::ranges::all_of(node.outputs(), fits);
+}
+
+}  // namespace solder::cuda

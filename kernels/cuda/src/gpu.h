@@ -1,0 +1,94 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "solder/kernels/block_steps.h"
+#include "solder/kernels/device.h"
+#include "status.h"
+
+namespace solder::cuda {
+
+/// The current GPU, with the one stream that all work goes through.
+class Gpu {
+ public:
+  /// Throws, saying why, if there is no GPU that the kernels can run on.
+  explicit Gpu(bool allow_tf32);
+
+  Stream stream() const { return {stream_.get(), properties_.multiProcessorCount}; }
+  cublasLtHandle_t blas() const { return blas_.get(); }
+  bool allows_tf32() const { return allow_tf32_; }
+  void* workspace() const { return workspace_.get(); }
+  size_t workspace_bytes() const { return (properties_.major >= 9 ? 32 : 4) << 20; }
+
+  static Memory allocate(size_t bytes);
+  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const;
+  void zero(void* address, size_t bytes) const;
+  void wait() const;
+
+  /// Where a kernel for that node reports a bad operand.
+  FaultSite fault_site(const Node& node);
+  const Fault* fault() const { return static_cast<Fault*>(fault_.get()); }
+  /// Waits for all work, and throws if a kernel has reported one.
+  void check_faults() const;
+
+  /// A kernel that launches `make()`, once the buffers have their addresses.
+  template <class Make>
+  Kernel kernel(Make make) const {
+    return [stream = stream(), make] { launch(stream, make()); };
+  }
+
+ private:
+  bool allow_tf32_;
+  cudaDeviceProp properties_;
+  Owned<cudaStream_t> stream_;
+  Owned<cublasLtHandle_t> blas_;
+  Memory workspace_;
+  Memory fault_;
+  std::vector<std::string> sites_;
+};
+
+/// The loops in a form that a kernel takes, unless there are too many.
+template <int kOperands>
+std::optional<Walk<kOperands>> walk_of(const Loops& loops) {
+  Walk<kOperands> walk;
+  if (loops.sizes.size() > walk.kMaxRank) return std::nullopt;
+  walk.rank = static_cast<int>(loops.sizes.size());
+  walk.count = element_count(loops.sizes);
+  std::copy(loops.sizes.begin(), loops.sizes.end(), walk.sizes);
+  for (size_t k = 0; k < loops.strides.size(); ++k)
+    std::copy(loops.strides[k].begin(), loops.strides[k].end(), walk.strides[k]);
+  return walk;
+}
+
+/// Adds kernels to a table.
+class Kernels {
+ public:
+  Kernels(KernelTable& table, Gpu& gpu) : table_(table), gpu_(gpu) {}
+
+  template <class Make>
+  void add(const std::string& op, Make make) const {
+    table_.add(op, [&gpu = gpu_, make](KernelContext& context) { return make(gpu, context); });
+  }
+  template <class Make>
+  void add_float32(const std::string& op, Make make) const {
+    add(op, [make](Gpu& gpu, KernelContext& context) {
+      return context.is_float32() ? Kernel(make(gpu, context)) : Kernel();
+    });
+  }
+
+ private:
+  KernelTable& table_;
+  Gpu& gpu_;
+};
+
+/// Whether the `any_type` kernels take all of a node's operands. They lack uint64.
+bool has_common_numbers(const Node& node);
+
+std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
+void add_elementwise_kernels(const Kernels& kernels);
+void add_movement_kernels(const Kernels& kernels);
+void add_reduction_kernels(const Kernels& kernels);
+
+}  // namespace solder::cuda

@@ -1,0 +1,123 @@
+// What the element-wise ops do to one element.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+#include <type_traits>
+
+#include "grid.cuh"
+
+namespace solder::cuda {
+
+template <class T>
+__device__ __forceinline__ T sigmoid(T x) {
+  return 1 / (1 + std::exp(-x));
+}
+
+struct Activated {
+  float value, slope;
+};
+
+__device__ __forceinline__ Activated activate(Activation activation, float x) {
+  constexpr float kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
+  constexpr float kCubic = 0.044715F;
+  switch (activation) {
+    case Activation::relu: return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
+    case Activation::gelu: {
+      const float cdf = std::erfc(x * (-std::numbers::sqrt2_v<float> / 2)) / 2;
+      return {x * cdf, cdf + x * (kRoot / 2) * std::exp(-x * x / 2)};
+    }
+    case Activation::gelu_tanh: {
+      const float cdf = sigmoid(2 * kRoot * x * (1 + kCubic * x * x));  // (1 + tanh u) / 2
+      return {x * cdf, cdf + x * cdf * (1 - cdf) * 2 * kRoot * (1 + 3 * kCubic * x * x)};
+    }
+    default: return {x, 1};
+  }
+}
+
+// Integers wrap, where C++ would leave overflow undefined.
+template <class T>
+using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+
+template <class T>
+__device__ __forceinline__ T plus(T a, T b) {
+  return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b));
+}
+template <class T>
+__device__ __forceinline__ T times(T a, T b) {
+  return static_cast<T>(static_cast<Wrapping<T>>(a) * static_cast<Wrapping<T>>(b));
+}
+
+template <class T>
+__device__ __forceinline__ bool is_nan(T x) {
+  if constexpr (std::is_floating_point_v<T>) return std::isnan(x);
+  return false;
+}
+
+/// An integer divisor is not 0.
+template <class T>
+__device__ __forceinline__ T quotient(T a, T b) {
+  return std::is_integral_v<T> && b == -1 ? times(a, b) : a / b;
+}
+
+template <class T>
+__device__ __forceinline__ T power(T a, T b) {
+  if (b == 2) return times(a, a);
+  if constexpr (std::is_floating_point_v<T>) {
+    return b == 3 ? a * a * a : std::pow(a, b);
+  } else {
+    if (b < 0 && a != 1 && a != -1) return 0;
+    T result = 1;
+    for (b = b < 0 ? b & 1 : b; b > 0; b /= 2, a = times(a, a)) {
+      if (b % 2 != 0) result = times(result, a);
+    }
+    return result;
+  }
+}
+
+/// The ops that reductions and scatters combine with. NaN wins, and any other op gives `a`.
+template <class T>
+__device__ __forceinline__ T combine(Op op, T a, T b) {
+  switch (op) {
+    case Op::add: return plus(a, b);
+    case Op::mul: return times(a, b);
+    case Op::min: return a < b || is_nan(a) ? a : b;
+    case Op::max: return a > b || is_nan(a) ? a : b;
+    default: return a;
+  }
+}
+
+/// The ops up to `Op::max`: those whose result has the type of their operands.
+template <class T>
+__device__ __forceinline__ T compute(Op op, T a, T b, T c) {
+  if constexpr (std::is_floating_point_v<T>) {
+    switch (op) {
+      case Op::abs: return std::abs(a);
+      case Op::floor: return std::floor(a);
+      case Op::ceil: return std::ceil(a);
+      case Op::reciprocal: return 1 / a;
+      case Op::sqrt: return std::sqrt(a);
+      case Op::exp: return std::exp(a);
+      case Op::log: return std::log(a);
+      case Op::sin: return std::sin(a);
+      case Op::cos: return std::cos(a);
+      case Op::tanh: return std::tanh(a);
+      case Op::sigmoid: return sigmoid(a);
+      case Op::erf: return std::erf(a);
+      default: break;
+    }
+  }
+  switch (op) {
+    case Op::neg: return times(a, T{-1});
+    case Op::abs: return a < 0 ? times(a, T{-1}) : a;
+    case Op::sign: return a < 0 ? -1 : (a > 0 ? 1 : a);
+    case Op::relu: return a < 0 ? 0 : a;
+    case Op::add3: return plus(plus(a, b), c);
+    case Op::sub: return plus(a, times(b, T{-1}));
+    case Op::div: return quotient(a, b);
+    case Op::pow: return power(a, b);
+    default: return combine(op, a, b);
+  }
+}
+
+}  // namespace solder::cuda

@@ -1,0 +1,247 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "solder/ir/dtype.h"
+#include "solder/kernels/adamw.h"
+#include "solder/kernels/epilogue.h"
+
+// The GPU kernels, each as the struct that is its one argument and a `launch` that queues it.
+// Pointers are to device memory. Arrays are dense and start on a 16-byte boundary.
+
+namespace solder::cuda {
+
+/// Throws an `Error` that names `call`, unless it succeeded.
+void check(cudaError_t status, const char* call);
+
+struct Stream {
+  cudaStream_t handle = nullptr;
+  int multiprocessors = 0;
+};
+
+/// A nest of loops, with a stride in each for each operand.
+template <int kOperands>
+struct Walk {
+  static constexpr int kMaxRank = 8;
+  int rank = 0;
+  int64_t count = 1;
+  int64_t sizes[kMaxRank] = {};
+  int64_t strides[kOperands][kMaxRank] = {};
+};
+
+/// The first bad operand that a kernel met since the host last looked.
+struct Fault {
+  enum class Kind : uint8_t { index, division };
+  unsigned site = 0;  ///< 0 while there is none.
+  Kind kind = Kind::index;
+  int64_t index = 0;
+  int64_t size = 0;
+};
+struct FaultSite {
+  Fault* fault = nullptr;
+  unsigned id = 0;
+};
+
+struct Indices {
+  const void* data = nullptr;
+  bool is_int64 = true;
+  FaultSite site;
+};
+
+// pointwise.cu
+
+/// y = epilogue(x), where `y` may be `x`.
+struct Finish {
+  Epilogue epilogue;
+  const float* x;
+  float* y;
+  int64_t rows, columns;
+};
+void launch(Stream stream, Finish args);
+
+struct ActivationGrad {
+  Activation activation;
+  const float *dy, *x;
+  float* dx;
+  int64_t count;
+};
+void launch(Stream stream, const ActivationGrad& args);
+
+/// The optimizers leave their state as it is in a step that met a fault.
+struct Sgd {
+  const float *w, *g, *rate;
+  float* next;
+  int64_t count;
+  const Fault* fault;
+};
+void launch(Stream stream, const Sgd& args);
+
+struct AdamW {
+  AdamWSettings settings;
+  const float *w, *g, *m, *v, *rate;
+  const int64_t* step;
+  float *next_w, *next_m, *next_v;
+  int64_t count;
+  const Fault* fault;
+};
+void launch(Stream stream, const AdamW& args);
+
+// clang-format off
+enum class Op : uint8_t {
+  copy, neg, abs, sign, floor, ceil, reciprocal, sqrt, exp, log, sin, cos, tanh, sigmoid, erf, relu,
+  add, add3, sub, mul, div, pow, min, max, mod, fmod,
+  is_nan, logical_not, logical_and, logical_or, unequal, equal, less, less_or_equal, greater,
+  greater_or_equal, where,
+};
+// clang-format on
+
+/// y = op(x...) in float32. `rows` finds each row of the operands. Absent operands are null.
+struct Map {
+  Op op;
+  const float* x[3];
+  bool repeats[3];  ///< The operand has one element for the whole row.
+  float* y;
+  Walk<3> rows;
+  int64_t columns;
+};
+void launch(Stream stream, const Map& args);
+
+// rows.cu
+
+/// sum = dropout(x + bias) + addend, and y = layer_norm(sum). `x` may be either result.
+struct Norm {
+  Epilogue before;
+  const float *x, *scale, *shift;
+  float* sum;  ///< May be null.
+  float* y;
+  float epsilon;
+  int64_t rows, columns;
+};
+void launch(Stream stream, const Norm& args);
+
+/// dx = the gradient of layer_norm(x) + addend, and dropped = dx · mask · mask_scale.
+/// `dx` may be `dy`. Each of the sums is null or has `parts` rows, which are still to be added.
+struct NormGrad {
+  const float *x, *dy, *scale, *addend;
+  float* dx;
+  const uint8_t* mask;  ///< May be null, and `dropped` with it.
+  float mask_scale;
+  float* dropped;
+  float *dscale, *dshift;
+  float* dbias;  ///< Sums the columns of `dropped`, or else of `dx`.
+  float epsilon;
+  int64_t rows, columns, parts;
+
+  static int64_t parts_for(Stream stream, int64_t rows, int64_t columns);
+};
+void launch(Stream stream, const NormGrad& args);
+
+/// Along the middle axis of [outer, length, inner].
+struct Softmax {
+  const float* x;
+  float* y;
+  bool logarithm;
+  int64_t outer, length, inner;
+};
+void launch(Stream stream, const Softmax& args);
+
+// sums.cu
+
+/// Sums the middle axis of [outer, length, inner], and divides. If `scaled` is not null it receives
+/// x · factor · mask · mask_scale, with those that are not null, and that is what is summed.
+struct Sum {
+  const float* x;
+  float* y;
+  float* scratch;  ///< With none, one launch does it all, which suits a short axis.
+  int64_t outer, length, inner;
+  float divisor = 1;
+
+  float* scaled = nullptr;
+  const float* factor = nullptr;
+  const uint8_t* mask = nullptr;
+  float mask_scale = 1;
+
+  /// Enough elements for `scratch`.
+  static int64_t scratch_for(Stream stream, int64_t outer, int64_t length, int64_t inner);
+};
+void launch(Stream stream, const Sum& args);
+
+// moves.cu
+
+/// Operand 0 of the walk is the source. Strides count units of 1, 2, 4, 8 or 16 bytes.
+struct Copy {
+  const void* x;
+  void* y;
+  int unit;
+  Walk<2> walk;
+};
+void launch(Stream stream, const Copy& args);
+
+/// y[i] = x[the walk's offset 0 + Σ index[the walk's offset 1 + d] · strides[d]], in such units.
+struct Gather {
+  const void* x;
+  void* y;
+  int unit;
+  Walk<2> walk;
+  Indices indices;
+  int depth;
+  int64_t sizes[Walk<2>::kMaxRank];
+  int64_t strides[Walk<2>::kMaxRank];
+};
+void launch(Stream stream, const Gather& args);
+
+/// Sums the rows of dy[outer, picks, inner] into the rows of dx[outer, length, inner] that they
+/// were picked from, in order. Rows that were not picked are not written.
+struct GatherGrad {
+  const float* dy;
+  float* dx;
+  Indices indices;
+  int64_t outer, picks, length, inner;
+};
+void launch(Stream stream, const GatherGrad& args);
+
+// any_type.cu: one element at a time, in float64 if any input is floating-point, else in int64.
+
+struct Source {
+  const void* data = nullptr;
+  DType dtype = DType::undefined;
+};
+struct Target {
+  void* data = nullptr;
+  DType dtype = DType::undefined;
+};
+
+struct AnyMap {
+  Op op;
+  Source x[3];
+  Target y;
+  Walk<3> walk;
+  FaultSite site;
+};
+void launch(Stream stream, const AnyMap& args);
+
+/// `op` is add, min or max.
+struct AnyReduce {
+  Op op;
+  Source x;
+  Target y;
+  Walk<1> kept, reduced;
+  int64_t divisor;
+};
+void launch(Stream stream, const AnyReduce& args);
+
+/// y = op(update, y) at each indexed place. `lines` walks the other axes, in `y` and in the
+/// updates. One thread takes a whole line, in order.
+struct AnyScatter {
+  Op op;
+  Source updates;
+  Target y;
+  Indices indices;
+  Walk<2> lines;
+  int64_t picks, pick_stride, size, stride;
+};
+void launch(Stream stream, const AnyScatter& args);
+
+}  // namespace solder::cuda

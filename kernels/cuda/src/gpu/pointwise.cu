@@ -1,0 +1,133 @@
+// Float32 kernels in which each element is on its own.
+#include "arithmetic.cuh"
+#include "quad.cuh"
+
+namespace solder::cuda {
+namespace {
+
+/// Calls `body(place, row)` for each quad of a matrix.
+template <class Body>
+__device__ __forceinline__ void for_matrix(int64_t rows, int64_t columns, Body body) {
+  const int64_t quads = quads_in(columns);
+  for_items(rows * quads, [&](int64_t i) {
+    const Division split = rows == 1 ? Division{0, i} : divide(i, quads);
+    at_quad(split.quotient * columns, 4 * split.remainder, columns,
+            [&](auto at) { body(at, split.quotient); });
+  });
+}
+
+__global__ void finish(const __grid_constant__ Finish a) {
+  const Epilogue& e = a.epilogue;
+  for_matrix(a.rows, a.columns, [&](auto at, int64_t /*row*/) {
+    Quad y = at.load(a.x);
+    const Quad factor = e.factor ? at.load(e.factor) : Quad{};
+    const Quad addend = e.addend ? at.load(e.addend) : Quad{};
+    const Quad bias = e.bias ? at.in_row().load(e.bias) : Quad{};
+    // The loads are under way while the mask is drawn.
+    const Quad multiplier = e.random || e.saved_mask ? dropout(e, at) : Quad::all(1);
+    if (e.bias) y = y + bias;
+    Quad slope;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Activated result = activate(e.activation, y[i]);
+      y.lane[i] = result.value;
+      slope.lane[i] = result.slope;
+    }
+    y = y * multiplier;
+    if (e.factor) y = y * factor;
+    if (e.slope) at.store(slope * multiplier, e.slope);
+    at.store(e.addend ? y + addend : y, a.y);
+  });
+}
+
+__global__ void activation_grad(const __grid_constant__ ActivationGrad a) {
+  for_quads(a.count, [&](auto at) {
+    const Quad x = at.load(a.x);
+    const Quad dy = at.load(a.dy);
+    at.store(dy * Quad::of([&](int i) { return activate(a.activation, x[i]).slope; }), a.dx);
+  });
+}
+
+__global__ void sgd(const __grid_constant__ Sgd a) {
+  const float rate = *a.rate;
+  const bool skips = a.fault->site != 0;
+  for_quads(a.count, [&](auto at) {
+    const Quad w = at.load(a.w);
+    const Quad g = at.load(a.g);
+    at.store(skips ? w : w - g * rate, a.next);
+  });
+}
+
+__global__ void adamw(const __grid_constant__ AdamW a) {
+  __shared__ AdamWStep shared_step;  // Its two float64 powers cost more than a thread's own work.
+  if (threadIdx.x == 0) shared_step = a.settings.at(*a.rate, *a.step);
+  __syncthreads();
+  const AdamWStep s = shared_step;
+  const bool skips = a.fault->site != 0;
+  for_quads(a.count, [&](auto at) {
+    const Quad g = at.load(a.g);
+    Quad w = at.load(a.w);
+    Quad m = at.load(a.m);
+    Quad v = at.load(a.v);
+    if (!skips) {
+      m = m * s.beta1 + g * (1 - s.beta1);
+      v = v * s.beta2 + g * (1 - s.beta2) * g;
+      const Quad direction =
+          Quad::of([&](int i) { return m[i] / (std::sqrt(v[i] * s.v_correction) + s.epsilon); });
+      w = w * s.keep - direction * s.step_size;
+    }
+    at.store(w, a.next_w);
+    at.store(m, a.next_m);
+    at.store(v, a.next_v);
+  });
+}
+
+/// With `kOp` other than `copy`, the op is fixed and the kernel needs far fewer registers.
+template <Op kOp>
+__global__ void map(const __grid_constant__ Map a) {
+  const Op op = kOp == Op::copy ? a.op : kOp;
+  for_matrix(a.rows.count, a.columns, [&](auto at, int64_t row) {
+    const Offsets<3> first(a.rows, row);
+    const auto operand = [&](int k) {
+      if (!a.x[k]) return Quad{};
+      const float* x = a.x[k] + first.of[k];
+      if (a.repeats[k]) return Quad::all(*x);
+      return first.of[k] % 4 == 0 ? at.in_row().load(x)
+                                  : Place<false>{at.column, at.column, at.count}.load(x);
+    };
+    const Quad x0 = operand(0);
+    const Quad x1 = operand(1);
+    const Quad x2 = operand(2);
+    at.store(Quad::of([&](int i) { return compute(op, x0[i], x1[i], x2[i]); }), a.y);
+  });
+}
+
+}  // namespace
+
+void launch(Stream stream, Finish args) {
+  if (!args.epilogue.bias) {
+    args.columns *= args.rows;
+    args.rows = 1;
+  }
+  start_items(stream, finish, args.rows * quads_in(args.columns), args);
+}
+
+void launch(Stream stream, const ActivationGrad& args) {
+  start_items(stream, activation_grad, quads_in(args.count), args);
+}
+
+void launch(Stream stream, const Sgd& args) {
+  start_items(stream, sgd, quads_in(args.count), args);
+}
+
+void launch(Stream stream, const AdamW& args) {
+  start_items(stream, adamw, quads_in(args.count), args);
+}
+
+void launch(Stream stream, const Map& args) {
+  auto* const kernel =
+      args.op == Op::add ? map<Op::add> : (args.op == Op::mul ? map<Op::mul> : map<Op::copy>);
+  start_items(stream, kernel, args.rows.count * quads_in(args.columns), args);
+}
+
+}  // namespace solder::cuda

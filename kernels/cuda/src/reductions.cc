@@ -1,0 +1,63 @@
+// Reductions and softmax.
+#include "gpu.h"
+#include "solder/ir/op_geometry.h"
+
+namespace solder::cuda {
+namespace {
+
+Kernel sum(const Gpu& gpu, KernelContext& context, AxisSplit s) {
+  const auto divisor = static_cast<float>(context.node().is("ReduceMean") ? s.length : 1);
+  const int64_t needed = Sum::scratch_for(gpu.stream(), s.outer, s.length, s.inner);
+  return gpu.kernel([=, x = context.input<float>(0), y = context.output<float>(),
+                     scratch = context.scratch<float>(needed)] {
+    return Sum{x.get(), y.get(), scratch.get(), s.outer, s.length, s.inner, divisor};
+  });
+}
+
+Kernel reduce(const Gpu& gpu, KernelContext& context, Op op) {
+  const std::optional<AxisSplit> split = reduction_split(context);
+  if (split && op == Op::add && context.is_float32()) return sum(gpu, context, *split);
+
+  const std::optional<Slots> is_reduced = reduced_axes(signature_of(context.node()));
+  if (!is_reduced || !has_common_numbers(context.node())) return {};
+  const Ints sizes = context.input_sizes(0);
+  const auto walk = [&](bool reduced) {
+    Loops loops{sizes, {dense_strides(sizes)}};
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      if ((*is_reduced)[axis] != reduced) loops.sizes[axis] = 1;
+    }
+    return walk_of<1>(loops.merged());
+  };
+  const auto kept = walk(false);
+  const auto reduced = walk(true);
+  if (!kept || !reduced || (reduced->count == 0 && !context.node().is("ReduceSum"))) return {};
+  return gpu.kernel([=, x = context.input(0), y = context.output(),
+                     dtype = context.input_type(0).dtype,
+                     divisor = context.node().is("ReduceMean") ? reduced->count : 1] {
+    return AnyReduce{op, {x.get(), dtype}, {y.get(), dtype}, *kept, *reduced, divisor};
+  });
+}
+
+Kernel softmax(const Gpu& gpu, KernelContext& context) {
+  return gpu.kernel(
+      [s = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis")),
+       x = context.input<float>(0), y = context.output<float>(),
+       logarithm = context.node().is("LogSoftmax")] {
+        return Softmax{x.get(), y.get(), logarithm, s.outer, s.length, s.inner};
+      });
+}
+
+}  // namespace
+
+void add_reduction_kernels(const Kernels& kernels) {
+  for (const auto& [name, op] : {std::pair("ReduceSum", Op::add),
+                                 {"ReduceMean", Op::add},
+                                 {"ReduceMin", Op::min},
+                                 {"ReduceMax", Op::max}}) {
+    kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return reduce(gpu, context, op); });
+  }
+  kernels.add_float32("Softmax", softmax);
+  kernels.add_float32("LogSoftmax", softmax);
+}
+
+}  // namespace solder::cuda

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+
+#include "solder/kernels/epilogue.h"
+#include "solder/kernels/layout.h"
+
+// The order of a fused block's steps, forward and backward, is the same on every device. A device
+// supplies the steps, in float32, and gets the kernels.
+
+namespace solder {
+
+using In = Buffer<const float>;
+using Out = Buffer<float>;
+using EpilogueBuffers = BasicEpilogue<Buffer>;
+
+Epilogue addresses_of(const EpilogueBuffers& epilogue);
+
+/// Where a matrix goes: y = epilogue(matrix). With `column_sums`, which receives the sum of each
+/// column of y, the epilogue has at most a factor and a saved mask.
+struct Outlet {
+  Out y;
+  EpilogueBuffers epilogue;
+  Out column_sums;
+};
+
+/// A layer norm over the rows of a matrix.
+struct RowNorm {
+  In scale, shift;
+  float epsilon = 0;
+  int64_t rows = 0, columns = 0;
+};
+
+/// dx = the gradient of norm(x) + addend, where `dx` may be `dy`. Then dx goes on to `then`, whose
+/// epilogue has at most a saved mask, and whose `y` is present only if it has.
+struct NormGradient {
+  RowNorm norm;
+  In x, dy, addend;
+  Out dx, dscale, dshift;
+  Outlet then;
+};
+
+class BlockSteps {
+ public:
+  virtual ~BlockSteps() = default;
+
+  virtual Kernel product(KernelContext& context, const Product& p, In a, In b,
+                         const Outlet& to) const = 0;
+  /// `to.y` may be `x`, or absent if only the sums are wanted.
+  virtual Kernel pass(KernelContext& context, int64_t rows, int64_t columns, In x,
+                      const Outlet& to) const = 0;
+  /// `y` may be `x`.
+  virtual Kernel norm(const RowNorm& norm, In x, Out y) const = 0;
+  virtual Kernel norm_gradient(KernelContext& context, const NormGradient& g) const = 0;
+
+  /// The epilogue has no activation. `to.y` is `y` unless the norm's input is to be kept.
+  virtual Kernel product_and_norm(KernelContext& context, const Product& p, In a, In b,
+                                  const Outlet& to, const RowNorm& row_norm, Out y) const;
+  /// dw = aᵀ·b, and db sums the columns of whichever of them is dy.
+  virtual Kernel weight_and_bias_gradient(KernelContext& context, const Product& p, In a, In b,
+                                          Out dw, bool dy_is_a, Out db) const;
+};
+
+/// Adds the fused ops, and the unfused ops that are one of their steps, forward and backward.
+void add_block_kernels(KernelTable& table, const std::shared_ptr<const BlockSteps>& steps);
+
+}  // namespace solder

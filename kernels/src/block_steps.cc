@@ -1,0 +1,108 @@
+// What a device need not supply, and the unfused ops that are one step of a block.
+#include "solder/kernels/block_steps.h"
+
+#include "block_kernels.h"
+#include "solder/ir/gradient.h"
+
+namespace solder {
+namespace {
+
+Kernel matmul(const BlockSteps& steps, KernelContext& context) {
+  return steps.product(context, Product::of_matmul(context.input_sizes(0), context.input_sizes(1)),
+                       context.input<float>(0), context.input<float>(1), {context.output<float>()});
+}
+
+std::optional<RowNorm> norm_at(KernelContext& context, size_t first) {
+  const std::optional<AxisSplit> x = norm_split(context, first);
+  if (!x) return std::nullopt;
+  return RowNorm{context.input<float>(first + 1),
+                 {},
+                 context.attributes().real("epsilon"),
+                 x->outer,
+                 x->length};
+}
+
+Kernel layer_norm(const BlockSteps& steps, KernelContext& context) {
+  std::optional<RowNorm> norm = norm_at(context, 0);
+  if (!norm || context.node().output(1) || context.node().output(2)) return {};
+  norm->shift = context.optional_input<float>(2);
+  return steps.norm(*norm, context.input<float>(0), context.output<float>());
+}
+
+Kernel layer_norm_grad(const BlockSteps& steps, KernelContext& context) {
+  const size_t first = GradLayout::of(context.node()).x();
+  const std::optional<RowNorm> norm = norm_at(context, first);
+  if (!norm) return {};
+  return steps.norm_gradient(context,
+                             {.norm = *norm,
+                              .x = context.input<float>(first),
+                              .dy = context.input<float>(0),
+                              .dx = context.output_or_scratch<float>(0, norm->rows * norm->columns),
+                              .dscale = context.output<float>(1),
+                              .dshift = context.output<float>(2)});
+}
+
+/// Output 0 = epilogue(input 0).
+Kernel flat_pass(const BlockSteps& steps, KernelContext& context, const EpilogueBuffers& epilogue) {
+  const int64_t count = element_count(context.input_sizes(0));
+  return steps.pass(context, 1, count, context.input<float>(0),
+                    {context.output_or_scratch<float>(0, count), epilogue});
+}
+
+Kernel activation(const BlockSteps& steps, KernelContext& context) {
+  return flat_pass(steps, context, {.activation = activation_of(context.node())});
+}
+
+Kernel dropout(const BlockSteps& steps, KernelContext& context) {
+  return flat_pass(steps, context,
+                   {.random = context.random(),
+                    .dropout = dropout_rule(context.node()),
+                    .mask = context.output<uint8_t>(1)});
+}
+
+Kernel dropout_grad(const BlockSteps& steps, KernelContext& context) {
+  const GradLayout layout = GradLayout::of(context.node());
+  return flat_pass(steps, context,
+                   {.saved_mask = context.input<uint8_t>(layout.y(1)),
+                    .dropout = dropout_rule(context.node(), layout.x())});
+}
+
+}  // namespace
+
+Epilogue addresses_of(const EpilogueBuffers& e) {
+  return {e.bias.get(),   e.activation,   e.random.get(), e.saved_mask.get(), e.dropout,
+          e.factor.get(), e.addend.get(), e.slope.get(),  e.mask.get()};
+}
+
+Kernel BlockSteps::product_and_norm(KernelContext& context, const Product& p, In a, In b,
+                                    const Outlet& to, const RowNorm& row_norm, Out y) const {
+  return in_sequence({product(context, p, a, b, to), norm(row_norm, to.y, y)});
+}
+
+Kernel BlockSteps::weight_and_bias_gradient(KernelContext& context, const Product& p, In a, In b,
+                                            Out dw, bool dy_is_a, Out db) const {
+  return in_sequence({pass(context, p.k, dy_is_a ? p.m : p.n, dy_is_a ? a : b, {.column_sums = db}),
+                      product(context, p, a, b, {dw})});
+}
+
+void add_block_kernels(KernelTable& table, const std::shared_ptr<const BlockSteps>& steps) {
+  const auto add = [&](const std::string& op, Kernel (*make)(const BlockSteps&, KernelContext&)) {
+    table.add(op, [steps, make](KernelContext& context) {
+      return context.is_float32() ? make(*steps, context) : Kernel();
+    });
+  };
+  for (const std::string op :
+       {"Linear", "FusedLinearActivation", "FusedLinearResidualNorm", "FusedFeedForward"}) {
+    add(op, block_forward);
+    add(op + "Grad", block_backward);
+  }
+  add("MatMul", matmul);
+  add("LayerNormalization", layer_norm);
+  add("LayerNormalizationGrad", layer_norm_grad);
+  add("Relu", activation);
+  add("Gelu", activation);
+  add("Dropout", dropout);
+  add("DropoutGrad", dropout_grad);
+}
+
+}  // namespace solder

@@ -1,0 +1,25 @@
+# The kernels' own sources, compiled as C++, with stand-ins for CUDA's libraries.
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/src/gpu/*.cu)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+  "-include;${CMAKE_CURRENT_SOURCE_DIR}/emulator/simt.h;-Wno-unknown-pragmas")
+add_library(solder_emulated_kernels OBJECT ${kernels})
+
+file(GLOB sources CONFIGURE_DEPENDS emulator/*.cc)
+add_library(solder_emulator OBJECT ${sources})
+
+foreach(target solder_emulated_kernels solder_emulator)
+  target_link_libraries(${target} PUBLIC solder_cuda_headers)
+  # Fast enough to run under the sanitizers. Those must check shared memory too, and must leave a
+  # fiber's frames on the fiber's own stack.
+  target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing
+    "$<$<CXX_COMPILER_ID:GNU>:-fsanitize-sections=simt_shared;--param=asan-use-after-return=0>")
+endforeach()
+solder_cuda_module(solder_cuda_emulated solder_emulated_kernels solder_emulator)
+
+# These link all of that directly, to call the stand-ins and to plant faults between the parts.
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(solder_emulator_tests ${sources})
+target_link_libraries(solder_emulator_tests PRIVATE
+  solder_test_support solder_cuda_host solder_emulated_kernels solder_emulator)
+target_link_options(solder_emulator_tests PRIVATE LINKER:--wrap=cublasLtMatrixLayoutCreate)
+add_test(NAME emulator COMMAND solder_emulator_tests --gtest_brief=1)

@@ -1,0 +1,234 @@
+// A strict stand-in for the CUDA runtime. Nothing runs until the host waits for it.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "emulator.h"
+#include "simt.h"
+
+using Work = std::vector<std::function<void()>>;
+
+// NOLINTBEGIN(readability-identifier-naming): the header names these types and functions.
+struct CUstream_st {
+  Work queued;
+  std::optional<Work> captured;
+  bool capture_is_invalid = false;
+};
+struct CUgraph_st {
+  Work work;
+};
+struct CUgraphExec_st {
+  std::shared_ptr<const Work> work;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace solder::emulator {
+namespace {
+
+std::string reason;
+std::set<cudaStream_t> streams;
+
+cudaError_t call(std::string_view name, const std::function<void()>& body) {
+  return static_cast<cudaError_t>(answer(name, cudaErrorUnknown, body));
+}
+
+CUstream_st& stream_at(cudaStream_t stream) {
+  require(stream != nullptr, cudaErrorNotSupported, "the default stream is not emulated");
+  require(streams.contains(stream), cudaErrorInvalidResourceHandle, "that is not a stream");
+  return *stream;
+}
+
+void forbid_during_capture() {
+  if (!is_capturing()) return;
+  for (cudaStream_t stream : streams) stream->capture_is_invalid = stream->captured.has_value();
+  throw Refusal{cudaErrorStreamCaptureUnsupported, "not permitted while a stream is capturing"};
+}
+
+void drain(CUstream_st& stream) {
+  if (stream.queued.empty()) return;
+  memory::with_access([queued = std::exchange(stream.queued, {})] {
+    for (const auto& work : queued) work();
+  });
+}
+
+void require_side(const void* address, size_t bytes, bool on_device) {
+  require(address && (on_device ? memory::holds(address, bytes) : !memory::holds(address, 0)),
+          cudaErrorInvalidValue, "a pointer is on the wrong side, or its range is too long");
+}
+
+}  // namespace
+
+int answer(std::string_view name, int planted, const std::function<void()>& body) {
+  try {
+    require(setting("FAULT") != name, planted, "a planted fault");
+    body();
+    return 0;
+  } catch (const Refusal& refusal) {
+    reason = refusal.reason;
+    return refusal.status;
+  }
+}
+
+const char* last_reason() { return reason.c_str(); }
+
+std::string_view setting(const std::string& name) {
+  const char* value = std::getenv(("SOLDER_EMULATED_" + name).c_str());
+  return value ? value : "";
+}
+
+void enqueue(cudaStream_t stream, std::function<void()> work) {
+  CUstream_st& s = stream_at(stream);
+  require(!s.capture_is_invalid, cudaErrorStreamCaptureInvalidated, "the capture is invalid");
+  (s.captured ? *s.captured : s.queued).push_back(std::move(work));
+}
+
+bool is_capturing() {
+  return std::ranges::any_of(streams, [](cudaStream_t s) { return s->captured.has_value(); });
+}
+
+cudaError_t launch_kernel(const KernelCall& kernel, dim3 grid, dim3 block, size_t shared_bytes,
+                          cudaStream_t stream) {
+  return call("cudaLaunchKernel", [&] {
+    const auto within = [](uint64_t size, uint64_t most) { return size >= 1 && size <= most; };
+    require(within(grid.x, INT32_MAX) && within(grid.y, 65535) && within(grid.z, 65535) &&
+                within(block.x, 1024) && within(block.y, 1024) && within(block.z, 64) &&
+                within(uint64_t{block.x} * block.y * block.z, 1024),
+            cudaErrorInvalidConfiguration, "the grid or the block is beyond the limits");
+    require(kernel.bytes <= 4096, cudaErrorInvalidValue, "the argument is too large");
+    require(shared_bytes == 0, cudaErrorNotSupported, "dynamic shared memory is not emulated");
+    const auto* first = static_cast<const char*>(kernel.argument);
+    enqueue(stream, [=, frozen = std::vector<char>(first, first + kernel.bytes)] {
+      memory::check_pointers(frozen.data(), frozen.size());
+      run_grid(grid, block, [&] { kernel.run(kernel.kernel, frozen.data()); });
+    });
+  });
+}
+
+}  // namespace solder::emulator
+
+using namespace solder::emulator;
+
+const char* cudaGetErrorString(cudaError_t /*error*/) { return last_reason(); }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  return call(__func__, [&] {
+    require(setting("FAULT") != "no_driver", cudaErrorInsufficientDriver, "the driver is too old");
+    require(setting("FAULT") != "no_device", cudaErrorNoDevice,
+            "no CUDA-capable device is detected");
+    *count = 1;
+  });
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  return call(__func__, [&] {
+    require(device == 0, cudaErrorInvalidDevice, "there is one device");
+    // So few multiprocessors that small tests make the kernels loop over their grids.
+    *properties = {.name = "emulator", .major = 9, .multiProcessorCount = 1};
+  });
+}
+
+cudaError_t cudaMalloc(void** address, size_t bytes) {
+  return call(__func__, [&] {
+    forbid_during_capture();
+    *address = bytes == 0 ? nullptr : memory::allocate(bytes);
+  });
+}
+
+cudaError_t cudaFree(void* address) {
+  return call(__func__, [&] {
+    forbid_during_capture();
+    if (address) memory::release(address);
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  return call(__func__, [&] {
+    require(kind != cudaMemcpyDefault, cudaErrorNotSupported, "the direction must be given");
+    if (bytes == 0) return;
+    enqueue(stream, [=] {
+      require_side(to, bytes, kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice);
+      require_side(from, bytes, kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice);
+      const auto [low, high] =
+          std::minmax({reinterpret_cast<uintptr_t>(to), reinterpret_cast<uintptr_t>(from)});
+      require(high - low >= bytes, cudaErrorInvalidValue, "the ranges of a copy overlap");
+      std::memcpy(to, from, bytes);
+    });
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
+  return call(__func__, [&] {
+    if (bytes == 0) return;
+    enqueue(stream, [=] {
+      require_side(address, bytes, true);
+      std::memset(address, value, bytes);
+    });
+  });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  return call(__func__, [&] { streams.insert(*stream = new CUstream_st); });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return call(__func__, [&] {
+    const std::unique_ptr<CUstream_st> owner(&stream_at(stream));
+    streams.erase(stream);
+  });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return call(__func__, [&] {
+    forbid_during_capture();
+    drain(stream_at(stream));
+  });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  return call(__func__, [&] {
+    require(!stream_at(stream).captured, cudaErrorIllegalState, "the stream is capturing already");
+    stream->captured.emplace();
+  });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  return call(__func__, [&] {
+    *graph = nullptr;
+    std::optional<Work> work = std::exchange(stream_at(stream).captured, std::nullopt);
+    require(work.has_value(), cudaErrorIllegalState, "the stream is not capturing");
+    require(!std::exchange(stream->capture_is_invalid, false), cudaErrorStreamCaptureInvalidated,
+            "the capture is invalid");
+    *graph = new CUgraph_st{std::move(*work)};
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return call(__func__, [&] { delete graph; });
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                 unsigned long long /*flags*/) {
+  return call(__func__, [&] {
+    require(graph != nullptr, cudaErrorInvalidValue, "there is no graph");
+    *executable = new CUgraphExec_st{std::make_shared<Work>(graph->work)};
+  });
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  return call(__func__, [&] { delete executable; });
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  return call(__func__, [&] {
+    forbid_during_capture();
+    enqueue(stream, [all = executable->work] {
+      for (const auto& work : *all) work();
+    });
+  });
+}

@@ -1,0 +1,127 @@
+// The stand-ins refuse what CUDA refuses, and are as lazy as it may be.
+#include <cublasLt.h>
+
+#include <cmath>
+
+#include "emulator/emulator.h"
+#include "emulator/simt.h"
+#include "status.h"
+#include "support/support.h"
+
+namespace solder::test {
+namespace {
+
+using cuda::make_owned;
+
+struct Fill {
+  float* to;
+  float value;
+};
+void fill(Fill args) { args.to[threadIdx.x] = args.value; }
+
+class StandIns : public testing::Test {
+ protected:
+  static constexpr size_t kCount = 256;
+
+  static std::shared_ptr<float> allocate() {
+    void* address = nullptr;
+    EXPECT_EQ(cudaMalloc(&address, kCount * sizeof(float)), cudaSuccess);
+    return {static_cast<float*>(address), cudaFree};
+  }
+  cudaError_t launch(Fill& args, dim3 grid = 1, dim3 block = 1) const {
+    void* arguments[] = {&args};
+    return cudaLaunchKernel(fill, grid, block, arguments, 0, stream.get());
+  }
+  float first_element() const {
+    float host = 0;
+    cudaMemcpyAsync(&host, memory.get(), sizeof host, cudaMemcpyDeviceToHost, stream.get());
+    EXPECT_EQ(host, 0) << "the copy did not wait for a synchronisation";
+    EXPECT_EQ(cudaStreamSynchronize(stream.get()), cudaSuccess);
+    return host;
+  }
+
+  struct Matmul {
+    int64_t ld = 4;
+    cudaDataType type = CUDA_R_32F;
+    int offset = 0;
+  };
+  /// Of two [4,4] matrices.
+  cublasStatus_t multiply(const Matmul& m) const {
+    const auto handle = make_owned("", cublasLtDestroy, cublasLtCreate);
+    const auto op = make_owned("", cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate,
+                               CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    const auto a =
+        make_owned("", cublasLtMatrixLayoutDestroy, cublasLtMatrixLayoutCreate, m.type, 4, 4, m.ld);
+    const auto d = make_owned("", cublasLtMatrixLayoutDestroy, cublasLtMatrixLayoutCreate,
+                              CUDA_R_32F, 4, 4, 4);
+    const auto wish =
+        make_owned("", cublasLtMatmulPreferenceDestroy, cublasLtMatmulPreferenceCreate);
+    cublasLtMatmulHeuristicResult_t result{};
+    int count = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle.get(), op.get(), a.get(), d.get(), d.get(), d.get(), wish.get(), 1, &result, &count);
+    if (status != CUBLAS_STATUS_SUCCESS) return status;
+    const float one = 1;
+    float* const x = memory.get();
+    return cublasLtMatmul(handle.get(), op.get(), &one, x + m.offset, a.get(), x, d.get(), &one, x,
+                          d.get(), x + 64, d.get(), &result.algo, nullptr, 0, stream.get());
+  }
+
+  cuda::Owned<cudaStream_t> stream =
+      make_owned("", cudaStreamDestroy, cudaStreamCreateWithFlags, cudaStreamNonBlocking);
+  std::shared_ptr<float> memory = allocate();
+};
+
+TEST_F(StandIns, FreshMemoryIsPoisoned) { EXPECT_TRUE(std::isnan(first_element())); }
+
+TEST_F(StandIns, TheHostCannotReadDeviceMemory) { EXPECT_DEATH(std::cerr << *memory, ""); }
+
+TEST_F(StandIns, AKernelCannotTakeHostMemory) {
+  float host = 0;
+  Fill args{&host, 1};
+  launch(args);
+  EXPECT_EQ(cudaStreamSynchronize(stream.get()), cudaErrorIllegalAddress);
+}
+
+TEST_F(StandIns, LaunchesHaveLimits) {
+  Fill args{memory.get(), 1};
+  for (const auto& [grid, block] :
+       {std::pair<dim3, dim3>(0, 1), {{1, 65536}, 1}, {1, 1025}, {1, {1, 1, 65}}, {1, {64, 32}}})
+    EXPECT_EQ(launch(args, grid, block), cudaErrorInvalidConfiguration);
+}
+
+TEST_F(StandIns, ACaptureFreezesArgumentsAndRunsNothing) {
+  Fill args{memory.get(), 1};
+  cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal);
+  launch(args);
+  const auto graph = make_owned(
+      "", cudaGraphDestroy, [&](cudaGraph_t* g) { return cudaStreamEndCapture(stream.get(), g); });
+  const auto ready = make_owned("", cudaGraphExecDestroy, [&](cudaGraphExec_t* e) {
+    return cudaGraphInstantiate(e, graph.get(), 0);
+  });
+  EXPECT_TRUE(std::isnan(first_element()));
+  args.value = 2;
+  cudaGraphLaunch(ready.get(), stream.get());
+  EXPECT_EQ(first_element(), 1);
+}
+
+TEST_F(StandIns, ACaptureForbidsAllocatingAndWaiting) {
+  void* address = nullptr;
+  cudaGraph_t graph = nullptr;
+  for (const bool allocates : {true, false}) {
+    cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal);
+    EXPECT_EQ(allocates ? cudaMalloc(&address, 4) : cudaStreamSynchronize(stream.get()),
+              cudaErrorStreamCaptureUnsupported);
+    EXPECT_EQ(cudaStreamEndCapture(stream.get(), &graph), cudaErrorStreamCaptureInvalidated);
+  }
+}
+
+TEST_F(StandIns, ProductsHaveRules) {
+  EXPECT_EQ(multiply({}), CUBLAS_STATUS_SUCCESS);
+  EXPECT_EQ(multiply({.ld = 3}), CUBLAS_STATUS_INVALID_VALUE);
+  EXPECT_EQ(multiply({.type = CUDA_R_16F}), CUBLAS_STATUS_NOT_SUPPORTED);
+  EXPECT_EQ(multiply({.offset = 1}), CUBLAS_STATUS_NOT_SUPPORTED);
+}
+
+}  // namespace
+}  // namespace solder::test
