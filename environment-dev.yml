@@ -14,3 +14,4 @@ dependencies:
   - pytest
   - ruff 0.16.*
   - mypy 2.*
+  - patchelf

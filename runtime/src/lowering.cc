@@ -11,7 +11,7 @@ namespace solder {
 namespace {
 
 bool should_widen(const Node& node) {
-  return !node.def()->moves_data && !node.is("Cast") &&
+  return !node.def()->moves_data && !node.op().starts_with("Cast") &&
          std::ranges::any_of(node.inputs(),
                              [](const Value* x) { return x && is_half(x->dtype()); });
 }

@@ -55,6 +55,6 @@ def assert_close(actual, expected):
     assert expected
     for name, right in expected.items():
         right = np.asarray(right)
-        assert actual[name].shape == right.shape, name
+        assert np.shape(actual[name]) == right.shape, name
         bound = 1e-4 * np.abs(right).max(initial=0) + 1e-6 if right.dtype.kind == "f" else 0
         np.testing.assert_allclose(actual[name], right, rtol=0, atol=bound, err_msg=name)

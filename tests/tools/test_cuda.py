@@ -14,7 +14,9 @@ def emulated(monkeypatch):
 
 def run_bert(*flags, status=0):
     data = BERT / "test_data_set_0"
-    return solder("run", BERT / "model.onnx", "--inputs", data, "-o", "out.npz", *flags, status=status)
+    return solder(
+        "run", BERT / "model.onnx", "--inputs", data, "-o", "out.npz", *flags, status=status
+    )
 
 
 def test_runs_a_transformer_with_no_fallback():
@@ -56,7 +58,9 @@ def test_a_gpu_that_fails_is_not_reported_as_an_unverified_model(monkeypatch, tm
 def test_the_cpu_needs_no_module(monkeypatch):
     monkeypatch.setenv("SOLDER_CUDA_BACKEND", "./missing.so")
     inputs = tensors(BERT / "test_data_set_0", "input")
-    assert_close(run_solder(BERT / "model.onnx", inputs), tensors(BERT / "test_data_set_0", "output"))
+    assert_close(
+        run_solder(BERT / "model.onnx", inputs), tensors(BERT / "test_data_set_0", "output")
+    )
 
 
 def test_tf32_is_for_cuda():

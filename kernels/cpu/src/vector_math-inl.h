@@ -12,6 +12,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "solder/kernels/normal_tail.h"
 #include "vector_kernels.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -83,12 +84,10 @@ HWY_INLINE V exp(V x) { return keep_nan(x, hn::Exp(kFloats, hn::Min(x, splat(89)
 HWY_INLINE V tanh(V x) { return keep_nan(x, hn::Tanh(kFloats, x)); }
 HWY_INLINE V sigmoid(V x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
 
-/// Φ(-|x|), given exp(-x²/2). A minimax fit with relative error 1.2e-7 up to |x| = 13.
+/// Φ(-|x|), given exp(-x²/2).
 HWY_INLINE V normal_tail(V x, V bell) {
-  const V t = splat(1) / hn::MulAdd(hn::Abs(x), splat(0.3), splat(1));
-  return bell * t *
-         polynomial(t, 0.0361977007, -0.159390623, 0.210140395, -0.0571883449, 0.130427947,
-                    0.0993435175, 0.120846129, 0.119623222);
+  const V t = splat(1) / hn::MulAdd(hn::Abs(x), splat(kNormalTailSlope), splat(1));
+  return bell * t * polynomial(t, SOLDER_NORMAL_TAIL_COEFFICIENTS);
 }
 
 HWY_INLINE V erf(V x) {

@@ -6,12 +6,20 @@
 #include <type_traits>
 
 #include "grid.cuh"
+#include "solder/kernels/normal_tail.h"
 
 namespace solder::cuda {
 
 template <class T>
 __device__ __forceinline__ T sigmoid(T x) {
   return 1 / (1 + std::exp(-x));
+}
+
+template <class... Rest>
+__device__ __forceinline__ float polynomial(float x, double highest, Rest... rest) {
+  auto result = static_cast<float>(highest);
+  ((result = result * x + static_cast<float>(rest)), ...);
+  return result;
 }
 
 struct Activated {
@@ -24,8 +32,11 @@ __device__ __forceinline__ Activated activate(Activation activation, float x) {
   switch (activation) {
     case Activation::relu: return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
     case Activation::gelu: {
-      const float cdf = std::erfc(x * (-std::numbers::sqrt2_v<float> / 2)) / 2;
-      return {x * cdf, cdf + x * (kRoot / 2) * std::exp(-x * x / 2)};
+      const float bell = std::exp(-x * x / 2);
+      const float t = 1 / (1 + kNormalTailSlope * std::abs(x));
+      const float tail = bell * t * polynomial(t, SOLDER_NORMAL_TAIL_COEFFICIENTS);
+      const float cdf = x < 0 ? tail : 1 - tail;
+      return {x * cdf, cdf + x * (kRoot / 2) * bell};
     }
     case Activation::gelu_tanh: {
       const float cdf = sigmoid(2 * kRoot * x * (1 + kCubic * x * x));  // (1 + tanh u) / 2

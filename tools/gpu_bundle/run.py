@@ -1,0 +1,211 @@
+#!/usr/bin/env python3
+"""Test and time Solder's CUDA back end on this machine's GPU, and print one table."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+TOP = Path(__file__).resolve().parent
+SECONDS = 450
+
+# Each is inputs, nodes, outputs, and the bytes moved for each element of an [R,C] matrix. A product
+# of depth 0 is a memset, which leaves a fused op with nothing but the pass that follows it.
+X = "float[{R},{C}] x"
+NO_PRODUCT = "float[{R},0] a, float[0,{C}] w, float[{C}] b"
+KERNELS = {
+    "bias + GELU + dropout": (
+        NO_PRODUCT,
+        'y, slope = solder.FusedLinearActivation<activation="gelu", ratio=0.1, seed=1>(a, w, b)',
+        "y, slope",
+        16,
+    ),
+    "bias + dropout + residual + norm": (
+        f"{NO_PRODUCT}, {X}",
+        "y, mask, inner = solder.FusedLinearResidualNorm<ratio=0.1, seed=1>(a, w, b, x, b, b)",
+        "y, mask, inner",
+        21,
+    ),
+    "layer norm": (X + ", float[{C}] s", "y = LayerNormalization(x, s, s)", "y", 8),
+    "layer norm backward": (
+        X + ", float[{R},{C}] d, float[{C}] s",
+        'y, ds, dt = solder.LayerNormalizationGrad<inputs="dy,y,x,scale,shift">(d, x, x, s, s)',
+        "y, ds, dt",
+        12,
+    ),
+    "softmax": (X, "y = Softmax(x)", "y", 8),
+    "column sums": (X, "k = Constant<value_ints=[0]>() y = ReduceSum(x, k)", "y", 4),
+    "add": (X + ", float[{R},{C}] z", "y = Add(x, z)", "y", 12),
+    "transpose": (X, "y = Transpose(x)", "y", 8),
+}
+COPY = (X, "y = Identity(x)", "y", 8)
+
+
+class Failed(Exception):
+    pass
+
+
+class Run:
+    def __init__(self, emulated: bool, out: Path, scratch: Path) -> None:
+        self.emulated, self.scratch = emulated, scratch
+        self.deadline = time.monotonic() + SECONDS
+        self.rows: list[tuple[str, str, str]] = []
+        self.log = out / "log.txt"
+        self.log.write_text("")
+        self.copy_rate = 0.0
+        self.fused_ms: dict[tuple[str, str], float] = {}
+        toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+        module = "libsolder_cuda_emulated.so" if emulated else "libsolder_cuda.so"
+        self.env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{toolkit}/bin"}
+        libraries = [os.environ.get("LD_LIBRARY_PATH"), str(toolkit / "lib64")]
+        self.solder_env = {
+            "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),
+            "SOLDER_CUDA_BACKEND": str(TOP / "lib" / module),
+            "SOLDER_SOURCE_DIR": str(TOP),
+        }
+
+    def call(self, *command: object, seconds: float = 90, is_solder: bool = True) -> str:
+        words = [str(word) for word in command]
+        left = min(seconds, self.deadline - time.monotonic())
+        if left <= 0:
+            raise Failed("no time was left")
+        with subprocess.Popen(
+            words,
+            env=self.env | self.solder_env if is_solder else self.env,
+            cwd=self.scratch,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        ) as process:
+            try:
+                out, err = process.communicate(timeout=left)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                out, err = process.communicate()
+                err += f"\nstopped after {left:.0f} s"
+        with self.log.open("a") as log:
+            log.write(f"$ {' '.join(words)}\n{out}{err}\n")
+        if process.returncode != 0:
+            raise Failed((err.strip() or out.strip() or "it crashed").splitlines()[-1])
+        return out
+
+    def attempt(self, name: str, action: Callable[[], tuple[str, str]]) -> None:
+        print(f"{name} ...", flush=True)
+        try:
+            self.rows.append((name, *action()))
+        except (Failed, OSError) as error:
+            self.rows.append((name, "FAILED", str(error)))
+
+    def against(self, target: float, ratio: float) -> str:
+        return "emulated" if self.emulated else "met" if ratio >= target else "below target"
+
+    def card(self) -> tuple[str, str]:
+        if self.emulated:
+            return "emulated", "the times below say nothing about any GPU"
+        query = "--query-gpu=name,driver_version"
+        return "ok", self.call("nvidia-smi", query, "--format=csv,noheader").strip()
+
+    def tests(self, pattern: str, *wrapper: str) -> tuple[str, str]:
+        out = self.call(*wrapper, TOP / "bin/solder_tests", f"--gtest_filter={pattern}")
+        passed = re.search(r"PASSED  \] ([1-9]\d*)", out)
+        if not passed or "SKIPPED" in out:
+            raise Failed("they were skipped: the CUDA device cannot be used")
+        return "ok", f"{passed[1]} passed"
+
+    def sanitizer(self, tool: str) -> tuple[str, str]:
+        if self.emulated or not shutil.which("compute-sanitizer", path=self.env["PATH"]):
+            return "skipped", "needs a GPU and compute-sanitizer"
+        pattern = "*EveryOp/cuda:*Moves/cuda:Small*/cuda*res1_drop11_tenth"
+        return self.tests(pattern, "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
+
+    def solder(self, *arguments: object) -> Any:
+        return json.loads(self.call(TOP / "bin/solder", *arguments, "--json"))
+
+    def bandwidth(self, kernel: tuple[str, str, str, int]) -> tuple[str, str]:
+        inputs, nodes, outputs, moved = kernel
+        rows, columns = (8, 64) if self.emulated else (16384, 4096)
+        (self.scratch / "kernel.onnxtxt").write_text(
+            '<ir_version: 10, opset_import: ["": 20, "solder": 1]> '
+            f"g ({inputs.format(R=rows, C=columns)}) => ({outputs}) {{ {nodes} }}"
+        )
+        result = self.solder("bench", "kernel.onnxtxt", "--device", "cuda")
+        rate = moved * rows * columns / result["unoptimized"]["median_ms"] / 1e6
+        if kernel is COPY:
+            self.copy_rate = rate
+            return "ok", f"{rate:.4g} GB/s"
+        if not self.copy_rate:
+            raise Failed(f"{rate:.4g} GB/s, but the copy was not measured")
+        share = rate / self.copy_rate
+        return self.against(0.85, share), f"{rate:.4g} GB/s, {share:.0%} of a copy (target 85%)"
+
+    def step(self, shape: str, precision: str) -> tuple[str, str]:
+        if not (self.scratch / f"{shape}.onnx").exists():
+            self.solder("example", "feedforward", "--shape", f"x={shape}", "-o", "model.onnx")
+            self.solder("grad", "model.onnx", "--optimizer", "sgd", "-o", f"{shape}.onnx")
+        flags = ["--device", "cuda", "--repeat", "10", *(["--tf32"] if precision == "tf32" else [])]
+        result = self.solder("bench", f"{shape}.onnx", *flags)
+        fused = self.fused_ms[shape, precision] = result["optimized"]["median_ms"]
+        ratio = result["speedup"]
+        return self.against(1.2, ratio), f"{fused:.4g} ms, {ratio:.2f}x unfused (target 1.2x)"
+
+    def peer(self, shape: str, precision: str, mode: str) -> tuple[str, str]:
+        device = "cpu" if self.emulated else "cuda"
+        script = (sys.executable, TOP / "torch_step.py", device, shape, mode, precision)
+        theirs = float(self.call(*script, is_solder=False).split()[-1])
+        if (shape, precision) not in self.fused_ms:
+            raise Failed(f"{theirs:.4g} ms, but Solder's step was not measured")
+        ratio = theirs / self.fused_ms[shape, precision]
+        return self.against(1, ratio), f"{theirs:.4g} ms; Solder is {ratio:.2f}x as fast"
+
+    def everything(self) -> None:
+        """The most telling first, in case time runs out."""
+        self.attempt("GPU", self.card)
+        self.attempt("kernel tests", partial(self.tests, "*Kernels*/cuda"))
+        self.attempt("regression test, small", partial(self.tests, "Small*/cuda*"))
+        if not self.emulated:
+            self.attempt("regression test, full size", partial(self.tests, "FullSize*/cuda*"))
+        for tool in ("memcheck", "racecheck"):
+            self.attempt(f"compute-sanitizer {tool}", partial(self.sanitizer, tool))
+        shapes = ["2x4x16"] if self.emulated else ["2x768x768", "4x4096x4096"]
+        steps = [(shape, precision) for precision in ("fp32", "tf32") for shape in shapes]
+        for shape, precision in steps:
+            self.attempt(f"{shape} {precision}: fused", partial(self.step, shape, precision))
+        for name, kernel in {"copy": COPY, **KERNELS}.items():
+            self.attempt(name, partial(self.bandwidth, kernel))
+        for shape, precision in steps:
+            for mode in ("eager", "compile"):
+                name = f"{shape} {precision}: PyTorch {mode}"
+                self.attempt(name, partial(self.peer, shape, precision, mode))
+
+    def table(self) -> str:
+        rows = [("Check", "Status", "Result"), ("---", "---", "---"), *self.rows]
+        return "".join(f"| {name:<36} | {status:<12} | {text} |\n" for name, status, text in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--emulated", action="store_true", help="try this script without a GPU")
+    parser.add_argument("--out", type=Path, default=Path(), help="folder for table.md and log.txt")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Run(options.emulated, options.out, Path(scratch))
+        run.everything()
+    (options.out / "table.md").write_text(run.table())
+    print(f"\n{run.table()}", end="")
+    return int(any(status == "FAILED" for _, status, _ in run.rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
