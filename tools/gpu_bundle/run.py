@@ -143,7 +143,7 @@ class Run:
         rate = moved * rows * columns / result["unoptimized"]["median_ms"] / 1e6
         if kernel is COPY:
             self.copy_rate = rate
-            return "ok", f"{rate:.4g} GB/s"
+            return "emulated" if self.emulated else "ok", f"{rate:.4g} GB/s"
         if not self.copy_rate:
             raise Failed(f"{rate:.4g} GB/s, but the copy was not measured")
         share = rate / self.copy_rate
