@@ -4,11 +4,13 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python 3.11.*
+  - python 3.13.*
   - pytorch 2.14.* cpu*
-  - onnx 1.22.*
-  - onnxruntime 1.26.* *cpu*
-  - transformers 5.*
-  - onnxslim
-  - onnxscript
-  - matplotlib-base
+  - pip
+  - pip: # ONNX Runtime as its makers build it.
+      - onnx==1.22.*
+      - onnxruntime==1.26.*
+      - onnxscript
+      - onnxslim
+      - transformers==5.*
+      - matplotlib

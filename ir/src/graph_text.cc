@@ -61,7 +61,7 @@ std::string to_string(const Value& value) {
 
 std::string to_string(const Node& node) {
   const std::string& domain = node.foreign().domain;
-  const std::string kind = (domain.empty() ? "" : domain + ".") + node.op() + " node";
+  std::string kind = (domain.empty() ? "" : domain + ".") + node.op() + " node";
   if (!node.name().empty()) return str("{} '{}'", kind, node.name());
   for (const Value* output : node.outputs()) {
     if (output && !output->name().empty()) return str("{} '{}'", kind, output->name());

@@ -35,7 +35,7 @@ Difference compare_tensors(const std::string& name, const Tensor& expected, cons
   return difference;
 }
 
-const Difference& worse(const Difference& a, const Difference& b) {
+Difference worse(const Difference& a, const Difference& b) {
   if (a.agrees() != b.agrees()) return a.agrees() ? b : a;
   if (!a.agrees()) return b.largest / b.allowed > a.largest / a.allowed ? b : a;
   return b.largest > a.largest || a.output.empty() ? b : a;

@@ -144,7 +144,7 @@ TEST_P(Kernels, FusedBlocksAtAwkwardSizes) {
 
 TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {
   std::vector<double> values = {0,    -0.0, 1e-20, -1e-6,    88,        89, -87,
-                                -200, 1e30, -1e30, INFINITY, -INFINITY, NAN};
+                                -200, 1e30, -1e30, HUGE_VAL, -HUGE_VAL, NAN};
   for (int i = -1200; i <= 1200; ++i) values.push_back(i / 100.3);
   const Tensors inputs = {{"x", Tensor::of(DType::float32, {std::ssize(values)}, values)}};
   // GELU's far tail is squeezed through exp(-x²/2), which magnifies the rounding of x².

@@ -12,11 +12,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+GCC_ONLY = ("-fsanitize-sections=", "--param=")
+
+
+def command_of(entry: dict[str, str]) -> list[str]:
+    """The compiler and its flags."""
+    words = shlex.split(entry["command"])
+    return words[: words.index("-o")]
+
 
 def fingerprint(entry: dict[str, str]) -> str:
     """A hash of all that clang-tidy's verdict on one source depends on."""
-    words = shlex.split(entry["command"])
-    del words[words.index("-o") : words.index("-o") + 2]
+    words = [*command_of(entry), entry["file"]]
     listing = subprocess.run(
         [*words, "-MM"], cwd=entry["directory"], capture_output=True, text=True, check=True
     )
@@ -30,9 +37,12 @@ def complaints(build: Path, entry: dict[str, str]) -> str:
     stamp = build / "tidy-passed" / fingerprint(entry)
     if stamp.exists():
         return ""
-    # CMake leaves out the environment's headers, which its GCC finds unasked.
-    headers = f"--extra-arg=-isystem{sys.prefix}/include"
-    command = ["clang-tidy", "--quiet", headers, "-p", str(build), entry["file"]]
+    compiler, *flags = [word for word in command_of(entry) if not word.startswith(GCC_ONLY)]
+    # CMake leaves out the headers that the environment's GCC finds unasked.
+    found = subprocess.check_output([compiler, "-print-file-name=include"], text=True).strip()
+    flags += [f"-isystem{sys.prefix}/include", f"-idirafter{found}"]
+    flags += [f"--gcc-install-dir={Path(found).parent}"]
+    command = ["clang-tidy", "--quiet", entry["file"], "--", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         return done.stdout + done.stderr

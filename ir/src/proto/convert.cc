@@ -139,7 +139,7 @@ std::string one_line(std::string_view message) {
   std::istringstream stream{std::string(message)};
   std::vector<std::string> words;
   for (std::string word; stream >> word;) words.push_back(word);
-  const std::string line = join(words, " ");
+  std::string line = join(words, " ");
   if (line.size() <= kLongest) return line;
   return line.substr(0, kLongest / 2) + " ... " + line.substr(line.size() - kLongest / 2);
 }

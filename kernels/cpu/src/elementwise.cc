@@ -8,7 +8,7 @@ namespace {
 
 /// Calls `work(first, count)` on pieces of a flat array.
 template <class Work>
-Kernel flat(const Machine& machine, const Ints& sizes, Work work) {
+Kernel flat(const Machine& machine, const Ints& sizes, const Work& work) {
   return [machine, work, size = element_count(sizes)] {
     machine.for_ranges(size, 1,
                        [&](int64_t begin, int64_t end, int64_t) { work(begin, end - begin); });
@@ -18,7 +18,7 @@ Kernel flat(const Machine& machine, const Ints& sizes, Work work) {
 /// Calls `work(offset, steps, first, count)` on runs of the innermost loop, where `offset(k)` is
 /// operand k's, and `first` the run's index in the walk.
 template <class Work>
-Kernel strided(const Machine& machine, const Loops& unmerged, Work work) {
+Kernel strided(const Machine& machine, const Loops& unmerged, const Work& work) {
   Loops loops = unmerged.merged();
   Ints steps;
   for (const Ints& strides : loops.strides) steps.push_back(strides.back());

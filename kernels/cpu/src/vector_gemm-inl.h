@@ -30,7 +30,7 @@ HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* 
   for (int round = 0; round < static_cast<int>(hwy::CeilLog2(kLanes)); ++round) {
     V next[kLanes];
     HWY_UNROLL(8)
-    for (int i = 0; i < kLanes / 2; ++i) {
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
       next[2 * i] = hn::InterleaveWholeLower(kFloats, rows[i], rows[i + kLanes / 2]);
       next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, rows[i], rows[i + kLanes / 2]);
     }

@@ -61,7 +61,7 @@ inline void layer_norm_grad(const NormRow& row, const float* dy, const float* ad
 }
 
 inline void softmax(const float* x, int64_t count, float* y) {
-  V top = splat(-INFINITY);
+  V top = splat(-HUGE_VAL);
   for_vectors(count, [&](auto at) HWY_ATTR { top = hn::Max(top, at.within(at.load(x), top)); });
   top = hn::MaxOfLanes(kFloats, top);
   const V inverse = splat(1 / total(count, [&](auto at) HWY_ATTR {

@@ -35,7 +35,7 @@ class Gpu {
 
   /// A kernel that launches `make()`, once the buffers have their addresses.
   template <class Make>
-  Kernel kernel(Make make) const {
+  Kernel kernel(const Make& make) const {
     return [stream = stream(), make] { launch(stream, make()); };
   }
 

@@ -79,7 +79,7 @@ Kernel softmax(KernelContext& context) {
       const auto at = [&](int64_t j) {
         return (line / split.inner * split.length + j) * split.inner + line % split.inner;
       };
-      double top = -INFINITY;
+      double top = -HUGE_VAL;
       double total = 0;
       for (int64_t j = 0; j < split.length; ++j) top = greatest(top, x[at(j)]);
       for (int64_t j = 0; j < split.length; ++j) total += std::exp(x[at(j)] - top);

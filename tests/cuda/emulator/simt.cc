@@ -15,7 +15,7 @@
 
 // NOLINTBEGIN(readability-identifier-naming): CUDA's names, and the linker's.
 uint3 threadIdx, blockIdx;
-dim3 blockDim, gridDim;
+uint3 blockDim, gridDim;
 extern "C" __attribute__((weak, visibility("hidden"))) char __start_simt_shared[],
     __stop_simt_shared[];
 // NOLINTEND(readability-identifier-naming)

@@ -34,7 +34,7 @@ unsigned lane();
 }  // namespace solder::emulator
 
 extern uint3 threadIdx, blockIdx;
-extern dim3 blockDim, gridDim;
+extern uint3 blockDim, gridDim;
 
 /// Chosen over the header's own template. Like nvcc's stub, it knows the kernel's signature.
 template <class Args>
