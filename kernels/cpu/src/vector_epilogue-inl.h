@@ -43,8 +43,9 @@ inline void draw(const DropoutRule& rule, const RandomState& state, uint64_t fir
 }
 
 template <Activation kActivation>
-void finish_with(const Epilogue e, const Segment s, const uint32_t* words, const float* from,
-                 float* to) {
+HWY_INLINE void finish_with(const Epilogue& epilogue, const Segment s, const uint32_t* words,
+                            const float* from, float* to) {
+  const Epilogue e = epilogue;  // A copy that no store can change stays in registers.
   const V scale = splat(e.dropout.scale);
   const W threshold = hn::Set(kWords, e.dropout.threshold);
   for_vectors(s.count, [&](auto at) HWY_ATTR {
@@ -71,7 +72,7 @@ void finish_with(const Epilogue e, const Segment s, const uint32_t* words, const
   });
 }
 
-inline void finish(const Epilogue& epilogue, Segment segment, const float* from, float* to) {
+inline void finish(const Epilogue& epilogue, const Segment& segment, const float* from, float* to) {
   constexpr int64_t kChunk = 512;
   uint32_t words[kChunk + 4 * kLanes];
   for (int64_t done = 0; done < segment.count; done += kChunk) {

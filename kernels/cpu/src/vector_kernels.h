@@ -57,7 +57,7 @@ struct VectorKernels {
                       int64_t strip_stride);
   void (*multiply)(const Strip& strip);
   /// `from` and `to` point at the segment, and may be equal.
-  void (*finish)(const Epilogue& epilogue, Segment segment, const float* from, float* to);
+  void (*finish)(const Epilogue& epilogue, const Segment& segment, const float* from, float* to);
 
   void (*layer_norm)(const NormRow& row, const float* shift, float* y);
   /// Adds to `dscale` and `dshift`. `addend`, which may be null, is added to `dx`.
