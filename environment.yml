@@ -11,6 +11,7 @@ dependencies:
   - libonnx 1.22.*
   - libprotobuf 7.35.*
   - libhwy 1.4.*
+  - onednn 3.13.* omp*
   - libzip 1.*
   - zlib
   - cli11 2.*

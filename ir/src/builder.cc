@@ -1,6 +1,7 @@
 #include "solder/ir/builder.h"
 
 #include <algorithm>
+#include <numeric>
 #include <unordered_map>
 
 namespace solder {
@@ -100,6 +101,37 @@ Expr reshape_like(Expr x, Expr model) {
   if (provably_same(x.type(), model.type())) return x;
   return emit("Reshape", {x, shape_of(model)}, {{"allowzero", 1}});
 }
+
+Expr reshape(Expr x, const Ints& sizes) { return emit("Reshape", {x, x.ints(sizes)}); }
+
+Expr transpose(Expr x, Ints order) {
+  return std::ranges::is_sorted(order) ? x : emit("Transpose", {x}, {{"perm", std::move(order)}});
+}
+
+Expr transposed(Expr x) {
+  Ints order(x.rank());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order[wrap_axis(-1, x.rank())], order[wrap_axis(-2, x.rank())]);
+  return transpose(x, order);
+}
+
+Expr unsqueeze(Expr x, const Ints& axes) {
+  return axes.empty() ? x : emit("Unsqueeze", {x, x.ints(axes)});
+}
+
+Expr concat(const Exprs& parts, int64_t axis) {
+  return parts.size() == 1 ? parts[0] : emit("Concat", parts, {{"axis", axis}});
+}
+
+Expr slice(Expr x, int64_t axis, int64_t first, int64_t last) {
+  return emit("Slice", {x, x.ints({first}), x.ints({last}), x.ints({axis})});
+}
+
+Exprs split(Expr x, int64_t axis, const Ints& sizes) {
+  return emit("Split", {x, x.ints(sizes)}, {{"axis", axis}}, Slots(sizes.size(), true));
+}
+
+Expr sizes_of(Expr x, int64_t first, int64_t last) { return slice(shape_of(x), 0, first, last); }
 
 Expr full_like(Expr model, double number) {
   return emit("Expand", {model.scalar(number), shape_of(model)});

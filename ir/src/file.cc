@@ -1,6 +1,7 @@
 #include "solder/ir/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -34,6 +35,25 @@ std::string read_file(const fs::path& path) {
   }
   if (std::ferror(file.get())) fail("cannot read {}: {}", path.string(), system_reason());
   return bytes;
+}
+
+MappedFile MappedFile::open(const fs::path& path) {
+  std::error_code error;
+  const size_t size = fs::file_size(path, error);
+  if (error) fail("{}: {}", path.string(), error.message());
+  if (size == 0) return {};
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) fail("{}: {}", path.string(), system_reason());
+  void* address = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  const std::string reason = system_reason();
+  ::close(descriptor);
+  if (address == MAP_FAILED) fail("{}: {}", path.string(), reason);
+  return {{static_cast<char*>(address), [size](char* first) { ::munmap(first, size); }}, size};
+}
+
+void MappedFile::forget(size_t offset, size_t count) const {
+  const size_t within_page = offset % ::getpagesize();
+  ::madvise(bytes.get() + offset - within_page, count + within_page, MADV_DONTNEED);
 }
 
 PendingFile::PendingFile(const fs::path& path) : path_(path) {

@@ -36,16 +36,7 @@ Exprs derived_gradient(const OpDef& forward, const GradCall& call) {
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i]) terms[y[i].value()].push_back(call.dy[i]);
   }
-  Values sources;
-  for (size_t i = 0; i < call.x.size(); ++i) {
-    if (call.wanted[i]) sources.push_back(call.x[i].value());
-  }
-  backpropagate(builder, std::vector(builder.added()), sources, terms);
-  Exprs dx(call.x.size());
-  for (size_t i = 0; i < dx.size(); ++i) {
-    if (call.wanted[i]) dx[i] = sum_terms(terms[call.x[i].value()], call.x[i]);
-  }
-  return dx;
+  return input_gradients(call, std::vector(builder.added()), terms);
 }
 
 Exprs decompose_grad(const OpDef& forward, const Call& flat) {
@@ -60,6 +51,19 @@ Exprs decompose_grad(const OpDef& forward, const Call& flat) {
 }
 
 }  // namespace
+
+Exprs input_gradients(const GradCall& call, std::span<Node* const> nodes, GradientTerms& terms) {
+  Values sources;
+  for (size_t i = 0; i < call.x.size(); ++i) {
+    if (call.wanted[i]) sources.push_back(call.x[i].value());
+  }
+  backpropagate(std::ranges::find_if(call.x, &Expr::value)->builder(), nodes, sources, terms);
+  Exprs dx(call.x.size());
+  for (size_t i = 0; i < dx.size(); ++i) {
+    if (call.wanted[i]) dx[i] = sum_terms(terms[call.x[i].value()], call.x[i]);
+  }
+  return dx;
+}
 
 OpDef grad_op(const OpDef& forward) {
   OpDef def{

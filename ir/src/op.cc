@@ -35,7 +35,8 @@ void register_op(Registry& registry, OpDef def) {
   }
   const OpDef& added = registry.add(std::move(def));
   // A derived gradient reruns the decomposition, which would draw other random numbers.
-  if (added.gradient || (added.decompose && !added.streams)) registry.add(grad_op(added));
+  if (added.gradient || (added.decompose && added.differentiable && !added.streams))
+    registry.add(grad_op(added));
 }
 
 Signature signature_of(const Node& node) {

@@ -156,18 +156,20 @@ size_t byte_size(DType dtype, std::span<const int64_t> sizes) {
   return (element_count(sizes) * bits(dtype) + 7) / 8;
 }
 
-Tensor::Tensor(DType dtype, Ints sizes)
-    : dtype_(dtype),
-      sizes_(std::move(sizes)),
-      bytes_(std::make_shared<std::string>(solder::byte_size(dtype, sizes_), '\0')) {}
+Tensor::Tensor(DType dtype, Ints sizes) {
+  std::string zeros(solder::byte_size(dtype, sizes), '\0');
+  *this = Tensor(dtype, std::move(sizes), std::move(zeros));
+}
 
-Tensor::Tensor(DType dtype, Ints sizes, std::string bytes)
-    : dtype_(dtype),
-      sizes_(std::move(sizes)),
-      bytes_(std::make_shared<std::string>(std::move(bytes))) {
-  if (const size_t needed = solder::byte_size(dtype, sizes_); needed != bytes_->size()) {
-    fail("{}{} needs {} bytes, but has {}", dtype, list_text(sizes_), needed, bytes_->size());
-  }
+Tensor::Tensor(DType dtype, Ints sizes, std::string bytes) {
+  const auto owner = std::make_shared<std::string>(std::move(bytes));
+  *this = Tensor(dtype, std::move(sizes), {owner, owner->data()}, owner->size());
+}
+
+Tensor::Tensor(DType dtype, Ints sizes, std::shared_ptr<char> bytes, size_t count)
+    : dtype_(dtype), sizes_(std::move(sizes)), bytes_(std::move(bytes)), byte_size_(count) {
+  if (const size_t needed = solder::byte_size(dtype, sizes_); needed != count)
+    fail("{}{} needs {} bytes, but has {}", dtype, list_text(sizes_), needed, count);
 }
 
 Tensor Tensor::of(DType dtype, Ints sizes, const std::vector<double>& values) {

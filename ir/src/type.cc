@@ -64,6 +64,16 @@ bool Dim::operator==(const Dim& other) const {
          std::ranges::is_permutation(symbols_, other.symbols_, Symbol::same);
 }
 
+size_t Dim::Hash::operator()(const Dim& dim) const {
+  size_t hash = dim.factor_;
+  for (const auto& symbol : dim.symbols_) {
+    hash += symbol->name.empty() ? std::hash<const void*>()(symbol.get())
+                                 : std::hash<std::string>()(symbol->name);
+    for (const Dim& operand : symbol->operands) hash += 31 * (*this)(operand);
+  }
+  return hash;
+}
+
 Dim operator*(const Dim& a, const Dim& b) {
   constexpr size_t kMaxSymbols = 16;
   Dim result;

@@ -1,10 +1,11 @@
 find_package(hwy 1.4 CONFIG REQUIRED)
+find_package(dnnl 3 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 solder_layer(cpu ${sources})
 target_link_libraries(solder_cpu
   PUBLIC solder::kernels
-  PRIVATE solder::reference hwy::hwy OpenMP::OpenMP_CXX)
+  PRIVATE solder::reference DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
 # Only the multiply-adds that the source spells are fused, so a product rounds alike in every loop.
 target_compile_options(solder_cpu PRIVATE -ffp-contract=off)

@@ -9,7 +9,12 @@ namespace solder {
 namespace {
 
 RowNorm norm_of(KernelContext& context, const BlockLayout& block, int64_t columns) {
-  return {context.input<float>(block.x(block.scale)), {}, block.epsilon, block.rows, columns};
+  return {context.input<float>(block.x(block.scale)),
+          {},
+          block.epsilon,
+          block.rows,
+          columns,
+          block.centres};
 }
 
 /// Builds a backward kernel, stage by stage from the block's output to its input.
@@ -19,19 +24,25 @@ class Backward {
       : steps_(steps), context_(context), block_(context), d_(context.input<float>(0)) {}
 
   Kernel build() && {
-    const Out last_bias = enter();
-    const In x = block_.norm == NormPlace::pre ? saved(block_.inner) : input(0);
-    const bool has_both = block_.expand && block_.project;
-    if (has_both) {
-      weight_gradient(block_.project, saved(block_.hidden), last_bias);
+    Out bias = enter();
+    if (block_.expand && block_.project) {
+      weight_gradient(block_.project, saved(block_.hidden), bias);
       if (!wants_any({0, block_.expand.weight, block_.expand.bias}) && !wants_pre_norm())
         return in_sequence(kernels_);
-      input_gradient(block_.project, {context_.scratch<float>(block_.rows * block_.hidden_width),
-                                      {.factor = saved(block_.slope)},
-                                      output(block_.expand.bias)});
+      bias = output(block_.expand.bias);
+      Outlet to{context_.scratch<float>(block_.rows * block_.hidden_width)};
+      if (block_.gate == Gate::none)
+        to = {to.y, {.factor = saved(block_.slope)}, std::exchange(bias, {})};
+      input_gradient(block_.project, to);
+    }
+    if (block_.gate != Gate::none) {
+      const Out dz = context_.scratch<float>(2 * block_.rows * block_.hidden_width);
+      kernels_.push_back(
+          steps_.gate_gradient(block_.rows, block_.hidden_width, d_, saved(block_.slope), dz));
+      d_ = dz;
     }
     const Block::Stage& first = block_.expand ? block_.expand : block_.project;
-    weight_gradient(first, x, has_both ? Out() : last_bias);
+    weight_gradient(first, block_.norm == NormPlace::pre ? saved(block_.inner) : input(0), bias);
 
     const In residual = block_.residual == 0 ? d_residual_ : In();
     if (wants_pre_norm()) {
@@ -39,7 +50,13 @@ class Backward {
       input_gradient(first, {dx});
       norm_gradient(block_.input_width, input(0), residual, dx, {});
     } else if (wants_any({0})) {
-      input_gradient(first, {output(0), {.addend = residual}});
+      input_gradient(first,
+                     {output(0), {.addend = residual, .addend_scale = block_.residual_scale}});
+    }
+    const Out own = block_.residual == 0 ? Out() : output(block_.residual);
+    if (own && (d_residual_ != In(own) || block_.residual_scale != 1)) {
+      kernels_.push_back(steps_.pass(context_, block_.rows, block_.output_width, d_residual_,
+                                     {own, {.scale = block_.residual_scale}}));
     }
     return in_sequence(kernels_);
   }
@@ -52,7 +69,8 @@ class Backward {
     const int64_t width = block_.output_width;
     const Block::Stage& last = block_.project ? block_.project : block_.expand;
     Outlet to{.column_sums = output(last.bias)};
-    if (!block_.project) to.epilogue.factor = saved(block_.slope);
+    to.epilogue.scale = block_.branch_scale;
+    if (!block_.project && block_.gate == Gate::none) to.epilogue.factor = saved(block_.slope);
     if (block_.project.drops) {
       to.epilogue.saved_mask = context_.input<uint8_t>(block_.y(block_.mask));
       to.epilogue.dropout = DropoutRule::of(last.ratio, last.stream);
@@ -96,9 +114,9 @@ class Backward {
   }
 
   void norm_gradient(int64_t columns, In x, In addend, Out dx, const Outlet& then) {
-    kernels_.push_back(
-        steps_.norm_gradient(context_, {norm_of(context_, block_, columns), x, d_, addend, dx,
-                                        output(block_.scale), output(block_.shift), then}));
+    kernels_.push_back(steps_.norm_gradient(
+        context_, {norm_of(context_, block_, columns), x, d_, addend, dx, output(block_.scale),
+                   output(block_.shift), then, block_.residual_scale}));
     d_ = dx;
   }
 
@@ -150,19 +168,29 @@ Kernel block_forward(const BlockSteps& steps, KernelContext& context) {
   }
   if (block.expand) {
     const int64_t count = block.rows * block.hidden_width;
-    Outlet to = outlet(block.expand,
-                       block.project ? context.output_or_scratch<float>(block.hidden, count) : y);
+    const Out hidden = block.project ? context.output_or_scratch<float>(block.hidden, count) : y;
+    Outlet to = outlet(block.expand, hidden);
     to.epilogue.activation = block.activation;
     to.epilogue.slope = context.output<float>(block.slope);
-    kernels.push_back(steps.product(context, product(block.expand), h,
-                                    context.input<float>(block.expand.weight), to));
-    h = to.y;
+    const In w = context.input<float>(block.expand.weight);
+    if (block.gate == Gate::none) {
+      kernels.push_back(steps.product(context, product(block.expand), h, w, to));
+    } else {
+      const Out z = context.output_or_scratch<float>(block.slope, 2 * count);
+      kernels.push_back(steps.product(context, product(block.expand), h, w,
+                                      {z, {.bias = std::exchange(to.epilogue.bias, {})}}));
+      kernels.push_back(steps.gate(
+          {z, hidden, to.epilogue, block.gate == Gate::first, block.rows, block.hidden_width}));
+    }
+    h = hidden;
   }
   if (block.project) {
     const bool is_post = block.norm == NormPlace::post;
     const bool saves_sum = is_post && context.node().output(block.inner);
     Outlet to = outlet(block.project, saves_sum ? context.output<float>(block.inner) : y);
     to.epilogue.addend = context.optional_input<float>(block.residual);
+    to.epilogue.scale = block.branch_scale;
+    to.epilogue.addend_scale = block.residual_scale;
     to.epilogue.mask = context.output<uint8_t>(block.mask);
     const Product p = product(block.project);
     const In w = context.input<float>(block.project.weight);

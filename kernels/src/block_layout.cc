@@ -25,7 +25,7 @@ BlockLayout::BlockLayout(const KernelContext& context) : Block(block_of(context.
   const AxisSplit input = AxisSplit::of(context.input_sizes(x(0)), -1);
   rows = input.outer;
   input_width = input.length;
-  hidden_width = width_after(expand, input_width);
+  hidden_width = width_after(expand, input_width) / (gate == Gate::none ? 1 : 2);
   output_width = width_after(project, hidden_width);
 }
 

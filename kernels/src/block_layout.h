@@ -16,10 +16,11 @@ struct BlockLayout : Block {
 
   explicit BlockLayout(const KernelContext& context);
 
-  /// The widths before and after a stage.
+  /// The widths before and after a stage's linear layer.
   std::pair<int64_t, int64_t> widths(const Stage& stage) const {
-    return stage.weight == expand.weight ? std::pair(input_width, hidden_width)
-                                         : std::pair(hidden_width, output_width);
+    return stage.weight == expand.weight
+               ? std::pair(input_width, gate == Gate::none ? hidden_width : 2 * hidden_width)
+               : std::pair(hidden_width, output_width);
   }
   /// This node's slot for an input of the forward op.
   size_t x(size_t slot) const { return slot == kNone ? kNone : first_input_ + slot; }

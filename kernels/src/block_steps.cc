@@ -19,7 +19,8 @@ std::optional<RowNorm> norm_at(KernelContext& context, size_t first) {
                  {},
                  context.attributes().real("epsilon"),
                  x->outer,
-                 x->length};
+                 x->length,
+                 context.node().op().starts_with("Layer")};
 }
 
 Kernel layer_norm(const BlockSteps& steps, KernelContext& context) {
@@ -70,8 +71,9 @@ Kernel dropout_grad(const BlockSteps& steps, KernelContext& context) {
 }  // namespace
 
 Epilogue addresses_of(const EpilogueBuffers& e) {
-  return {e.bias.get(),   e.activation,   e.random.get(), e.saved_mask.get(), e.dropout,
-          e.factor.get(), e.addend.get(), e.slope.get(),  e.mask.get()};
+  return {e.bias.get(),   e.activation,   e.random.get(), e.saved_mask.get(),
+          e.dropout,      e.factor.get(), e.scale,        e.addend.get(),
+          e.addend_scale, e.slope.get(),  e.mask.get()};
 }
 
 Kernel BlockSteps::product_and_norm(KernelContext& context, const Product& p, In a, In b,
@@ -91,14 +93,17 @@ void add_block_kernels(KernelTable& table, const std::shared_ptr<const BlockStep
       return context.is_float32() ? make(*steps, context) : Kernel();
     });
   };
-  for (const std::string op :
-       {"Linear", "FusedLinearActivation", "FusedLinearResidualNorm", "FusedFeedForward"}) {
+  for (const std::string op : {"Linear", "FusedLinearActivation", "FusedLinearResidual",
+                               "FusedLinearResidualNorm", "FusedFeedForward"}) {
     add(op, block_forward);
     add(op + "Grad", block_backward);
   }
   add("MatMul", matmul);
   add("LayerNormalization", layer_norm);
   add("LayerNormalizationGrad", layer_norm_grad);
+  add("RMSNormalization", layer_norm);
+  add("RMSNormalizationGrad", layer_norm_grad);
+  add("Swish", activation);
   add("Relu", activation);
   add("Gelu", activation);
   add("Dropout", dropout);

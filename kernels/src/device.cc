@@ -7,12 +7,13 @@
 
 namespace solder {
 
-Memory Device::allocate(size_t bytes) {
+Memory allocate_on_host(size_t bytes) {
   // Matrix products walk far apart in memory, and with small pages would miss the TLB.
   constexpr size_t kHugePage = 2 << 20;
   const bool is_huge = bytes >= kHugePage;
   void* address = nullptr;
-  if (posix_memalign(&address, is_huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) != 0) {
+  if (posix_memalign(&address, is_huge ? kHugePage : Device::kAlignment,
+                     std::max<size_t>(bytes, 1)) != 0) {
     fail("out of memory: cannot allocate {} bytes", bytes);
   }
 #ifdef MADV_HUGEPAGE

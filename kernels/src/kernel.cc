@@ -34,6 +34,14 @@ bool KernelContext::is_float32() const {
   return any;
 }
 
+const Tensor* KernelContext::constant_in(Buffer<const float> input) const {
+  for (const Binding& binding : bindings_) {
+    if (binding.role == Role::input && Buffer<const float>(&binding.address) == input)
+      return node_->input(binding.slot)->constant();
+  }
+  return nullptr;
+}
+
 void KernelContext::reset() {
   bindings_.clear();
   in_place_.clear();
@@ -75,15 +83,17 @@ DropoutRule dropout_rule(const Node& node, size_t first) {
 }
 
 Activation activation_of(const Node& node) {
-  if (node.op().starts_with("Relu")) return Activation::relu;
-  return node.attributes().text("approximate") == "tanh" ? Activation::gelu_tanh : Activation::gelu;
+  if (node.op().starts_with("Relu")) return {Activation::relu};
+  if (node.op().starts_with("Swish")) return {Activation::swish, node.attributes().real("alpha")};
+  return {node.attributes().text("approximate") == "tanh" ? Activation::gelu_tanh
+                                                          : Activation::gelu};
 }
 
 // ReLU's result has the sign of its input, and is kept for the next layer's gradient anyway.
 Buffer<const float> activation_operand(KernelContext& context) {
   const GradLayout layout = GradLayout::of(context.node());
-  return context.input<float>(activation_of(context.node()) == Activation::relu ? layout.y()
-                                                                                : layout.x());
+  return context.input<float>(activation_of(context.node()).kind == Activation::relu ? layout.y()
+                                                                                     : layout.x());
 }
 
 std::optional<AdamWBuffers> adamw_buffers(KernelContext& context) {

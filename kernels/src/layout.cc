@@ -52,6 +52,11 @@ int64_t offset_of(int64_t index, const Ints& sizes, const Ints& strides) {
   return offset;
 }
 
+int64_t checked_index(int64_t index, int64_t size) {
+  if (index < -size || index >= size) fail("index {} is out of range for size {}", index, size);
+  return index < 0 ? index + size : index;
+}
+
 Loops Loops::merged() const {
   Loops result{{}, std::vector<Ints>(strides.size())};
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
@@ -101,6 +106,12 @@ std::optional<AxisSplit> reduction_split(const KernelContext& context) {
     ((*reduced)[axis] ? split.length : kept) *= sizes[axis];
   }
   return split;
+}
+
+AxisSplit running_split(const KernelContext& context) {
+  const std::optional<Ints> axis = context.input_type(1).ints();
+  if (!axis || axis->size() != 1) fail("its axis is not one integer");
+  return AxisSplit::of(context.input_sizes(0), axis->front());
 }
 
 std::optional<AxisSplit> norm_split(const KernelContext& context, size_t first) {

@@ -17,6 +17,8 @@ struct Pat::Tree {
   std::vector<Pat> parts;
   Attributes required;
   std::vector<std::string> free;
+  bool all_are_free = false;
+  size_t slot = 0;
 };
 
 namespace {
@@ -55,7 +57,7 @@ class Matcher {
     if (tree.kind == Kind::either) {
       for (const Pat& choice : tree.parts) match(choice.tree(), value, then);
     } else if (tree.kind == Kind::op) {
-      if (value && value->producer() && value->slot() == 0)
+      if (value && value->producer() && value->slot() == tree.slot)
         match_node(tree, *value->producer(), then);
     } else if (accepts(tree, value)) {
       then();
@@ -74,6 +76,7 @@ class Matcher {
   static bool attributes_fit(const Tree& tree, const Node& node) {
     const auto fits = [&](const Attributes::Entry& entry) {
       const Attribute* wanted = tree.required.find(entry.first);
+      if (!wanted && tree.all_are_free) return true;
       if (!wanted) wanted = node.def()->defaults.find(entry.first);
       return std::ranges::count(tree.free, entry.first) > 0 || (wanted && *wanted == entry.second);
     };
@@ -134,6 +137,18 @@ Pat Pat::with(std::string attribute, Attribute value) const {
 Pat Pat::with_any(std::string attribute) const {
   Tree tree = op_tree(*this);
   tree.free.push_back(std::move(attribute));
+  return Pat(std::move(tree));
+}
+
+Pat Pat::with_any_attributes() const {
+  Tree tree = op_tree(*this);
+  tree.all_are_free = true;
+  return Pat(std::move(tree));
+}
+
+Pat Pat::output(size_t slot) const {
+  Tree tree = op_tree(*this);
+  tree.slot = slot;
   return Pat(std::move(tree));
 }
 

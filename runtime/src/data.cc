@@ -34,6 +34,10 @@ std::string name_by_position(const fs::path& file, const Graph& graph) {
 }  // namespace
 
 Tensors load_inputs(const fs::path& path, const Graph& graph) {
+  for (const Value* input : graph.inputs()) {
+    if (bits(input->dtype()) == 0)
+      fail("input {} is not a tensor of numbers, which is not supported", *input);
+  }
   std::error_code error;
   if (!fs::is_directory(path, error)) return parse_file(path, parse_npz);
   Tensors tensors;

@@ -13,13 +13,12 @@ class Executor::State {
   State(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options)
       : graph_(std::move(graph)), device_(std::move(device)), inputs_(graph_.inputs().size()) {
     remove_dead_code(graph_);
-    const Slots needed = inputs_needed_to_plan(graph_);
+
     std::unordered_map<const Value*, size_t> next;
     if (options.carry_state) {
       for (const auto& [input, output] : state_of(graph_)) next[input] = output;
     }
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      inputs_[i].decides_plan = needed[i];
       if (next.contains(graph_.inputs()[i])) inputs_[i].next = next[graph_.inputs()[i]];
     }
     const RandomState random{options.seed};
@@ -77,25 +76,37 @@ class Executor::State {
 
   void upload(Input& input, const Tensor& tensor) {
     const Type type{tensor.dtype(), to_shape(tensor.sizes())};
-    if (!provably_same(type, input.argument.type) ||
-        (input.decides_plan && input.argument.value != tensor)) {
+    if (!provably_same(type, input.argument.type)) {
       plan_.reset();
+      input.argument = {};
       input.memory = device_->allocate(tensor.byte_size());
       input.argument = {type};
-      if (input.decides_plan)
-        input.argument.value.emplace(tensor.dtype(), tensor.sizes(), std::string(tensor.bytes()));
+    } else if (input.argument.value && input.argument.value != tensor) {
+      plan_.reset();
+      input.argument.value.reset();
     }
     device_->upload(input.memory.get(), tensor.data(), tensor.byte_size());
   }
 
   void make_plan() {
-    std::vector<Lowered::Argument> arguments;
-    std::vector<Plan::Port> ports;
-    for (const Input& input : inputs_) {
-      arguments.push_back(input.argument);
-      ports.push_back({input.memory.get(), input.next});
+    while (!plan_) {
+      std::vector<Lowered::Argument> arguments;
+      std::vector<Plan::Port> ports;
+      for (Input& input : inputs_) {
+        auto& [type, value] = input.argument;
+        if (input.decides_plan && !value) {
+          value.emplace(type.dtype, type.sizes());
+          device_->download(value->mutable_data(), input.memory.get(), value->byte_size());
+        }
+        arguments.push_back(input.argument);
+        ports.push_back({input.memory.get(), input.next});
+      }
+      try {
+        plan_ = std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_);
+      } catch (const Lowered::InputsNeeded& needed) {
+        for (const size_t index : needed.indices) inputs_[index].decides_plan = true;
+      }
     }
-    plan_ = std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_);
   }
 
   Graph graph_;

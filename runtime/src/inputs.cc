@@ -75,6 +75,15 @@ void AxisSizes::bind(const Value& input, const Ints& sizes) {
   }
 }
 
+std::optional<Shape> AxisSizes::pinned(const Type& type) const {
+  std::optional<Shape> shape = type.shape;
+  for (size_t axis = 0; shape && axis < shape->size(); ++axis) {
+    if (const auto found = named_.find((*shape)[axis].name()); found != named_.end())
+      (*shape)[axis] = found->second.first;
+  }
+  return shape;
+}
+
 Ints AxisSizes::choose(const Value& input) {
   constexpr auto kSmall = std::to_array<int64_t>({2, 5, 3, 7, 4, 6});
   if (!input.type().shape) fail("cannot make up input {}: its rank is not declared", input);
@@ -112,6 +121,17 @@ AxisSizes check_inputs(const Graph& graph, const Tensors& inputs) {
     axes.bind(input, tensor.sizes());
   }
   return axes;
+}
+
+void pin_shapes(Graph& graph, const InputSizes& sizes) {
+  AxisSizes axes;
+  for (const auto& [name, chosen] : sizes) axes.bind(input_named(graph, name), chosen);
+  for (Value* input : graph.inputs()) {
+    const auto chosen = sizes.find(input->name());
+    graph.set_type(input, {input->dtype(), chosen != sizes.end() ? to_shape(chosen->second)
+                                                                 : axes.pinned(input->type())});
+  }
+  infer_types(graph);
 }
 
 Tensors generate_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given) {

@@ -14,6 +14,8 @@ class AxisSizes {
   void bind(const Value& input, const Ints& sizes);
   /// Sizes for `input`. Each dynamic axis that is still free gets a small size of its own.
   Ints choose(const Value& input);
+  /// The shape, with the sizes that are bound so far.
+  std::optional<Shape> pinned(const Type& type) const;
 
  private:
   std::map<std::string, std::pair<int64_t, std::string>> named_;  // With the input that set it.

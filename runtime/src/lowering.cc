@@ -1,9 +1,10 @@
 #include "lowering.h"
 
 #include <algorithm>
-#include <ranges>
+
 #include <unordered_set>
 
+#include "inliner.h"
 #include "solder/ir/op.h"
 #include "solder/passes/folding.h"
 
@@ -36,9 +37,16 @@ Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, De
     inputs_.push_back(value ? graph_.add_literal(*value) : graph_.add_input("", type));
   }
   Builder builder(graph_, [this](Builder& b, const Node& node) { return lower(b, node); });
-  for (const Expr& result : builder.inline_graph(source, builder(inputs_))) {
-    const bool is_input = storage_of(result.value())->origin() == Origin::input;
-    outputs_.push_back(is_input ? copy_of(result.value()) : result.value());
+  Items results;
+  for (Value* input : inputs_) results.push_back({builder(input)});
+  try {
+    results = inline_flat(builder, source, results);
+  } catch (const ValueNeeded& needed) {
+    ask_for_inputs_of(needed.value);
+  }
+  for (const Item& item : results) {
+    Value* result = item.as_tensor().value();
+    outputs_.push_back(storage_of(result)->origin() == Origin::input ? copy_of(result) : result);
   }
   const Expr random = builder(random_ = graph_.add_input("", {DType::int64, Shape{2}}));
   next_random_ = (random + random.ints({0, 1})).value();
@@ -67,12 +75,18 @@ std::optional<Exprs> Lowered::lower(Builder& builder, const Node& node) {
 }
 
 std::optional<Exprs> Lowered::choose_implementation(Builder& builder, const Node& node) {
+  for (const size_t slot : node.def()->static_inputs) {
+    if (node.input(slot)) known_value(builder(node.input(slot)));
+  }
   for (const Value* output : node.outputs()) {
-    if (output && !output->type().is_static())
-      fail("its result {} cannot be worked out before the run", output->type());
+    if (!output || output->type().is_static()) continue;
+    if (node.def()->decompose) return decompose(builder, node);
+    fail("a result of type {} is not supported", output->type());
   }
   if (std::optional<Exprs> constants = fold_node(builder, node)) return constants;
   if (node.def()->is_view) return std::nullopt;
+
+  if (std::optional<Exprs> others = device_.rewrite(builder, node)) return others;
 
   auto context = std::make_unique<KernelContext>(node);
   Kernel kernel = device_.compile(*context);
@@ -98,24 +112,22 @@ Value* Lowered::copy_of(Value* input) {
   return node->output();
 }
 
-Slots inputs_needed_to_plan(const Graph& graph) {
-  std::unordered_set<const Value*> needed;
-  for (const std::vector<Node*> nodes = graph.nodes();
-       const Node* node : std::views::reverse(nodes)) {
-    if (!node->def()) continue;
-    const bool is_needed = std::ranges::any_of(
-        node->outputs(), [&](const Value* y) { return y && needed.contains(y); });
-    for (size_t i = 0; i < node->inputs().size(); ++i) {
-      const auto listed = [i](const std::vector<size_t>& slots) {
-        return std::ranges::count(slots, i) > 0;
-      };
-      if (listed(node->def()->static_inputs) || (is_needed && !listed(node->def()->type_inputs)))
-        needed.insert(node->input(i));
-    }
+void Lowered::ask_for_inputs_of(const Value* value) const {
+  std::unordered_set<const Value*> sources;
+  for (std::vector<const Value*> pending{value}; !pending.empty();) {
+    const Value* next = pending.back();
+    pending.pop_back();
+    if (next && sources.insert(next).second && next->producer())
+      pending.insert(pending.end(), next->producer()->inputs().begin(),
+                     next->producer()->inputs().end());
   }
-  Slots slots;
-  for (const Value* input : graph.inputs()) slots.push_back(needed.contains(input));
-  return slots;
+  InputsNeeded needed;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (sources.contains(inputs_[i]) && !inputs_[i]->constant()) needed.indices.push_back(i);
+  }
+  if (needed.indices.empty())
+    fail("a shape or a branch that depends on {} is not supported", *value);
+  throw InputsNeeded(std::move(needed));
 }
 
 }  // namespace solder

@@ -20,10 +20,15 @@ struct Step {
 /// Whatever constants and shapes decide has been computed, and composite ops decomposed.
 class Lowered {
  public:
-  /// One for each input: its type and, if `inputs_needed_to_plan` lists it, its value.
+  /// One for each input: its type and, if an earlier attempt asked for it, its value.
   struct Argument {
     Type type;
     std::optional<Tensor> value;
+  };
+
+  /// Thrown if the values of these inputs decide a shape, an axis, a branch or a dropout's mode.
+  struct InputsNeeded {
+    std::vector<size_t> indices;
   };
 
   Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device);
@@ -44,6 +49,7 @@ class Lowered {
   std::optional<Exprs> lower(Builder& builder, const Node& node);
   std::optional<Exprs> choose_implementation(Builder& builder, const Node& node);
   Value* copy_of(Value* input);
+  [[noreturn]] void ask_for_inputs_of(const Value* value) const;
 
   Device& device_;
   Graph graph_;
@@ -54,8 +60,5 @@ class Lowered {
   std::vector<Step> steps_;
   std::string origin_;
 };
-
-/// For each input, whether its value decides a shape, an axis or a dropout's mode.
-Slots inputs_needed_to_plan(const Graph& graph);
 
 }  // namespace solder

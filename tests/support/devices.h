@@ -19,6 +19,9 @@ class ForwardingDevice : public Device {
   explicit ForwardingDevice(std::shared_ptr<Device> real) : real_(std::move(real)) {}
 
   std::string name() const override { return real_->name(); }
+  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
+    return real_->rewrite(builder, node);
+  }
   Kernel compile(KernelContext& context) override { return real_->compile(context); }
   Kernel fall_back(KernelContext& context) override { return real_->fall_back(context); }
   Memory allocate(size_t bytes) override { return real_->allocate(bytes); }

@@ -23,6 +23,8 @@ struct Arguments {
 
   std::vector<std::string> passes;
   std::vector<std::string> skip;
+  std::string target = "solder";
+  int opset = 0;
   bool no_verify = false;
   bool no_optimize = false;
 
@@ -54,5 +56,6 @@ Exit bench_command(const Arguments& arguments);
 Exit show_command(const Arguments& arguments);
 Exit example_command(const Arguments& arguments);
 Exit passes_command(const Arguments& arguments);
+Exit ops_command(const Arguments& arguments);
 
 }  // namespace solder::cli

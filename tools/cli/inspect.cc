@@ -1,9 +1,10 @@
-// solder show, solder example, solder passes.
+// solder show, solder example, solder passes, solder ops.
 #include <algorithm>
 #include <ranges>
 
 #include "common.h"
 #include "solder/ir/io.h"
+#include "solder/ir/op.h"
 #include "solder/models/feed_forward.h"
 
 namespace solder::cli {
@@ -77,6 +78,27 @@ Exit passes_command(const Arguments& arguments) {
     console["passes"].push_back(
         {{"name", pass.name}, {"summary", pass.summary}, {"needs", pass.needs}});
     console.say("{:<28}{}", pass.name, pass.summary);
+  }
+  return console.finish();
+}
+
+Exit ops_command(const Arguments& arguments) {
+  Console console(arguments);
+  const Registry& registry = default_registry();
+  console.say("| Op | From | Gradient | Decomposition |");
+  console.say("|---|---|---|---|");
+  for (const std::string& name : registry.names(OpDef::kKind)) {
+    const auto& def = registry.at<OpDef>(name);
+    if (def.forward) continue;
+    const std::string domain = def.since == OpDef::kNotStandard ? "solder" : def.domain;
+    const bool has_gradient = registry.find<OpDef>(name + "Grad") != nullptr;
+    console["ops"].push_back({{"name", name},
+                              {"domain", domain},
+                              {"gradient", has_gradient},
+                              {"decomposition", def.decompose != nullptr}});
+    console.say("| {} | {} | {} | {} |", name,
+                domain.empty() ? str("opset {}", std::max(def.since, 13)) : domain,
+                has_gradient ? "yes" : "", def.decompose ? "yes" : "");
   }
   return console.finish();
 }

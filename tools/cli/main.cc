@@ -98,7 +98,13 @@ class Grammar {
     list("--passes", a_.passes, "A,B", "Run only these passes, and those they need");
     list("--skip", a_.skip, "A,B", "Leave these passes out");
     flag("--no-verify", a_.no_verify, "Do not run the two graphs to compare them");
-    shapes();
+    option("--target", a_.target, "NAME",
+           "solder: fused ops as functions; onnx: standard ops only; ort: also ONNX Runtime's own")
+        ->check(CLI::IsMember({"solder", "onnx", "ort"}).description(""))
+        ->capture_default_str();
+    option("--opset", a_.opset, "N", "Raise the model's opset")
+        ->check(CLI::PositiveNumber.description(""));
+    list("--shape", a_.shapes, "NAME=AxB", "Pin an input's dynamic axes to these sizes");
     device();
 
     command("verify", "Run two models as they are and compare their outputs", verify_command);
@@ -166,6 +172,7 @@ class Grammar {
     seed();
 
     command("passes", "List the passes", passes_command);
+    command("ops", "List the ops that Solder has a definition for", ops_command);
   }
 
   CLI::App app_;

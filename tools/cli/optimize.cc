@@ -1,6 +1,7 @@
 // solder optimize, solder verify.
 #include "common.h"
 #include "solder/ir/io.h"
+#include "solder/passes/targets.h"
 
 namespace solder::cli {
 namespace {
@@ -24,10 +25,10 @@ void report_passes(Console& console, const std::vector<PassReport>& reports) {
   }
 }
 
-void report_fusions(Console& console, const Graph& graph) {
+void report_fusions(Console& console, const std::map<std::string, size_t>& ops) {
   Json& fused = console["fused"] = Json::object();
   std::vector<std::string> parts;
-  for (const auto& [op, count] : op_counts(graph)) {
+  for (const auto& [op, count] : ops) {
     if (!op.starts_with("Fused")) continue;
     fused[op] = count;
     parts.push_back(str("{} {}", count, op));
@@ -54,19 +55,26 @@ void report_verdict(Console& console, const Verdict& verdict) {
 Exit optimize_command(const Arguments& arguments) {
   Console console(arguments);
   const auto device = arguments.no_verify ? nullptr : device_of(arguments);
-  const VerifyOptions options{.sizes = sizes_of(arguments), .seed = arguments.seed};
-  const Graph original = load_model(arguments.model);
-  Graph graph = original;
+  const InputSizes sizes = sizes_of(arguments);
+  Graph graph = load_model(arguments.model);
+  if (!sizes.empty()) pin_shapes(graph, sizes);
+  const size_t nodes_before = graph.node_count();
+  // The copy keeps every weight alive, even one that a pass replaces.
+  const std::optional<Graph> original = device ? std::optional(graph) : std::nullopt;
   const std::vector<PassReport> reports = optimize(graph, arguments);
-  const Verdict verdict =
-      device ? verify(original, graph, device, options) : Verdict{.reason = "--no-verify"};
+  const std::map<std::string, size_t> ops = op_counts(graph);
+  const std::map<std::string, Target> targets = {
+      {"solder", Target::solder}, {"onnx", Target::onnx}, {"ort", Target::ort}};
+  retarget(graph, targets.at(arguments.target), arguments.opset);
+  const Verdict verdict = original ? verify(*original, graph, device, {.seed = arguments.seed})
+                                   : Verdict{.reason = "--no-verify"};
 
   console.say("  {:<26}{:>8}{:>12}", "pass", "rewrites", "time");
   report_passes(console, reports);
-  report_fusions(console, graph);
-  console["nodes_before"] = original.node_count();
+  report_fusions(console, ops);
+  console["nodes_before"] = nodes_before;
   console["nodes_after"] = graph.node_count();
-  console.say("nodes: {} -> {}", original.node_count(), graph.node_count());
+  console.say("nodes: {} -> {}", nodes_before, graph.node_count());
   report_verdict(console, verdict);
   if (verdict.kind == Verdict::Kind::differ) {
     console.say("nothing was written");

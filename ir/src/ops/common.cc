@@ -14,6 +14,16 @@ void register_builtin_ops(Registry& registry) {
   ops::register_neural(registry);
   ops::register_fused(registry);
   ops::register_optimizers(registry);
+  ops::register_rearranging(registry);
+  ops::register_ranking(registry);
+  ops::register_einsum(registry);
+  ops::register_norms(registry);
+  ops::register_windows(registry);
+  ops::register_resize(registry);
+  ops::register_attention(registry);
+  ops::register_chain(registry);
+  ops::register_quantization(registry);
+  ops::register_onnxruntime(registry);
 }
 
 Registry& default_registry() {
@@ -28,6 +38,32 @@ Registry& default_registry() {
 namespace ops {
 
 Types like_input(const Signature& call) { return {call[0].without_contents()}; }
+
+Types infer_by_decomposing(const Signature& call, const Decompose& decompose, size_t outputs) {
+  constexpr size_t kMostInputs = 8;
+  Graph scratch;
+  Builder builder(scratch);
+  Call typed{Exprs(std::max(call.inputs.size(), kMostInputs)), call.attributes,
+             Slots(outputs, true)};
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (call.value(i)) typed.x[i] = builder(scratch.add_input("", call[i]));
+  }
+  Types types;
+  for (const Expr& result : decompose(typed)) types.push_back(result ? result.type() : Type{});
+  types.resize(outputs);
+  return types;
+}
+
+void register_composite(Registry& registry, OpDef def) {
+  def.infer = [decompose = def.decompose, outputs = def.outputs.size()](const Signature& call) {
+    try {
+      return infer_by_decomposing(call, decompose, outputs);
+    } catch (const Error&) {
+      return Types(outputs);  // Too little is known yet. Running it will tell what is wrong.
+    }
+  };
+  register_op(registry, std::move(def));
+}
 
 DType common_dtype(const Signature& call, size_t first, size_t last) {
   DType common = DType::undefined;
@@ -90,9 +126,20 @@ Ints axis_range(int64_t first, int64_t last) {
   return axes;
 }
 
-Expr sizes_of(Expr x, int64_t first, int64_t last) {
-  return emit("Slice", {shape_of(x), x.ints({first}), x.ints({last})});
+Expr size_of(Expr x, int64_t axis) {
+  return emit("Gather",
+              {shape_of(x), x.literal(Tensor::scalar(DType::int64, static_cast<double>(axis)))});
 }
+
+Expr positions(Expr count) { return emit("Range", {count.scalar(0), count, count.scalar(1)}); }
+
+Expr along_axis(Expr vector, int64_t axis, int64_t rank) {
+  return unsqueeze(vector, axis_range(1, rank - wrap_axis(axis, rank)));
+}
+
+Expr widened(Expr x) { return x && is_half(x->dtype()) ? cast(x, DType::float32) : x; }
+
+Expr where(Expr condition, Expr a, Expr b) { return emit("Where", {condition, a, b}); }
 
 Expr reduce(const char* op, Expr x, const Ints& axes, bool keep_dims) {
   return axes.empty() ? x : emit(op, {x, x.ints(axes)}, {{"keepdims", keep_dims}});

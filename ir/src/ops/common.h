@@ -15,6 +15,22 @@ void register_linear(Registry& registry);
 void register_neural(Registry& registry);
 void register_fused(Registry& registry);
 void register_optimizers(Registry& registry);
+void register_rearranging(Registry& registry);
+void register_ranking(Registry& registry);
+void register_einsum(Registry& registry);
+void register_norms(Registry& registry);
+void register_windows(Registry& registry);
+void register_resize(Registry& registry);
+void register_attention(Registry& registry);
+void register_chain(Registry& registry);
+void register_quantization(Registry& registry);
+void register_onnxruntime(Registry& registry);
+
+using Decompose = std::function<Exprs(const Call&)>;
+/// The types that a decomposition gives.
+Types infer_by_decomposing(const Signature& call, const Decompose& decompose, size_t outputs);
+/// For a standard op whose decomposition is its shape rule too.
+void register_composite(Registry& registry, OpDef def);
 
 /// The shape rule of an op that keeps the type of its first input.
 Types like_input(const Signature& call);
@@ -30,13 +46,27 @@ Shape unknown_shape(size_t rank);
 /// An entry of a shape tensor as a size. Throws if it is negative.
 Dim as_size(const Dim& entry);
 
+/// The `streams` of a fused op: `seed<n>` for each attribute `ratio<n>` that is not 0.
+std::vector<std::string> seeds_of_ratios(const Signature& call);
+
 /// The type of Linear(x, w, b), where `b` may be null.
 Type linear_type(const Type& x, const Type& w, const Type* b, bool transposed);
 
 /// `first`, `first + 1`, ... up to but not including `last`.
 Ints axis_range(int64_t first, int64_t last);
-/// Sizes `first` up to `last` of `x`, as a tensor.
-Expr sizes_of(Expr x, int64_t first, int64_t last);
+/// One size of `x`, as a scalar.
+Expr size_of(Expr x, int64_t axis);
+/// 0, 1, ... up to but not including a scalar.
+Expr positions(Expr count);
+/// A vector, shaped to broadcast along that axis of a tensor of that rank.
+Expr along_axis(Expr vector, int64_t axis, int64_t rank);
+/// 16-bit values are widened for arithmetic that would lose too much.
+Expr widened(Expr x);
+Expr where(Expr condition, Expr a, Expr b);
+inline Expr matmul(Expr a, Expr b) { return emit("MatMul", {a, b}); }
+inline Expr equal(Expr a, Expr b) { return emit("Equal", {a, b}); }
+inline Expr less(Expr a, Expr b) { return emit("Less", {a, b}); }
+inline Expr flat(Expr x) { return reshape(x, {-1}); }
 Expr reduce(const char* op, Expr x, const Ints& axes, bool keep_dims);
 /// Sums `dy` over the axes along which `x` was broadcast.
 Expr unbroadcast(Expr dy, Expr x);

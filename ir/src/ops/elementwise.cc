@@ -1,4 +1,5 @@
 // Ops that compute each element from the elements at the same place.
+#include <cmath>
 #include <numbers>
 
 #include "ops/common.h"
@@ -122,7 +123,16 @@ void register_unary(Registry& registry) {
   });
   unary("Relu",
         [](Expr dy, Expr, Expr y) { return only_where(emit("Greater", {y, y.scalar(0)}), dy); });
-  for (const char* name : {"Sign", "Floor", "Ceil"}) {
+  unary("Tan", [](Expr dy, Expr, Expr y) { return dy * (1 + y * y); });
+  unary("Asin", [](Expr dy, Expr x, Expr) { return dy / emit("Sqrt", {1 - x * x}); });
+  unary("Acos", [](Expr dy, Expr x, Expr) { return -dy / emit("Sqrt", {1 - x * x}); });
+  unary("Atan", [](Expr dy, Expr x, Expr) { return dy / (1 + x * x); });
+  unary("Sinh", [](Expr dy, Expr x, Expr) { return dy * emit("Cosh", {x}); });
+  unary("Cosh", [](Expr dy, Expr x, Expr) { return dy * emit("Sinh", {x}); });
+  unary("Asinh", [](Expr dy, Expr x, Expr) { return dy / emit("Sqrt", {x * x + 1}); });
+  unary("Acosh", [](Expr dy, Expr x, Expr) { return dy / emit("Sqrt", {x * x - 1}); });
+  unary("Atanh", [](Expr dy, Expr x, Expr) { return dy / (1 - x * x); });
+  for (const char* name : {"Sign", "Floor", "Ceil", "Round"}) {
     unary(name, [](Expr, Expr x, Expr) { return full_like(x, 0); });
   }
   for (const char* name : {"Not", "IsNaN"})
@@ -155,6 +165,10 @@ void register_arithmetic(Registry& registry) {
           .infer = [](const Signature& call) { return broadcast_type(call, call[0].dtype); },
           .gradient = partials(power_partial)});
   binary({.name = "Mod", .defaults = {{"fmod", 0}}, .infer = arithmetic()});
+  binary({.name = "BitShift", .infer = arithmetic()});
+  for (const char* name : {"BitwiseAnd", "BitwiseOr", "BitwiseXor"})
+    binary({.name = name, .since = 18, .infer = arithmetic(), .commutative = true});
+  register_op(registry, {.name = "BitwiseNot", .since = 18, .infer = like_input});
   binary({.name = "Equal", .infer = predicate(equal_entries), .commutative = true});
   for (const char* name : {"And", "Or", "Xor"}) {
     binary({.name = name, .infer = predicate(), .commutative = true});
@@ -171,9 +185,27 @@ void register_arithmetic(Registry& registry) {
   }
 }
 
+Exprs decompose_is_inf(const Call& c) {
+  // NaN equals nothing.
+  const auto is = [&](const char* flag, double infinity) {
+    return equal(c.x[0], c.x[0].scalar(c.attributes.flag(flag) ? infinity : std::nan("")));
+  };
+  return {emit("Or", {is("detect_negative", -HUGE_VAL), is("detect_positive", HUGE_VAL)})};
+}
+
 }  // namespace
 
 void register_elementwise(Registry& registry) {
+  register_op(registry, {.name = "IsInf",
+                         .defaults = {{"detect_negative", 1}, {"detect_positive", 1}},
+                         .infer = predicate(),
+                         .decompose = decompose_is_inf,
+                         .differentiable = false});
+  register_op(
+      registry,
+      {.name = "Mean", .inputs = {"x..."}, .infer = arithmetic(), .decompose = [](const Call& c) {
+         return Exprs{emit("Sum", c.x) / static_cast<double>(c.x.size())};
+       }});
   register_unary(registry);
   register_arithmetic(registry);
 

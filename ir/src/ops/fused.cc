@@ -1,4 +1,4 @@
-// FusedFeedForward and its two halves. See solder/ir/fused_ops.h.
+// FusedFeedForward and its parts. See solder/ir/fused_ops.h.
 #include <algorithm>
 
 #include "ops/common.h"
@@ -28,21 +28,32 @@ Block::Stage read_stage(const Attributes& attributes, size_t weight, const std::
 
 }  // namespace
 
+Activation activation_in(const Attributes& attributes) {
+  return {choice<Activation::Kind>(attributes, "activation",
+                                   {"none", "relu", "gelu", "gelu_tanh", "swish"}),
+          attributes.real("alpha")};
+}
+
 Block Block::of(std::string_view op, const Attributes& attributes) {
   Block block;
-  if (op != "FusedLinearResidualNorm") {
-    block.activation =
-        choice<Activation>(attributes, "activation", {"none", "relu", "gelu", "gelu_tanh"});
+  if (!op.starts_with("FusedLinearResidual")) {
+    block.activation = activation_in(attributes);
+    block.gate = choice<Gate>(attributes, "gate", {"none", "first", "second"});
   }
   if (op == "FusedLinearActivation") {
     block.expand = read_stage(attributes, 1, "");
     block.slope = 1;
     return block;
   }
-  block.epsilon = attributes.real("epsilon");
-  if (op == "FusedLinearResidualNorm") {
+  block.branch_scale = attributes.real("branch_scale");
+  block.residual_scale = attributes.real("residual_scale");
+  if (op != "FusedLinearResidual") {
+    block.epsilon = attributes.real("epsilon");
+    block.centres = choice<int>(attributes, "norm_kind", {"layer", "rms"}) == 0;
+  }
+  if (op != "FusedFeedForward") {
     block.project = read_stage(attributes, 1, "");
-    block.norm = NormPlace::post;
+    block.norm = op == "FusedLinearResidual" ? NormPlace::none : NormPlace::post;
     block.residual = 3;
     block.scale = 4;
     block.shift = 5;
@@ -90,6 +101,7 @@ Types infer_block(const Block& block, const Signature& call, size_t outputs) {
   };
   const auto norm = [&] {
     if (!call.value(block.scale)) fail("its norm has no scale");
+    if (!block.centres && call.value(block.shift)) fail("an RMS norm has no shift");
     for (const size_t slot : {block.scale, block.shift}) {
       require_type(call, slot, {h.dtype, Shape{h.dim(-1)}});
     }
@@ -97,8 +109,12 @@ Types infer_block(const Block& block, const Signature& call, size_t outputs) {
   };
   if (block.norm == NormPlace::pre) norm();
   if (block.expand) linear(block.expand);
-  put(types, block.hidden, h);
   put(types, block.slope, h);
+  if (block.gate != Gate::none && h.shape) {
+    if (h.dim(-1).value() % 2 != 0) fail("it cannot split {} columns in two", h.dim(-1));
+    h.shape->back() = h.dim(-1) / 2;
+  }
+  put(types, block.hidden, h);
   if (block.project) linear(block.project);
   put(types, block.mask, {DType::boolean, h.shape});
   require_type(call, block.residual, h);
@@ -136,15 +152,42 @@ Step dropout_step(const Block::Stage& stage, Expr x) {
 }
 
 Step activation_step(Activation activation, Expr x) {
-  if (activation == Activation::none) return {"Identity", {x}};
-  if (activation == Activation::relu) return {"Relu", {x}};
-  return {"Gelu", {x}, {{"approximate", activation == Activation::gelu ? "none" : "tanh"}}};
+  switch (activation.kind) {
+    case Activation::none: return {"Identity", {x}};
+    case Activation::relu: return {"Relu", {x}};
+    case Activation::swish: return {"Swish", {x}, {{"alpha", activation.alpha}}};
+    default:
+      return {
+          "Gelu", {x}, {{"approximate", activation.kind == Activation::gelu ? "none" : "tanh"}}};
+  }
 }
 
 Step norm_step(const Block& block, const Exprs& inputs, Expr x) {
-  return {"LayerNormalization",
-          {x, inputs[block.scale], inputs[block.shift]},
-          {{"epsilon", block.epsilon}}};
+  const Attributes attributes = {{"epsilon", block.epsilon}};
+  if (!block.centres) return {"RMSNormalization", {x, inputs[block.scale]}, attributes};
+  return {"LayerNormalization", {x, inputs[block.scale], inputs[block.shift]}, attributes};
+}
+
+Expr scaled(Expr x, float factor) { return factor == 1 ? x : x * factor; }
+
+/// The result of the `expand` stage, and its slope.
+std::pair<Expr, Expr> expand_forward(const Block& block, const Exprs& inputs, Expr x) {
+  Exprs halves = linear_step(block.expand, inputs, x).forward();
+  if (block.gate != Gate::none) halves = emit("Split", halves, {{"axis", -1}}, {true, true});
+  if (block.gate == Gate::first) std::swap(halves[0], halves[1]);
+  const Step activation = activation_step(block.activation, halves[0]);
+  const Expr active = activation.forward()[0];
+  const bool is_gated = halves.size() == 2;
+  Expr h = is_gated ? active * halves[1] : active;
+  Exprs slopes = activation.backward(is_gated ? halves[1] : full_like(h, 1), {active});
+  if (is_gated) slopes.insert(block.gate == Gate::first ? slopes.begin() : slopes.end(), active);
+  if (block.expand.drops) {
+    const Step dropout = dropout_step(block.expand, h);
+    const Exprs dropped = dropout.forward({true, true});
+    for (Expr& slope : slopes) slope = dropout.backward(slope, dropped)[0];
+    h = dropped[0];
+  }
+  return {h, concat(slopes, -1)};
 }
 
 Exprs block_forward(const Block& block, const Call& c) {
@@ -152,16 +195,8 @@ Exprs block_forward(const Block& block, const Call& c) {
   Expr h = c.x[0];
   if (block.norm == NormPlace::pre) h = y[block.inner] = norm_step(block, c.x, h).forward()[0];
   if (block.expand) {
-    const Step activation =
-        activation_step(block.activation, linear_step(block.expand, c.x, h).forward()[0]);
-    h = activation.forward()[0];
-    Expr slope = activation.backward(full_like(h, 1), {h})[0];
-    if (block.expand.drops) {
-      const Step dropout = dropout_step(block.expand, h);
-      const Exprs dropped = dropout.forward({true, true});
-      slope = dropout.backward(slope, dropped)[0];
-      h = dropped[0];
-    }
+    Expr slope;
+    std::tie(h, slope) = expand_forward(block, c.x, h);
     put(y, block.hidden, h);
     put(y, block.slope, slope);
   }
@@ -171,7 +206,8 @@ Exprs block_forward(const Block& block, const Call& c) {
     h = dropped[0];
     y[block.mask] = dropped[1];
   }
-  if (block.residual != kNone) h = h + c.x[block.residual];
+  h = scaled(h, block.branch_scale);
+  if (block.residual != kNone) h = h + scaled(c.x[block.residual], block.residual_scale);
   if (block.norm == NormPlace::post) h = norm_step(block, c.x, y[block.inner] = h).forward()[0];
   y[0] = h;
   return y;
@@ -184,7 +220,7 @@ Exprs block_backward(const Block& block, const GradCall& c) {
     const Exprs gradients = step.backward(d);
     d = gradients[0];
     dx[factor] = gradients[1];
-    dx[addend] = gradients[2];
+    dx[addend] = at(gradients, 2);
   };
   const auto through_linear = [&](const Block::Stage& stage, Expr x) {
     through(linear_step(stage, c.x, x), stage.weight, stage.bias);
@@ -195,11 +231,12 @@ Exprs block_backward(const Block& block, const GradCall& c) {
 
   const Expr inner = at(c.y, block.inner);
   if (block.norm == NormPlace::post) through_norm(inner);
-  put(dx, block.residual, d);
+  put(dx, block.residual, scaled(d, block.residual_scale));
+  d = scaled(d, block.branch_scale);
   if (block.project.drops) d = dropout_step(block.project, d).backward(d, {{}, c.y[block.mask]})[0];
   if (block.project) through_linear(block.project, block.expand ? c.y[block.hidden] : c.x[0]);
   if (block.expand) {
-    d = d * c.y[block.slope];
+    d = (block.gate == Gate::none ? d : concat({d, d}, -1)) * c.y[block.slope];
     through_linear(block.expand, block.norm == NormPlace::pre ? inner : c.x[0]);
   }
   if (block.norm == NormPlace::pre) through_norm(c.x[0]);
@@ -223,20 +260,14 @@ void register_block(Registry& registry, OpDef def) {
     std::erase(slots, kNone);
     return slots;
   };
-  def.streams = [](const Signature& call) {
-    std::vector<std::string> seeds;
-    for (const auto& [name, ratio] : call.attributes) {
-      if (name.starts_with("ratio") && ratio != Attribute(0.0))
-        seeds.push_back("seed" + name.substr(5));
-    }
-    return seeds;
-  };
+  def.streams = seeds_of_ratios;
   def.variant = [](const Attributes& attributes) {
     std::vector<std::string> words;
     for (const char* name : {"norm", "activation"}) {
       if (attributes.has(name) && attributes.text(name) != "none")
         words.push_back(attributes.text(name));
     }
+    if (attributes.get_or<std::string>("gate", "none") != "none") words.emplace_back("gated");
     return join(words, "_");
   };
   register_op(registry, std::move(def));
@@ -244,24 +275,51 @@ void register_block(Registry& registry, OpDef def) {
 
 }  // namespace
 
+std::vector<std::string> seeds_of_ratios(const Signature& call) {
+  std::vector<std::string> seeds;
+  for (const auto& [name, ratio] : call.attributes) {
+    if (name.starts_with("ratio") && ratio != Attribute(0.0))
+      seeds.push_back("seed" + name.substr(5));
+  }
+  return seeds;
+}
+
 void register_fused(Registry& registry) {
+  const auto all = [](std::initializer_list<Attributes> groups) {
+    Attributes joined;
+    for (const Attributes& group : groups) {
+      for (const auto& [name, value] : group) joined.set(name, value);
+    }
+    return joined;
+  };
+  const Attributes linear = {{"transposed", 0}};
+  const Attributes activation = {{"alpha", 1.0}, {"gate", "none"}};
+  const Attributes residual = {{"branch_scale", 1.0}, {"residual_scale", 1.0}};
+  const Attributes norm = {{"epsilon", 1e-5}, {"norm_kind", "layer"}};
+  const Attributes whole = {
+      {"norm", "none"}, {"residual", 0}, {"transposed1", 0}, {"transposed2", 0}};
   register_block(registry, {.name = "FusedFeedForward",
                             .inputs = {"x", "w1", "b1?", "w2", "b2?", "scale?", "shift?"},
                             .outputs = {"y", "hidden?", "slope?", "mask?", "inner?"},
-                            .defaults = {{"norm", "none"},
-                                         {"epsilon", 1e-5},
-                                         {"residual", 0},
-                                         {"transposed1", 0},
-                                         {"transposed2", 0}}});
+                            .defaults = all({whole, activation, residual, norm})});
   register_block(registry, {.name = "FusedLinearActivation",
                             .inputs = {"x", "w", "b?"},
                             .outputs = {"y", "slope?"},
-                            .defaults = {{"transposed", 0}}});
+                            .defaults = all({linear, activation})});
+  register_block(registry, {.name = "FusedLinearResidual",
+                            .inputs = {"x", "w", "b?", "residual"},
+                            .outputs = {"y", "mask?"},
+                            .defaults = all({linear, residual})});
   register_block(registry, {.name = "FusedLinearResidualNorm",
                             .inputs = {"x", "w", "b?", "residual", "scale", "shift?"},
                             .outputs = {"y", "mask?", "inner?"},
-                            .defaults = {{"epsilon", 1e-5}, {"transposed", 0}}});
+                            .defaults = all({linear, residual, norm})});
 }
 
 }  // namespace ops
+
+Expr activated(Expr x, Activation activation) {
+  return activation.kind == Activation::none ? x : ops::activation_step(activation, x).forward()[0];
+}
+
 }  // namespace solder

@@ -196,25 +196,39 @@ Types infer_split(const Signature& call) {
   return parts;
 }
 
-Expr concat(const Exprs& parts, int64_t axis = 0) {
-  return emit("Concat", parts, {{"axis", axis}});
-}
-
 Expr scatter_add(Expr model, Expr indices, Expr dy, int64_t axis) {
   return emit("ScatterElements", {full_like(model, 0), indices, dy},
               {{"axis", axis}, {"reduction", "add"}});
 }
 
 /// For an op that picks elements: picking from their positions tells where each came from.
+Expr picked_positions(const char* op, Exprs inputs, const Attributes& attributes) {
+  inputs[0] = reshape_like(positions(emit("Size", {inputs[0]})), inputs[0]);
+  return flat(emit(op, inputs, attributes));
+}
+
 auto picking_gradient(const char* op) {
   return [op](const GradCall& c) {
-    const auto flat = [](Expr x) { return emit("Reshape", {x, x.ints({-1})}); };
-    const Expr count = emit("Size", {c.x[0]});
-    Exprs inputs = c.x;
-    inputs[0] = reshape_like(emit("Range", {count.scalar(0), count, count.scalar(1)}), c.x[0]);
-    const Expr picked = flat(emit(op, inputs, c.attributes));
+    const Expr picked = picked_positions(op, c.x, c.attributes);
     return Exprs{reshape_like(scatter_add(flat(c.x[0]), picked, flat(c.dy[0]), 0), c.x[0])};
   };
+}
+
+Exprs scatter_gradient(const GradCall& c) {
+  const std::string& reduction = c.attributes.text("reduction");
+  if (reduction != "none" && reduction != "add") fail("reduction '{}' has no gradient", reduction);
+  const Expr dy = c.dy[0];
+  return {reduction == "add"
+              ? dy
+              : emit("ScatterElements", {dy, c.x[1], full_like(c.x[2], 0)}, c.attributes),
+          {},
+          emit("GatherElements", {dy, c.x[1]}, {{"axis", c.attributes.integer("axis")}})};
+}
+
+Exprs decompose_scatter_nd(const Call& c) {
+  const Expr picked = picked_positions("GatherND", {c.x[0], c.x[1]}, {});
+  return {reshape_like(emit("ScatterElements", {flat(c.x[0]), picked, flat(c.x[2])}, c.attributes),
+                       c.x[0])};
 }
 
 Exprs gather_gradient(const GradCall& c) {
@@ -289,11 +303,18 @@ void register_indexing(Registry& registry) {
   register_op(registry, {.name = "ScatterElements",
                          .inputs = {"x", "indices", "updates"},
                          .defaults = {{"axis", 0}, {"reduction", "none"}},
-                         .infer = [](const Signature& call) {
-                           check_element_indices(call);
-                           require_type(call, 2, {call[0].dtype, call[1].shape});
-                           return like_input(call);
-                         }});
+                         .infer =
+                             [](const Signature& call) {
+                               check_element_indices(call);
+                               require_type(call, 2, {call[0].dtype, call[1].shape});
+                               return like_input(call);
+                             },
+                         .gradient = scatter_gradient});
+  register_op(registry, {.name = "ScatterND",
+                         .inputs = {"x", "indices", "updates"},
+                         .defaults = {{"reduction", "none"}},
+                         .infer = like_input,
+                         .decompose = decompose_scatter_nd});
 }
 
 }  // namespace ops

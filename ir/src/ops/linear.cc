@@ -41,25 +41,13 @@ Types infer_gemm(const Signature& call) {
   return {y};
 }
 
-/// Swaps the last two axes.
-Expr transposed(Expr x) {
-  Ints order = axis_range(0, x.rank());
-  std::swap(order[order.size() - 1], order[order.size() - 2]);
-  return emit("Transpose", {x}, {{"perm", order}});
-}
-
-Expr matmul(Expr a, Expr b) { return emit("MatMul", {a, b}); }
-
 Exprs matmul_gradient(const GradCall& c) {
   if (c.x[1].rank() == 2) return emit_grad("Linear", {{c.x, {}, c.wanted}, {}, c.dy});
-  const auto with_axis = [](Expr x, int64_t axis) {
-    return emit("Unsqueeze", {x, x.ints({axis})});
-  };
   Expr a = c.x[0];
   Expr b = c.x[1];
   Expr dy = c.dy[0];
-  if (b.rank() == 1) b = with_axis(b, -1), dy = with_axis(dy, -1);
-  if (a.rank() == 1) a = with_axis(a, 0), dy = with_axis(dy, -2);
+  if (b.rank() == 1) b = unsqueeze(b, {-1}), dy = unsqueeze(dy, {-1});
+  if (a.rank() == 1) a = unsqueeze(a, {0}), dy = unsqueeze(dy, {-2});
   return {reshape_like(unbroadcast(matmul(dy, transposed(b)), a), c.x[0]),
           reshape_like(unbroadcast(matmul(transposed(a), dy), b), c.x[1])};
 }

@@ -1,4 +1,4 @@
-// Activations, normalization, dropout and losses.
+// Activations, dropout and losses.
 #include <cmath>
 #include <numbers>
 
@@ -13,9 +13,6 @@ bool may_drop(const Signature& dropout) {
 
 namespace ops {
 namespace {
-
-/// 16-bit values are widened for arithmetic that would lose too much.
-Expr widened(Expr x) { return x && is_half(x->dtype()) ? cast(x, DType::float32) : x; }
 
 // gelu(x) = x·Φ(x), where Φ is the normal distribution function or its approximation by tanh.
 constexpr double kTanhScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
@@ -46,58 +43,9 @@ Exprs gelu_gradient(const GradCall& c) {
   return {c.dy[0] * cast(0.5 * (1 + curve + kTanhScale * x * bell), c.x[0]->dtype())};
 }
 
-Types infer_layer_norm(const Signature& call) {
-  const Type y{common_dtype(call), call[0].shape};
-  Type statistic{static_cast<DType>(call.attributes.integer("stash_type"))};
-  if (!y.shape) return {y, statistic, statistic};
-  for (size_t i = 1; i < call.inputs.size(); ++i) {
-    if (call.value(i) && call[i].shape &&
-        contradict(y, {y.dtype, broadcast(y.dims(), call[i].dims())})) {
-      fail("input {} is {}, which does not broadcast to {}", i, call[i], y);
-    }
-  }
-  Shape shape = y.dims();
-  std::fill(shape.begin() + wrap_axis(call.attributes.integer("axis"), y.rank()), shape.end(), 1);
-  statistic.shape = shape;
-  return {y, statistic, statistic};
-}
-
-struct Standardized {
-  Ints axes;
-  Expr mean, deviation, unit;
-
-  /// Centring twice takes out the rounding error of a mean that dwarfs the spread.
-  Standardized(const Call& c, bool centre_twice) {
-    const Expr x = widened(c.x[0]);
-    axes = axis_range(wrap_axis(c.attributes.integer("axis"), x.rank()), x.rank());
-    mean = average(x);
-    Expr centred = x - mean;
-    if (centre_twice) centred = centred - average(centred);
-    const Expr variance = average(emit("Pow", {centred, x.scalar(2)}));
-    deviation = emit("Sqrt", {variance + c.attributes.real("epsilon")});
-    unit = centred / deviation;
-  }
-  Expr average(Expr x) const { return reduce("ReduceMean", x, axes, true); }
-};
-
-Exprs decompose_layer_norm(const Call& c) {
-  const Standardized s(c, false);
-  const auto stash = static_cast<DType>(c.attributes.integer("stash_type"));
-  const Expr y = cast(s.unit, c.x[0]->dtype()) * c.x[1];
-  return {c.x[2] ? y + c.x[2] : y, cast(s.mean, stash), cast(1 / s.deviation, stash)};
-}
-
-// The statistics are computed again rather than saved. That costs a kernel next to nothing, and
-// ONNX Runtime loses those outputs when it fuses a layer norm with the Add before it.
-Exprs layer_norm_gradient(const GradCall& c) {
-  const Standardized s(c, true);
-  const Expr dy = widened(c.dy[0]);
-  const Expr g = dy * widened(c.x[1]);
-  Exprs dx = {(g - s.average(g) - s.unit * s.average(g * s.unit)) / s.deviation,
-              unbroadcast(dy * s.unit, c.x[1])};
-  if (c.x[2]) dx.push_back(unbroadcast(dy, c.x[2]));
-  for (Expr& gradient : dx) gradient = cast(gradient, c.x[0]->dtype());
-  return dx;
+Expr swish_gate(const Call& c) {
+  const float alpha = c.attributes.real("alpha");
+  return emit("Sigmoid", {alpha == 1 ? c.x[0] : c.x[0] * alpha});
 }
 
 Types infer_softmax(const Signature& call) {
@@ -168,14 +116,28 @@ void register_neural(Registry& registry) {
                              },
                          .decompose = decompose_gelu,
                          .gradient = gelu_gradient});
-  register_op(registry, {.name = "LayerNormalization",
-                         .since = 17,
-                         .inputs = {"x", "scale", "shift?"},
-                         .outputs = {"y", "mean?", "inverse_deviation?"},
-                         .defaults = {{"axis", -1}, {"epsilon", 1e-5}, {"stash_type", 1}},
-                         .infer = infer_layer_norm,
-                         .decompose = decompose_layer_norm,
-                         .gradient = layer_norm_gradient});
+  register_op(registry, {.name = "Swish",
+                         .since = 24,
+                         .defaults = {{"alpha", 1.0}},
+                         .infer = like_input,
+                         .decompose = [](const Call& c) { return Exprs{c.x[0] * swish_gate(c)}; },
+                         .gradient =
+                             [](const GradCall& c) {
+                               const Expr gate = swish_gate(c);
+                               return Exprs{c.dy[0] * gate *
+                                            (1 + c.attributes.real("alpha") * c.x[0] * (1 - gate))};
+                             }});
+  // The standard's function body, log(exp(x) + 1), overflows from x = 89 on.
+  register_op(
+      registry,
+      {.name = "Softplus",
+       .infer = like_input,
+       .decompose =
+           [](const Call& c) {
+             const Expr x = c.x[0];
+             return Exprs{emit("Relu", {x}) + emit("Log", {1 + emit("Exp", {-emit("Abs", {x})})})};
+           },
+       .gradient = [](const GradCall& c) { return Exprs{c.dy[0] * emit("Sigmoid", {c.x[0]})}; }});
   register_op(registry, {.name = "Softmax",
                          .defaults = {{"axis", -1}},
                          .infer = infer_softmax,

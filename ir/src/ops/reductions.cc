@@ -59,21 +59,56 @@ Exprs extremum_gradient(const GradCall& c) {
   return {wins * with_kept_axes(c, c.dy[0] / winners)};
 }
 
+// The product of the others, even where one element is 0.
+Exprs product_gradient(const GradCall& c) {
+  const Expr x = c.x[0];
+  const auto over_axes = [&](const char* op, Expr of) {
+    return with_kept_axes(c, emit(op, {of, c.x[1]}, c.attributes));
+  };
+  const Expr is_zero = equal(x, x.scalar(0));
+  const Expr zero = cast(is_zero, x->dtype());
+  const Expr factors = where(is_zero, x.scalar(1), x);
+  const Expr others = where(equal(over_axes("ReduceSum", zero), zero),
+                            over_axes("ReduceProd", factors) / factors, x.scalar(0));
+  return {with_kept_axes(c, c.dy[0]) * others};
+}
+
+Expr sum_of(const Call& c, Expr x) { return emit("ReduceSum", {x, c.x[1]}, c.attributes); }
+
+Expr log_sum_exp(const Call& c, Expr x) {
+  Attributes keeping = c.attributes;
+  keeping.set("keepdims", 1);
+  Expr top = emit("ReduceMax", {x, c.x[1]}, keeping);
+  top = where(emit("IsInf", {top}), x.scalar(0), top);
+  const Expr logarithm = emit("Log", {sum_of(c, emit("Exp", {x - top}))});
+  return logarithm + reshape_like(top, logarithm);
+}
+
 }  // namespace
 
 void register_reductions(Registry& registry) {
-  const auto reduction = [&](const char* name, Exprs (*gradient)(const GradCall&)) {
-    register_op(registry, {.name = name,
-                           .inputs = {"x", "axes?"},
-                           .defaults = {{"keepdims", 1}, {"noop_with_empty_axes", 0}},
-                           .infer = infer_reduction,
-                           .gradient = gradient,
-                           .static_inputs = {1}});
+  const auto reduction = [&](const char* name, OpDef def) {
+    def.name = name;
+    def.inputs = {"x", "axes?"};
+    def.defaults = {{"keepdims", 1}, {"noop_with_empty_axes", 0}};
+    def.infer = infer_reduction;
+    def.static_inputs = {1};
+    register_op(registry, std::move(def));
   };
-  reduction("ReduceSum", sum_gradient);
-  reduction("ReduceMean", mean_gradient);
-  reduction("ReduceMax", extremum_gradient);
-  reduction("ReduceMin", extremum_gradient);
+  reduction("ReduceSum", {.gradient = sum_gradient});
+  reduction("ReduceMean", {.gradient = mean_gradient});
+  reduction("ReduceMax", {.gradient = extremum_gradient});
+  reduction("ReduceMin", {.gradient = extremum_gradient});
+  reduction("ReduceProd", {.gradient = product_gradient});
+
+  const auto composite = [&](const char* name, Expr (*formula)(const Call&, Expr)) {
+    reduction(name, {.decompose = [formula](const Call& c) { return Exprs{formula(c, c.x[0])}; }});
+  };
+  composite("ReduceL1", [](const Call& c, Expr x) { return sum_of(c, emit("Abs", {x})); });
+  composite("ReduceL2", [](const Call& c, Expr x) { return emit("Sqrt", {sum_of(c, x * x)}); });
+  composite("ReduceSumSquare", [](const Call& c, Expr x) { return sum_of(c, x * x); });
+  composite("ReduceLogSum", [](const Call& c, Expr x) { return emit("Log", {sum_of(c, x)}); });
+  composite("ReduceLogSumExp", log_sum_exp);
 }
 
 }  // namespace ops

@@ -58,9 +58,13 @@ Tensor take_tensor(onnx::TensorProto& proto) {
   }
 }
 
-void put_tensor(const Tensor& tensor, onnx::TensorProto& proto) {
+void put_layout(const Tensor& tensor, onnx::TensorProto& proto) {
   proto.set_data_type(static_cast<int>(tensor.dtype()));
   proto.mutable_dims()->Assign(tensor.sizes().begin(), tensor.sizes().end());
+}
+
+void put_tensor(const Tensor& tensor, onnx::TensorProto& proto) {
+  put_layout(tensor, proto);
   proto.set_raw_data(tensor.bytes());
 }
 

@@ -10,8 +10,6 @@
 namespace solder::proto {
 namespace {
 
-using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
-
 template <class Owner>
 void import_opset(Owner& owner, const std::string& domain, int version) {
   for (const auto& opset : owner.opset_import()) {
@@ -55,8 +53,14 @@ class Functions {
 class NodeWriter {
  public:
   /// With no `initializers`, constants are written as nodes.
-  NodeWriter(const Graph& graph, int opset, NodeList& nodes, onnx::GraphProto* initializers)
-      : graph_(graph), order_(graph.nodes()), opset_(opset), nodes_(nodes), main_(initializers) {
+  NodeWriter(const Graph& graph, int opset, NodeList& nodes, onnx::GraphProto* initializers,
+             Detached* weights = nullptr)
+      : graph_(graph),
+        order_(graph.nodes()),
+        opset_(opset),
+        nodes_(nodes),
+        main_(initializers),
+        weights_(weights) {
     assign_names();
   }
 
@@ -132,7 +136,10 @@ class NodeWriter {
         auto& proto = *main_->add_initializer() =
             parsed<onnx::TensorProto>(value->carried().tensor);
         proto.set_name(name);
-        put_tensor(*tensor, proto);
+        constexpr size_t kSmallestDetached = 1024;  // Shape inference must read small tensors.
+        const bool detaches = weights_ && tensor->byte_size() >= kSmallestDetached;
+        if (detaches) (*weights_)[name] = *tensor;
+        (detaches ? put_layout : put_tensor)(*tensor, proto);
       }
     } else if (main_ && value->producer() && !value->carried().value_info.empty()) {
       auto& info = *main_->add_value_info() =
@@ -148,6 +155,7 @@ class NodeWriter {
     const bool is_call = node.def() && node.def()->since > opset_;
     if (node.def()) {
       to_opset_spelling(spec, opset_);
+      if (!node.def()->domain.empty()) proto.set_domain(node.def()->domain);
       for (const auto& [name, value] : spec.attributes) {
         const Attribute* standard = node.def()->defaults.find(name);
         if (!standard || *standard != value) put_attribute(name, value, proto);
@@ -208,6 +216,7 @@ class NodeWriter {
   int opset_;
   NodeList& nodes_;
   onnx::GraphProto* main_;
+  Detached* weights_;
   std::unordered_map<const Value*, std::string> names_;
   std::unordered_map<std::string, size_t> counts_;
   std::unordered_set<std::string> taken_;
@@ -220,7 +229,7 @@ Graph standard_body(const Node& node, const Registry& registry, int opset) {
   const Graph body = decomposition(node, registry);
   Graph standard(registry);
   Builder builder(standard, [&](Builder& b, const Node& inner) -> std::optional<Exprs> {
-    if (inner.def()->since <= opset) return std::nullopt;
+    if (inner.def()->is_standard_in(opset)) return std::nullopt;
     return decompose(b, inner);
   });
   Exprs arguments;
@@ -303,17 +312,48 @@ void declare(onnx::ValueInfoProto& info, const std::string& name, const Type& ty
   if (!info.has_type() && type.dtype != DType::undefined) put_type(type, *info.mutable_type());
 }
 
-int64_t lowest_ir_version(const onnx::ModelProto& model, int opset) {
+/// Where an input's type has become static, so does its declaration, and each other use of that
+/// name.
+void declare_pinned_sizes(const Graph& graph, onnx::GraphProto& proto) {
+  const auto dims_of = [](onnx::ValueInfoProto& info) {
+    return info.type().tensor_type().has_shape()
+               ? info.mutable_type()->mutable_tensor_type()->mutable_shape()
+               : nullptr;
+  };
+  std::map<std::string, int64_t> pinned;
+  for (int i = 0; i < proto.input_size(); ++i) {
+    onnx::ValueInfoProto& info = *proto.mutable_input(i);
+    const Type& type = graph.inputs()[i]->type();
+    if (!dims_of(info) && type.shape) put_type(type, *info.mutable_type());
+    for (int axis = 0; type.shape && axis < type.rank(); ++axis) {
+      auto& declared = *dims_of(info)->mutable_dim(axis);
+      if (!type.dim(axis).is_static()) continue;
+      if (declared.has_dim_param() && !read_type(info.type()).dim(axis).name().empty())
+        pinned[declared.dim_param()] = type.dim(axis).value();
+      declared.set_dim_value(type.dim(axis).value());
+    }
+  }
+  for (auto* infos : {proto.mutable_output(), proto.mutable_value_info()}) {
+    for (onnx::ValueInfoProto& info : *infos) {
+      if (!dims_of(info)) continue;
+      for (auto& dim : *dims_of(info)->mutable_dim()) {
+        if (pinned.contains(dim.dim_param())) dim.set_dim_value(pinned[dim.dim_param()]);
+      }
+    }
+  }
+}
+
+int64_t lowest_ir_version(const onnx::ModelProto& model, int opset, bool is_raised) {
   constexpr auto kFirstOpsets =
       std::to_array({15, 19, 21, 23, 24, 25});  // Of IR versions 8 and up.
   const auto later = std::ranges::count_if(kFirstOpsets, [&](int first) { return first <= opset; });
-  const bool is_new = model.ir_version() < 7;
+  const bool is_new = is_raised || model.ir_version() < 7;
   return std::max<int64_t>(model.functions().empty() && opset < 15 ? 7 : 8, is_new ? 7 + later : 0);
 }
 
 }  // namespace
 
-onnx::ModelProto export_model(const Graph& graph) {
+onnx::ModelProto export_model(const Graph& graph, Detached* weights) {
   const Graph::Header& header = graph.header();
   auto model = parsed<onnx::ModelProto>(header.carried);
   if (header.carried.empty()) model.set_producer_name("solder");
@@ -326,14 +366,19 @@ onnx::ModelProto export_model(const Graph& graph) {
     if (output.listed)
       declare(*proto.add_output(), output.name, output.value->type(), output.carried);
   }
-  const auto calls = NodeWriter(graph, header.opset, *proto.mutable_node(), &proto).write();
+  const auto calls =
+      NodeWriter(graph, header.opset, *proto.mutable_node(), &proto, weights).write();
+  declare_pinned_sizes(graph, proto);
 
-  declare_opset(model, header.opset);
   Functions functions(graph, model);
   functions.drop_unused();
   for (const auto& [node, call] : calls) functions.bind(*node, *call);
+  const bool is_raised = standard_opset(model) != header.opset;
+  declare_opset(model, header.opset);
+  if (header.inlines_functions) inline_functions(model);
   for (const auto& node : proto.node()) import_opset(model, node.domain(), 1);
-  model.set_ir_version(std::max(model.ir_version(), lowest_ir_version(model, header.opset)));
+  model.set_ir_version(
+      std::max(model.ir_version(), lowest_ir_version(model, header.opset, is_raised)));
   return model;
 }
 

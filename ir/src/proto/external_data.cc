@@ -1,8 +1,9 @@
-// Tensors that are stored in files beside the model.
+// Weights on their way from and to files, beside the model or in it.
 #include <charconv>
-#include <fstream>
+#include <set>
 
 #include "proto/proto.h"
+#include "solder/ir/file.h"
 
 namespace solder::proto {
 namespace fs = std::filesystem;
@@ -18,7 +19,14 @@ uint64_t parse_count(const onnx::StringStringEntryProto& entry) {
   return count;
 }
 
-std::string read_external(const onnx::TensorProto& tensor, const fs::path& folder) {
+using Files = std::map<fs::path, MappedFile>;
+
+struct Extent {
+  const MappedFile& file;
+  size_t offset, count;
+};
+
+Extent locate(const onnx::TensorProto& tensor, const fs::path& folder, Files& files) {
   fs::path location;
   uint64_t offset = 0;
   std::optional<uint64_t> length;
@@ -31,51 +39,98 @@ std::string read_external(const onnx::TensorProto& tensor, const fs::path& folde
     fail("its data file '{}' is not inside the model's folder", location.string());
   }
   const fs::path path = folder / location;
-  std::error_code error;
-  const uint64_t size = fs::file_size(path, error);
-  if (error) fail("cannot read its data file {}: {}", path.string(), error.message());
+  try {
+    if (!files.contains(path)) files[path] = MappedFile::open(path);
+  } catch (const Error& error) {
+    fail("cannot read its data file {}", error.what());
+  }
+  const uint64_t size = files[path].size;
   const Ints sizes(tensor.dims().begin(), tensor.dims().end());
   const uint64_t count =
       length ? *length : byte_size(static_cast<DType>(tensor.data_type()), sizes);
   if (offset > size || count > size - offset) {
     fail("its data file {} is too short: it has {} bytes", path.string(), size);
   }
-  std::string bytes(count, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.seekg(static_cast<std::streamoff>(offset)).read(bytes.data(), std::ssize(bytes));
-  if (!file) fail("cannot read its data file {}", path.string());
-  return bytes;
+  return {files[path], offset, count};
+}
+
+/// The start of a protobuf field that holds `size` bytes.
+std::string field_header(int number, size_t size) {
+  std::string bytes(1, static_cast<char>(number << 3 | 2));
+  for (; size >= 0x80; size >>= 7) bytes += static_cast<char>(size | 0x80);
+  return bytes + static_cast<char>(size);
 }
 
 }  // namespace
 
-bool embed_external_data(onnx::ModelProto& model, const fs::path& folder) {
-  bool any = false;
+ExternalData open_external_data(onnx::ModelProto& model, const fs::path& folder) {
+  constexpr size_t kSmallestMapped = 4096;
+  std::set<const onnx::TensorProto*> detachable;
+  for (const auto& tensor : model.graph().initializer()) {
+    if (model.training_info().empty()) detachable.insert(&tensor);
+  }
+  ExternalData data;
+  Files files;
   for_each_tensor(model, [&](onnx::TensorProto& tensor) {
     if (tensor.data_location() != onnx::TensorProto::EXTERNAL) return;
+    data.is_used = true;
+    tensor.clear_data_location();
     try {
-      tensor.set_raw_data(read_external(tensor, folder));
+      const auto [file, offset, count] = locate(tensor, folder, files);
+      const auto dtype = static_cast<DType>(tensor.data_type());
+      const bool is_aligned = is_plain(tensor) && offset * 8 % bits(dtype) == 0;
+      if (count >= kSmallestMapped && is_aligned && detachable.contains(&tensor)) {
+        data.mapped[tensor.name()] = Tensor(dtype, {tensor.dims().begin(), tensor.dims().end()},
+                                            {file.bytes, file.bytes.get() + offset}, count);
+      } else {
+        tensor.set_raw_data(std::string_view(file.bytes.get() + offset, count));
+        file.forget(offset, count);
+      }
     } catch (const Error& error) {
       fail("tensor '{}': {}", tensor.name(), error.what());
     }
     tensor.clear_external_data();
-    tensor.clear_data_location();
-    any = true;
   });
-  return any;
+  return data;
 }
 
-void extract_external_data(onnx::ModelProto& model, const std::string& location,
-                           const std::function<void(std::string_view)>& write) {
-  constexpr size_t kSmallest = 1024;  // Shape inference must be able to read small tensors.
+// Protobuf would need a copy of each weight, and then one of the whole model.
+void write_embedded(onnx::ModelProto model, const Detached& weights, const Sink& write) {
+  using Tensor = onnx::TensorProto;
+  google::protobuf::RepeatedPtrField<Tensor> initializers;
+  initializers.Swap(model.mutable_graph()->mutable_initializer());
+  std::vector<std::pair<std::string, std::string_view>> parts = {
+      {model.graph().SerializeAsString(), {}}};
+  size_t total = parts[0].first.size();
+  for (const Tensor& tensor : initializers) {
+    const auto found = weights.find(tensor.name());
+    const std::string_view elements = found == weights.end() ? "" : found->second.bytes();
+    std::string head = tensor.SerializeAsString();
+    if (!elements.empty()) head += field_header(Tensor::kRawDataFieldNumber, elements.size());
+    head.insert(
+        0, field_header(onnx::GraphProto::kInitializerFieldNumber, head.size() + elements.size()));
+    total += head.size() + elements.size();
+    parts.emplace_back(std::move(head), elements);
+  }
+  model.clear_graph();
+  write(model.SerializeAsString() + field_header(onnx::ModelProto::kGraphFieldNumber, total));
+  for (const auto& [head, elements] : parts) {
+    write(head);
+    write(elements);
+  }
+}
+
+void write_external_data(onnx::ModelProto& model, const Detached& weights,
+                         const std::string& location, const Sink& write) {
   constexpr size_t kAlignment = 64;
   size_t offset = 0;
   for (onnx::TensorProto& tensor : *model.mutable_graph()->mutable_initializer()) {
-    const size_t length = tensor.raw_data().size();
-    if (length < kSmallest) continue;
+    const auto weight = weights.find(tensor.name());
+    if (weight == weights.end()) continue;
+    const size_t length = weight->second.byte_size();
     const size_t padding = (kAlignment - offset % kAlignment) % kAlignment;
     write(std::string(padding, '\0'));
-    write(tensor.raw_data());
+    write(weight->second.bytes());
     offset += padding;
     for (const auto& [key, value] :
          {std::pair("location", location), std::pair("offset", std::to_string(offset)),
@@ -85,7 +140,7 @@ void extract_external_data(onnx::ModelProto& model, const std::string& location,
       entry.set_value(value);
     }
     tensor.set_data_location(onnx::TensorProto::EXTERNAL);
-    tensor.clear_raw_data();
+
     offset += length;
   }
 }

@@ -1,6 +1,5 @@
 // From a ModelProto to a Graph.
 #include <onnx/checker.h>
-#include <onnx/shape_inference/implementation.h>
 
 #include <algorithm>
 #include <ranges>
@@ -61,15 +60,19 @@ std::optional<Tensor> constant_tensor(const onnx::NodeProto& node) {
 
 class Importer {
  public:
-  Importer(onnx::ModelProto model, const Registry& registry)
-      : model_(std::move(model)), proto_(*model_.mutable_graph()), graph_(registry) {}
+  Importer(onnx::ModelProto model, const Registry& registry, const Detached& weights)
+      : model_(std::move(model)),
+        proto_(*model_.mutable_graph()),
+        weights_(weights),
+        graph_(registry) {}
 
   Graph run() && {
     read_header();
     read_sources();
     for (const auto& info : proto_.value_info()) annotations_[info.name()] = &info;
     reserve_streams();
-    for (onnx::NodeProto node : proto_.node()) read_node(node);
+    for (const auto& info : proto_.output()) declarations_[info.name()] = &info;
+    for (const onnx::NodeProto& node : proto_.node()) read_node(node);
     read_outputs();
 
     proto_.clear_node();
@@ -130,7 +133,12 @@ class Importer {
 
   void read_initializer(onnx::TensorProto& proto) {
     const std::string name = proto.name();
-    Tensor tensor = take_tensor(proto);
+    const auto detached = weights_.find(name);
+    if (detached != weights_.end()) {
+      proto.clear_dims();
+      proto.clear_data_type();
+    }
+    Tensor tensor = detached != weights_.end() ? detached->second : take_tensor(proto);
     proto.clear_name();
     Value* value = values_.contains(name) ? values_[name] : nullptr;
     if (value && !value->stored()) {
@@ -159,7 +167,7 @@ class Importer {
     }
   }
 
-  void read_node(onnx::NodeProto& node) {
+  void read_node(const onnx::NodeProto& node) {
     if (node.name().empty() && node.output().empty())
       fail("a {} node has no output", node.op_type());
     try {
@@ -178,7 +186,7 @@ class Importer {
       if (annotation != annotations_.end() && !constant) {
         graph_.set_carried(outputs[slot], {annotation->second->SerializeAsString()});
       }
-      if (!constant) complete_type(outputs[slot]);
+      if (!constant) complete_type(outputs[slot], node);
     }
   }
 
@@ -202,12 +210,13 @@ class Importer {
   const OpDef* definition_of(const onnx::NodeProto& node) const {
     const std::string& op = node.op_type();
     if (node.domain() == kDomain) return graph_.registry().find<OpDef>(op.substr(0, op.find('_')));
-    const auto* def = node.domain().empty() ? graph_.registry().find<OpDef>(op) : nullptr;
-    return def && def->since <= graph_.header().opset ? def : nullptr;
+    const auto* def = graph_.registry().find<OpDef>(op);
+    return def && def->domain == node.domain() && def->since <= graph_.header().opset ? def
+                                                                                      : nullptr;
   }
 
   /// Rearranges `names` to match the slots of the outputs that it returns.
-  Values add_node(onnx::NodeProto& node, std::vector<std::string>& names) {
+  Values add_node(const onnx::NodeProto& node, std::vector<std::string>& names) {
     NodeSpec spec{.op = node.op_type(), .name = node.name()};
     for (const std::string& name : node.input()) {
       spec.inputs.push_back(name.empty() ? nullptr : values_.at(name));
@@ -227,16 +236,18 @@ class Importer {
     }
     spec.outputs.clear();
     for (const std::string& name : names) spec.outputs.push_back(!name.empty());
-    node.clear_input();
-    node.clear_output();
-    node.clear_name();
-    node.clear_op_type();
-    if (!def) return add_foreign_node(node, std::move(spec));
+    if (def && !def->domain.empty() && !understands(*def, spec)) def = nullptr;
+    onnx::NodeProto rest = node;
+    rest.clear_input();
+    rest.clear_output();
+    rest.clear_name();
+    rest.clear_op_type();
+    if (!def) return add_foreign_node(node, rest, std::move(spec));
 
-    node.clear_domain();
-    node.clear_attribute();
+    rest.clear_domain();
+    rest.clear_attribute();
     spec.op = def->name;
-    spec.carried = node.SerializeAsString();
+    spec.carried = rest.SerializeAsString();
     to_one_spelling(spec, graph_);
     if (spec.name.empty() && !names.empty()) {
       // Errors name a node by its output, which the node does not know yet.
@@ -248,72 +259,53 @@ class Importer {
     return graph_.add_node(std::move(spec))->outputs();
   }
 
-  Values add_foreign_node(onnx::NodeProto& node, NodeSpec spec) {
+  static bool understands(const OpDef& def, NodeSpec spec) {
+    for (const auto& [name, value] : def.defaults) {
+      if (!spec.attributes.has(name)) spec.attributes.set(name, value);
+    }
+    try {
+      infer_call(def, {spec.inputs, spec.attributes, spec.outputs.size()});
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  Values add_foreign_node(const onnx::NodeProto& node, onnx::NodeProto& rest, NodeSpec spec) {
     Names captures;
-    for_each_subgraph(node, [&](onnx::GraphProto& graph) { captures.merge(free_names(graph)); });
+    for_each_subgraph(rest, [&](onnx::GraphProto& graph) { captures.merge(free_names(graph)); });
     for (const std::string& name : captures) {
       if (!values_.contains(name))
         fail("a subgraph of {} reads '{}', which is not defined", spec.op, name);
       spec.inputs.push_back(values_[name]);
     }
-    spec.carried = node.SerializeAsString();
-    return graph_
-        .add_foreign_node(std::move(spec), {node.domain(), {captures.begin(), captures.end()}})
-        ->outputs();
+    spec.carried = rest.SerializeAsString();
+    if (!foreign_types_) foreign_types_.emplace(model_);
+    const std::vector<Type> types = foreign_types_->infer(node, spec.inputs);
+    const Node* added = graph_.add_foreign_node(
+        std::move(spec), {node.domain(), {captures.begin(), captures.end()}});
+    for (Value* output : added->outputs()) {
+      if (output) graph_.set_type(output, types[output->slot()]);
+    }
+    return added->outputs();
   }
 
-  /// Where Solder's own rules know no type or rank, takes them from libonnx.
-  void complete_type(Value* value) {
+  /// Takes what inference leaves open from the exporter's annotation. That may hold only for the
+  /// sizes it traced, so its sizes count only for ops that nobody can infer.
+  void complete_type(Value* value, const onnx::NodeProto& node) {
     Type type = value->type();
-    if (type.dtype != DType::undefined && type.shape) return;
-    if (!hints_) hints_ = infer_with_libonnx();
-    const auto hint = hints_->find(value->name());
-    if (hint == hints_->end()) return;
-    if (type.dtype == DType::undefined) type.dtype = hint->second.dtype;
-    if (!type.shape) type.shape = hint->second.shape;
+    const auto& source = annotations_.contains(value->name()) ? annotations_ : declarations_;
+    const auto annotation = source.find(value->name());
+    if (annotation == source.end() || (type.dtype != DType::undefined && type.shape)) return;
+    Type hint = read_type(annotation->second->type());
+    const bool has_body = std::ranges::any_of(model_.functions(), [&](const auto& function) {
+      return function.name() == node.op_type() && function.domain() == node.domain();
+    });
+    if (hint.shape && (has_body || schema_of(node)))
+      std::ranges::generate(*hint.shape, Dim::unknown);
+    if (type.dtype == DType::undefined) type.dtype = hint.dtype;
+    if (!type.shape) type.shape = hint.shape;
     graph_.set_type(value, std::move(type));
-  }
-
-  /// An exporter's annotations may hold only for the sizes it traced, so their sizes count only
-  /// for ops that nobody can infer.
-  std::unordered_map<std::string, Type> infer_with_libonnx() const {
-    onnx::ModelProto model = model_;
-    onnx::GraphProto& graph = *model.mutable_graph();
-    for (const Value* source : graph_.sources()) {
-      if (source->origin() != Origin::initializer) continue;
-      if (source->stored()->byte_size() <= 1024) {
-        put_tensor(*source->stored(), *graph.add_initializer());
-        graph.mutable_initializer()->rbegin()->set_name(source->name());
-      } else {
-        put_type(source->type(), *graph.add_input()->mutable_type());
-        graph.mutable_input()->rbegin()->set_name(source->name());
-      }
-    }
-    Names inferable;
-    for (const auto& node : graph.node()) {
-      const bool has_body = std::ranges::any_of(model.functions(), [&](const auto& function) {
-        return function.name() == node.op_type() && function.domain() == node.domain();
-      });
-      if (has_body || schema_of(node)) inferable.insert(node.output().begin(), node.output().end());
-    }
-    graph.mutable_value_info()->MergeFrom(graph.output());
-    graph.clear_output();
-    for (auto& info : *graph.mutable_value_info()) {
-      if (!inferable.contains(info.name()) || !info.type().tensor_type().has_shape()) continue;
-      for (auto& dim :
-           *info.mutable_type()->mutable_tensor_type()->mutable_shape()->mutable_dim()) {
-        dim.Clear();
-      }
-    }
-    std::unordered_map<std::string, Type> types;
-    try {
-      model.set_ir_version(onnx::IR_VERSION);
-      onnx::shape_inference::InferShapes(model);
-    } catch (const std::exception&) {
-      return types;  // Unknown types cost fusions, not correctness.
-    }
-    for (const auto& info : graph.value_info()) types[info.name()] = read_type(info.type());
-    return types;
   }
 
   void read_outputs() {
@@ -336,23 +328,24 @@ class Importer {
 
   onnx::ModelProto model_;
   onnx::GraphProto& proto_;
+  const Detached& weights_;
   Graph graph_;
   onnx::checker::CheckerContext checker_;
   onnx::checker::LexicalScopeContext scope_;
   std::unordered_map<std::string, Value*> values_;
-  std::unordered_map<std::string, const onnx::ValueInfoProto*> annotations_;
-  std::optional<std::unordered_map<std::string, Type>> hints_;
+  std::unordered_map<std::string, const onnx::ValueInfoProto*> annotations_, declarations_;
+  std::optional<ForeignTypes> foreign_types_;
   Names trained_;  // What the model's own training_info reads or updates.
 };
 
 }  // namespace
 
-Graph import_model(onnx::ModelProto model, const Registry& registry) {
+Graph import_model(onnx::ModelProto model, const Registry& registry, const Detached& weights) {
   if (!model.has_graph() || model.ir_version() <= 0)
     fail("it is not an ONNX model: it has no graph");
   if (model.opset_import().empty()) fail("it imports no opset; is it truncated?");
   accept_opset(model);
-  return Importer(std::move(model), registry).run();
+  return Importer(std::move(model), registry, weights).run();
 }
 
 }  // namespace solder::proto

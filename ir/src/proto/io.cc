@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <fstream>
 
 #include "proto/proto.h"
 #include "solder/ir/file.h"
@@ -21,24 +22,28 @@ bool is_text(const fs::path& path) {
   return extension == ".onnxtxt";
 }
 
-onnx::ModelProto parse_file(const fs::path& path, const std::string& bytes) {
-  if (bytes.empty()) fail("the file is empty");
-  if (is_text(path)) return proto::parse_text(bytes);
+/// A binary model streams in, so that its bytes are never in memory twice.
+onnx::ModelProto parse_file(const fs::path& path, std::ifstream& file) {
+  if (file.peek() == EOF) fail("the file is empty");
+  if (is_text(path)) return proto::parse_text(std::string(std::istreambuf_iterator(file), {}));
   onnx::ModelProto model;
-  if (!model.ParseFromString(bytes)) fail("it is not an ONNX model, or it is truncated");
+  if (!model.ParseFromIstream(&file)) fail("it is not an ONNX model, or it is truncated");
   return model;
 }
 
 }  // namespace
 
 Graph load_model(const fs::path& path, const Registry& registry) {
-  std::string bytes = read_file(path);
+  std::ifstream file(path, std::ios::binary);
+  if (!file || (file.peek(), file.bad()))
+    fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
   try {
-    onnx::ModelProto model = parse_file(path, std::exchange(bytes, {}));
-    const bool external =
-        model.has_graph() && proto::embed_external_data(model, path.parent_path());
-    Graph graph = proto::import_model(std::move(model), registry);
-    graph.header().external_data = external;
+    onnx::ModelProto model = parse_file(path, file);
+    const proto::ExternalData data = model.has_graph()
+                                         ? proto::open_external_data(model, path.parent_path())
+                                         : proto::ExternalData();
+    Graph graph = proto::import_model(std::move(model), registry, data.mapped);
+    graph.header().external_data = data.is_used;
     return graph;
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
@@ -51,18 +56,24 @@ Graph parse_model(std::string_view text, const Registry& registry) {
 
 void save_model(const Graph& graph, const fs::path& path) {
   if (is_text(path)) return write_file(path, print_model(graph));
-  onnx::ModelProto model = proto::export_model(graph);
+  proto::Detached weights;
+  onnx::ModelProto model = proto::export_model(graph, &weights);
+  constexpr size_t kFraming = 16;
+  size_t bytes = model.ByteSizeLong();
+  for (const auto& [name, tensor] : weights) bytes += tensor.byte_size() + kFraming;
+
   PendingFile file(path);
   std::optional<PendingFile> data;
-  if (graph.header().external_data || model.ByteSizeLong() > kLargestProto) {
+  if (graph.header().external_data || bytes > kLargestProto) {
     const fs::path data_path = path.string() + ".data";
-    proto::extract_external_data(model, data_path.filename(), [&](std::string_view bytes) {
-      (data ? *data : data.emplace(data_path)).write(bytes);
-    });
+    proto::write_external_data(
+        model, std::exchange(weights, {}), data_path.filename(),
+        [&](std::string_view part) { (data ? *data : data.emplace(data_path)).write(part); });
   }
   if (model.ByteSizeLong() > kLargestProto)
     fail("cannot write {}: even without its weights it exceeds 2 GB", path.string());
-  file.write(model.SerializeAsString());
+  proto::write_embedded(std::move(model), weights,
+                        [&](std::string_view part) { file.write(part); });
   if (data) data->commit();
   file.commit();
 }

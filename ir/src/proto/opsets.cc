@@ -3,29 +3,57 @@
 #include <onnx/inliner/inliner.h>
 #include <onnx/version_converter/convert.h>
 
+#include <algorithm>
+
 #include "proto/proto.h"
+#include "solder/ir/io.h"
 
 namespace solder::proto {
 namespace {
 
 constexpr int kAxesAsInput = 18;
-constexpr int kHighestRaise = 17;
 
 bool had_axes_attribute(const NodeSpec& spec, int opset) {
   return opset < kAxesAsInput && spec.op.starts_with("Reduce") && spec.op != "ReduceSum";
 }
 
-// Between opsets 13 and 17, every other standard op only gained types or neutral attributes.
-void adapt(onnx::NodeProto& node, int from, int to) {
-  const auto crosses = [&](int opset) { return from < opset && opset <= to; };
+onnx::AttributeProto* find_attribute(onnx::NodeProto& node, std::string_view name) {
+  const auto found =
+      std::ranges::find(*node.mutable_attribute(), name, &onnx::AttributeProto::name);
+  return found == node.mutable_attribute()->end() ? nullptr : &*found;
+}
+
+/// Turns the attribute into a Constant at the end of `nodes`, and input 1.
+void axes_to_input(onnx::NodeProto& node, NodeList& nodes) {
+  onnx::NodeProto& constant = *nodes.Add();
+  constant.set_op_type("Constant");
+  constant.add_output(node.output(0) + "/axes");
+  node.add_input(constant.output(0));
+  auto& attributes = *node.mutable_attribute();
+  const auto axes = std::ranges::find(attributes, "axes", &onnx::AttributeProto::name);
+  (*constant.add_attribute() = *axes).set_name("value_ints");
+  attributes.erase(axes);
+}
+
+// Since opset 13, every other standard op has only gained types, or neutral attributes and inputs.
+void adapt(onnx::NodeProto& node, NodeList& before, int from, int to) {
+  const auto changed = [&](std::string_view op, int opset) {
+    return node.op_type().starts_with(op) && from < opset && opset <= to;
+  };
   if (!is_standard_domain(node.domain())) return;
-  if (node.op_type() == "RoiAlign" && crosses(16)) {
+  if (changed("RoiAlign", 16))
     put_attribute("coordinate_transformation_mode", "output_half_pixel", node);
-  }
-  if (node.op_type() == "BatchNormalization" && crosses(14) && node.output_size() > 1) {
-    fail("cannot raise the opset to {}: BatchNormalization node '{}' is in training mode", to,
-         node.name());
-  }
+  if (changed("Reduce", kAxesAsInput) && find_attribute(node, "axes")) axes_to_input(node, before);
+  if (changed("Split", kAxesAsInput) && node.op_type() == "Split" && node.input_size() == 1 &&
+      !find_attribute(node, "num_outputs"))
+    put_attribute("num_outputs", node.output_size(), node);
+  if (auto* mode = find_attribute(node, "mode");
+      changed("GridSample", 20) && mode && mode->s().starts_with("bi"))
+    mode->set_s(mode->s().substr(2));
+  if ((changed("BatchNormalization", 14) && node.output_size() > 1) || changed("DFT", 20) ||
+      changed("GroupNormalization", 21))
+    fail("cannot raise the opset to {}: the meaning of {} node '{}' would change", to,
+         node.op_type(), node.name());
 }
 
 }  // namespace
@@ -41,7 +69,7 @@ int standard_opset(const onnx::ModelProto& model) {
 
 void accept_opset(onnx::ModelProto& model) {
   const int opset = standard_opset(model);
-  const int newest = onnx::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
+  const int newest = newest_opset();
   if (opset > newest)
     fail("opset {} is newer than {}, the newest that Solder knows", opset, newest);
   if (opset == 0 || opset >= kOldestOpset) return;
@@ -61,10 +89,17 @@ void declare_opset(onnx::ModelProto& model, int opset) {
   if (old == opset) return;
   if (old == 0) {
     model.add_opset_import()->set_domain("");
-  } else if (opset < old || opset > kHighestRaise) {
+  } else if (opset < old || opset > newest_opset()) {
     fail("cannot change opset {} to {}", old, opset);
   } else {
-    for_each_node(model, [&](onnx::NodeProto& node) { adapt(node, old, opset); });
+    for_each_node_list(model, [&](NodeList& nodes) {
+      NodeList adapted;
+      for (onnx::NodeProto& node : nodes) {
+        adapt(node, adapted, old, opset);
+        adapted.Add(std::move(node));
+      }
+      nodes.Swap(&adapted);
+    });
   }
   const auto declare = [&](auto& owner) {
     for (auto& imported : *owner.mutable_opset_import()) {
@@ -73,6 +108,20 @@ void declare_opset(onnx::ModelProto& model, int opset) {
   };
   declare(model);
   for (auto& function : *model.mutable_functions()) declare(function);
+}
+
+void inline_functions(onnx::ModelProto& model) {
+  try {
+    if (!model.functions().empty()) onnx::inliner::InlineLocalFunctions(model, true);
+  } catch (const std::exception& error) {
+    fail("cannot inline its functions: {}", one_line(error.what()));
+  }
+  Names domains{""};
+  for_each_node(model, [&](onnx::NodeProto& node) { domains.insert(node.domain()); });
+  auto& opsets = *model.mutable_opset_import();
+  opsets.erase(std::remove_if(opsets.begin(), opsets.end(),
+                              [&](const auto& opset) { return !domains.contains(opset.domain()); }),
+               opsets.end());
 }
 
 void to_one_spelling(NodeSpec& spec, Graph& graph) {
@@ -96,3 +145,7 @@ void to_opset_spelling(NodeSpec& spec, int opset) {
 }
 
 }  // namespace solder::proto
+
+int solder::newest_opset() {
+  return onnx::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
+}

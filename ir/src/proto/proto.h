@@ -29,6 +29,8 @@ inline bool is_standard_domain(std::string_view domain) {
 bool is_plain(const onnx::TensorProto& tensor);
 /// Moves the elements out, leaving only name and metadata.
 Tensor take_tensor(onnx::TensorProto& proto);
+/// Only its type and sizes.
+void put_layout(const Tensor& tensor, onnx::TensorProto& proto);
 void put_tensor(const Tensor& tensor, onnx::TensorProto& proto);
 Type read_type(const onnx::TypeProto& proto);
 void put_type(const Type& type, onnx::TypeProto& proto);
@@ -51,6 +53,9 @@ std::string one_line(std::string_view message);
 using Names = std::set<std::string, std::less<>>;
 
 void for_each_subgraph(onnx::NodeProto& node, const std::function<void(onnx::GraphProto&)>& visit);
+using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
+/// The nodes of each graph and function of the model, at any depth.
+void for_each_node_list(onnx::ModelProto& model, const std::function<void(NodeList&)>& visit);
 /// Every node of the model: in its graph, its subgraphs, its functions and its training graphs.
 void for_each_node(onnx::ModelProto& model, const std::function<void(onnx::NodeProto&)>& visit);
 void for_each_tensor(onnx::ModelProto& model, const std::function<void(onnx::TensorProto&)>& visit);
@@ -68,22 +73,52 @@ int standard_opset(const onnx::ModelProto& model);
 void accept_opset(onnx::ModelProto& model);
 /// Declares `opset`, and adapts the carried nodes whose meaning has changed on the way.
 void declare_opset(onnx::ModelProto& model, int opset);
+/// Replaces each call of a model-local function by its body.
+void inline_functions(onnx::ModelProto& model);
 /// From the spelling of `opset` to the one that passes see, and back.
 void to_one_spelling(NodeSpec& spec, Graph& graph);
 void to_opset_spelling(NodeSpec& spec, int opset);
 
+// Weights, by name, that are kept out of a model's proto so as not to be copied. Their initializers
+// are there, with no elements.
+using Detached = Tensors;
+
 // external_data.cc
 
-/// Reads each external tensor into the model. Returns whether there was any.
-bool embed_external_data(onnx::ModelProto& model, const std::filesystem::path& folder);
-/// Hands the bytes of each large initializer to `write`, and points it at `location`.
-void extract_external_data(onnx::ModelProto& model, const std::string& location,
-                           const std::function<void(std::string_view)>& write);
+struct ExternalData {
+  bool is_used = false;
+  Detached mapped;
+};
+/// Maps the large external initializers, and reads any other external tensor into the model.
+ExternalData open_external_data(onnx::ModelProto& model, const std::filesystem::path& folder);
+
+using Sink = std::function<void(std::string_view)>;
+/// Hands the bytes of each weight to `write`, and points its initializer at `location`.
+void write_external_data(onnx::ModelProto& model, const Detached& weights,
+                         const std::string& location, const Sink& write);
+/// Serializes the model with the weights in their places.
+void write_embedded(onnx::ModelProto model, const Detached& weights, const Sink& write);
+
+// inference.cc
+
+/// The types that libonnx infers for nodes that Solder has no definition for.
+class ForeignTypes {
+ public:
+  explicit ForeignTypes(const onnx::ModelProto& model);
+
+  /// One for each output. `inputs` has those of `node`, and the values that it captures.
+  std::vector<Type> infer(const onnx::NodeProto& node, const Values& inputs);
+
+ private:
+  onnx::ModelProto scratch_;
+  std::map<std::string, onnx::TypeProto> containers_;  // Of the values that are not tensors.
+};
 
 // import.cc, export.cc, text.cc
 
-Graph import_model(onnx::ModelProto model, const Registry& registry);
-onnx::ModelProto export_model(const Graph& graph);
+Graph import_model(onnx::ModelProto model, const Registry& registry, const Detached& weights = {});
+/// With `weights`, the large initializers are detached.
+onnx::ModelProto export_model(const Graph& graph, Detached* weights = nullptr);
 onnx::ModelProto parse_text(std::string_view text);
 std::string print_text(onnx::ModelProto model);
 

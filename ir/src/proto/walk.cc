@@ -4,13 +4,10 @@
 namespace solder::proto {
 namespace {
 
-using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
-
-void walk(Nodes& nodes, const std::function<void(onnx::NodeProto&)>& visit) {
-  for (onnx::NodeProto& node : nodes) {
-    visit(node);
+void walk(NodeList& nodes, const std::function<void(NodeList&)>& visit) {
+  visit(nodes);
+  for (onnx::NodeProto& node : nodes)
     for_each_subgraph(node, [&](onnx::GraphProto& graph) { walk(*graph.mutable_node(), visit); });
-  }
 }
 
 void for_each_root_graph(onnx::ModelProto& model,
@@ -31,9 +28,15 @@ void for_each_subgraph(onnx::NodeProto& node, const std::function<void(onnx::Gra
   }
 }
 
-void for_each_node(onnx::ModelProto& model, const std::function<void(onnx::NodeProto&)>& visit) {
+void for_each_node_list(onnx::ModelProto& model, const std::function<void(NodeList&)>& visit) {
   for_each_root_graph(model, [&](onnx::GraphProto& graph) { walk(*graph.mutable_node(), visit); });
   for (auto& function : *model.mutable_functions()) walk(*function.mutable_node(), visit);
+}
+
+void for_each_node(onnx::ModelProto& model, const std::function<void(onnx::NodeProto&)>& visit) {
+  for_each_node_list(model, [&](NodeList& nodes) {
+    for (onnx::NodeProto& node : nodes) visit(node);
+  });
 }
 
 void for_each_tensor(onnx::ModelProto& model,

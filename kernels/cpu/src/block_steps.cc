@@ -35,7 +35,7 @@ class RowOutlet {
 };
 
 NormRow row_of(const RowNorm& norm, In x, int64_t row) {
-  return {x.get() + row * norm.columns, norm.scale.get(), norm.columns, norm.epsilon};
+  return {x.get() + row * norm.columns, norm.scale.get(), norm.columns, norm.epsilon, norm.centres};
 }
 
 class Steps final : public BlockSteps {
@@ -91,14 +91,45 @@ class Steps final : public BlockSteps {
         for (int64_t row = begin; row < end; ++row) {
           const int64_t at = row * columns;
           machine.vector->layer_norm_grad(row_of(g.norm, g.x, row), g.dy.get() + at,
-                                          g.addend ? g.addend.get() + at : nullptr, g.dx.get() + at,
-                                          dscale.row(part), dshift.row(part));
+                                          g.addend ? g.addend.get() + at : nullptr, g.addend_scale,
+                                          g.dx.get() + at, dscale.row(part), dshift.row(part));
           then.take(g.dx.get(), row, part);
         }
       });
       dscale.end(machine);
       dshift.end(machine);
       then.end();
+    };
+  }
+
+  Kernel gate(const Gating& g) const override {
+    return [g, machine = machine_] {
+      const int64_t active = g.gate_is_first ? g.columns : 0;
+      const int64_t gate = g.columns - active;
+      machine.for_ranges(g.rows, 2 * g.columns, [&](int64_t begin, int64_t end, int64_t) {
+        for (int64_t at = begin * g.columns; at < end * g.columns; at += g.columns) {
+          Epilogue e = addresses_of(g.epilogue);
+          float* const slopes = e.slope ? e.slope + 2 * at : nullptr;
+          if (slopes) e.slope = slopes + active - at;
+          machine.vector->finish(e, {at, 0, g.columns}, g.z.get() + 2 * at + active,
+                                 g.hidden.get() + at);
+          machine.vector->apply_gate(g.z.get() + 2 * at + gate, g.columns, g.hidden.get() + at,
+                                     slopes ? slopes + active : nullptr,
+                                     slopes ? slopes + gate : nullptr);
+        }
+      });
+    };
+  }
+
+  Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const override {
+    return [=, machine = machine_] {
+      machine.for_ranges(2 * rows, columns, [&](int64_t begin, int64_t end, int64_t) {
+        for (int64_t half = begin; half < end; ++half) {
+          machine.vector->binary(Binary::mul, dh.get() + half / 2 * columns, 1,
+                                 slope.get() + half * columns, 1, columns,
+                                 dz.get() + half * columns);
+        }
+      });
     };
   }
 

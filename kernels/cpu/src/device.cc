@@ -31,14 +31,20 @@ class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const CpuOptions& options)
       : machine_{choose_target(options.vector_target),
-                 options.threads > 0 ? options.threads : omp_get_max_threads()} {
+                 options.threads > 0 ? options.threads : omp_get_max_threads(), &weights_} {
     const Kernels kernels(table_, machine_);
-    add_block_kernels(table_, make_block_steps(machine_));
     add_elementwise_kernels(kernels);
+    add_movement_kernels(kernels);
     add_row_kernels(kernels);
+    add_attention_kernels(kernels);
+    add_window_kernels(kernels);
+    add_block_kernels(table_, make_block_steps(machine_));
   }
 
   std::string name() const override { return "cpu"; }
+  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
+    return with_channels_last(builder, node);
+  }
   Kernel compile(KernelContext& context) override { return table_.compile(context); }
   Kernel fall_back(KernelContext& context) override { return reference_kernels().compile(context); }
 
@@ -51,6 +57,7 @@ class CpuDevice final : public Device {
   }
 
  private:
+  PackedWeights weights_;
   Machine machine_;
   KernelTable table_;
 };

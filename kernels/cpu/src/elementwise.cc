@@ -1,113 +1,92 @@
-// Kernels that make one pass over their operands: arithmetic, optimizers, moves.
+// Kernels that make one pass over their operands: arithmetic and optimizers.
 #include <array>
 
-#include "machine.h"
+#include "solder/ir/op.h"
+#include "walks.h"
 
 namespace solder::cpu {
 namespace {
 
-/// Calls `work(first, count)` on pieces of a flat array.
-template <class Work>
-Kernel flat(const Machine& machine, const Ints& sizes, const Work& work) {
-  return [machine, work, size = element_count(sizes)] {
-    machine.for_ranges(size, 1,
-                       [&](int64_t begin, int64_t end, int64_t) { work(begin, end - begin); });
-  };
+constexpr std::pair<const char*, Unary> kUnary[] = {
+    {"Neg", Unary::neg},   {"Abs", Unary::abs},
+    {"Sqrt", Unary::sqrt}, {"Reciprocal", Unary::reciprocal},
+    {"Relu", Unary::relu}, {"Floor", Unary::floor},
+    {"Ceil", Unary::ceil}, {"Round", Unary::round},
+    {"Exp", Unary::exp},   {"Log", Unary::log},
+    {"Tanh", Unary::tanh}, {"Sigmoid", Unary::sigmoid},
+    {"Erf", Unary::erf},   {"Sin", Unary::sin},
+    {"Cos", Unary::cos},   {"Sinh", Unary::sinh},
+    {"Cosh", Unary::cosh}, {"Asin", Unary::asin},
+    {"Acos", Unary::acos}, {"Atan", Unary::atan}};
+constexpr std::pair<const char*, Binary> kBinary[] = {
+    {"Add", Binary::add}, {"Sub", Binary::sub}, {"Mul", Binary::mul}, {"Div", Binary::div},
+    {"Min", Binary::min}, {"Max", Binary::max}, {"Sum", Binary::add}};
+
+struct Link : ChainStep {
+  Unary unary{};
+  Binary binary{};
+
+  explicit Link(const ChainStep& step) : ChainStep(step) {
+    for (const auto& [name, code] : kUnary) unary = name == op ? code : unary;
+    for (const auto& [name, code] : kBinary) binary = name == op ? code : binary;
+  }
+};
+
+/// Takes a piece that fits the L1 cache through all the steps, and then the next piece.
+Kernel chain(const Machine& machine, KernelContext& context, const std::vector<ChainStep>& steps) {
+  const std::vector<Link> links(steps.begin(), steps.end());
+  Loops loops{context.output_sizes()};
+  std::vector<In> x;
+  for (size_t k = 0; k < context.node().inputs().size(); ++k) {
+    const bool is_read = k == 0 || std::ranges::count(steps, k, &ChainStep::operand) > 0;
+    x.push_back(is_read ? context.input<float>(k) : In());
+    loops.strides.push_back(
+        broadcast_strides(is_read ? context.input_sizes(k) : Ints(), loops.sizes));
+  }
+  return strided(
+      machine, loops,
+      [links, x, &vector = *machine.vector, y = context.output<float>()](const Run& run) {
+        constexpr int64_t kPiece = 1024;
+        for (int64_t done = 0; done < run.count; done += kPiece) {
+          const int64_t count = std::min(kPiece, run.count - done);
+          const auto operand = [&](size_t k) {
+            return x[k].get() + run.offsets[k] + done * run.steps[k];
+          };
+          float* const out = y.get() + run.first + done;
+          const float* so_far = operand(0);
+          if (run.steps[0] == 0) so_far = std::fill_n(out, count, *so_far) - count;
+          for (const Link& link : links) {
+            if (!link.is_binary()) {
+              vector.unary(link.unary, so_far, count, out);
+            } else if (link.operand_is_left) {
+              vector.binary(link.binary, operand(link.operand), run.steps[link.operand], so_far, 1,
+                            count, out);
+            } else {
+              vector.binary(link.binary, so_far, 1, operand(link.operand), run.steps[link.operand],
+                            count, out);
+            }
+            so_far = out;
+          }
+        }
+      });
 }
 
-/// Calls `work(offset, steps, first, count)` on runs of the innermost loop, where `offset(k)` is
-/// operand k's, and `first` the run's index in the walk.
-template <class Work>
-Kernel strided(const Machine& machine, const Loops& unmerged, const Work& work) {
-  Loops loops = unmerged.merged();
-  Ints steps;
-  for (const Ints& strides : loops.strides) steps.push_back(strides.back());
-  return flat(machine, loops.sizes, [loops, steps, work](int64_t first, int64_t left) {
-    for (int64_t count = 0; left > 0; first += count, left -= count) {
-      count = std::min(left, loops.sizes.back() - first % loops.sizes.back());
-      work([&](size_t k) { return offset_of(first, loops.sizes, loops.strides[k]); }, steps, first,
-           count);
-    }
-  });
-}
-
-auto unary(Unary op) {
-  return [op](const Machine& machine, KernelContext& context) {
-    return flat(
-        machine, context.output_sizes(),
-        [=, x = context.input<float>(0), y = context.output<float>()](int64_t i, int64_t count) {
-          machine.vector->unary(op, x.get() + i, count, y.get() + i);
-        });
-  };
-}
-
-/// Two or more inputs, combined from left to right.
-auto binary(Binary op) {
-  return [op](const Machine& machine, KernelContext& context) -> Kernel {
-    std::vector<Buffer<const float>> x;
-    for (size_t k = 0; k < context.node().inputs().size(); ++k)
-      x.push_back(context.input<float>(k));
-    if (x.size() < 2) return {};
-    return strided(machine, broadcast_loops(context),
-                   [=, y = context.output<float>()](auto offset, const Ints& steps, int64_t first,
-                                                    int64_t count) {
-                     float* out = y.get() + first;
-                     for (size_t k = 1; k < x.size(); ++k) {
-                       machine.vector->binary(op, k == 1 ? x[0].get() + offset(0) : out,
-                                              k == 1 ? steps[0] : 1, x[k].get() + offset(k),
-                                              steps[k], count, out);
-                     }
-                   });
-  };
+/// One op. Several inputs are combined from left to right.
+Kernel single(const Machine& machine, KernelContext& context) {
+  const Node& node = context.node();
+  std::vector<ChainStep> steps;
+  for (size_t k = 1; k < node.inputs().size(); ++k) {
+    if (node.input(k)) steps.push_back({node.is("Clip") ? (k == 1 ? "Max" : "Min") : node.op(), k});
+  }
+  if (node.def()->inputs == std::vector<std::string>{"x"}) steps = {{node.op()}};
+  return steps.empty() ? Kernel() : chain(machine, context, steps);
 }
 
 /// Squares and cubes, as exporters write them in norms and in GELU.
 Kernel small_power(const Machine& machine, KernelContext& context) {
   const double power = context.node().input(1)->scalar().value_or(0);
-  if ((power != 1 && power != 2 && power != 3) || context.input_type(0).dtype != DType::float32)
-    return {};
-  return flat(
-      machine, context.output_sizes(),
-      [=, x = context.input<float>(0), y = context.output<float>()](int64_t i, int64_t count) {
-        if (power == 1) std::copy_n(x.get() + i, count, y.get() + i);
-        for (int factors = 1; factors < power; ++factors) {
-          machine.vector->binary(Binary::mul, (factors == 1 ? x.get() : y.get()) + i, 1,
-                                 x.get() + i, 1, count, y.get() + i);
-        }
-      });
-}
-
-Kernel where(const Machine& machine, KernelContext& context) {
-  return strided(machine, broadcast_loops(context),
-                 [condition = context.input<uint8_t>(0), a = context.input<float>(1),
-                  b = context.input<float>(2), y = context.output<float>()](
-                     auto offset, const Ints& steps, int64_t first, int64_t count) {
-                   const uint8_t* test = condition.get() + offset(0);
-                   const float* yes = a.get() + offset(1);
-                   const float* no = b.get() + offset(2);
-                   float* out = y.get() + first;
-                   for (int64_t i = 0; i < count; ++i)
-                     out[i] = test[i * steps[0]] ? yes[i * steps[1]] : no[i * steps[2]];
-                 });
-}
-
-Kernel move_elements(const Machine& machine, KernelContext& context) {
-  std::vector<Kernel> parts;
-  for (const Move& move : moves_of(context)) {
-    parts.push_back(strided(
-        machine, move.loops,
-        [move, x = context.input<float>(move.input), y = context.output<float>(move.output)](
-            auto offset, const Ints& steps, int64_t, int64_t count) {
-          const float* from = x.get() + move.from + offset(0);
-          float* to = y.get() + move.to + offset(1);
-          if (steps[0] == 1 && steps[1] == 1) {
-            std::copy_n(from, count, to);
-          } else {
-            for (int64_t i = 0; i < count; ++i) to[i * steps[1]] = from[i * steps[0]];
-          }
-        }));
-  }
-  return in_sequence(std::move(parts));
+  if ((power != 2 && power != 3) || context.input_type(0).dtype != DType::float32) return {};
+  return chain(machine, context, std::vector<ChainStep>(power == 2 ? 1 : 2, {"Mul", 0}));
 }
 
 Kernel activation_grad(const Machine& machine, KernelContext& context) {
@@ -143,22 +122,14 @@ Kernel adamw(const Machine& machine, KernelContext& context) {
 }  // namespace
 
 void add_elementwise_kernels(const Kernels& kernels) {
-  kernels.add("Neg", unary(Unary::neg));
-  kernels.add("Abs", unary(Unary::abs));
-  kernels.add("Sqrt", unary(Unary::sqrt));
-  kernels.add("Reciprocal", unary(Unary::reciprocal));
-  kernels.add("Exp", unary(Unary::exp));
-  kernels.add("Tanh", unary(Unary::tanh));
-  kernels.add("Sigmoid", unary(Unary::sigmoid));
-  kernels.add("Erf", unary(Unary::erf));
-  kernels.add("Add", binary(Binary::add));
-  kernels.add("Sum", binary(Binary::add));
-  kernels.add("Sub", binary(Binary::sub));
-  kernels.add("Mul", binary(Binary::mul));
-  kernels.add("Div", binary(Binary::div));
+  for (const auto& [op, code] : kUnary) kernels.add(op, single);
+  for (const auto& [op, code] : kBinary) kernels.add(op, single);
+  kernels.add("Clip", single);
   kernels.add("Pow", small_power);
-  kernels.add("Where", where);
-  for (const char* op : kMoveOps) kernels.add(op, move_elements);
+  kernels.add("FusedElementwise", [](const Machine& machine, KernelContext& context) {
+    return chain(machine, context, chain_steps(context.attributes()));
+  });
+  kernels.add("SwishGrad", activation_grad);
   kernels.add("ReluGrad", activation_grad);
   kernels.add("GeluGrad", activation_grad);
   kernels.add("SGD", sgd);

@@ -4,6 +4,7 @@
 
 #include "solder/kernels/block_steps.h"
 #include "vector_kernels.h"
+#include "weights.h"
 
 namespace solder::cpu {
 
@@ -11,6 +12,7 @@ namespace solder::cpu {
 struct Machine {
   const VectorKernels* vector;
   int threads;
+  PackedWeights* weights;
 
   /// Calls `task(index, thread)` for each index below `count`. A task must not throw.
   template <class Task>
@@ -85,6 +87,11 @@ class Kernels {
 
 std::shared_ptr<BlockSteps> make_block_steps(const Machine& machine);
 void add_elementwise_kernels(const Kernels& kernels);
+void add_movement_kernels(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
+void add_attention_kernels(const Kernels& kernels);
+void add_window_kernels(const Kernels& kernels);
+/// Runs convolutions and pooling, and the element-wise ops between them, with the channels last.
+std::optional<Exprs> with_channels_last(Builder& builder, const Node& node);
 
 }  // namespace solder::cpu

@@ -18,6 +18,20 @@ Kernel softmax(const Machine& machine, KernelContext& context) {
   };
 }
 
+Kernel softmax_grad(const Machine& machine, KernelContext& context) {
+  const auto split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"));
+  if (split.inner != 1) return {};
+  return [machine, split, dy = context.input<float>(0), y = context.input<float>(1),
+          dx = context.output<float>()] {
+    machine.for_ranges(split.outer, split.length, [&](int64_t begin, int64_t end, int64_t) {
+      for (int64_t at = begin * split.length; at < end * split.length; at += split.length) {
+        std::copy_n(dy.get() + at, split.length, dx.get() + at);
+        machine.vector->softmax_grad(y.get() + at, split.length, dx.get() + at);
+      }
+    });
+  };
+}
+
 /// The reduced axes are the last ones.
 Kernel sum_rows(const Machine& machine, KernelContext& context, AxisSplit split, double divisor) {
   const int64_t pieces = split.outer == 1 ? machine.parts(split.length) : 1;
@@ -78,6 +92,7 @@ Kernel reduce(const Machine& machine, KernelContext& context) {
 
 void add_row_kernels(const Kernels& kernels) {
   kernels.add("Softmax", softmax);
+  kernels.add("SoftmaxGrad", softmax_grad);
   kernels.add("ReduceSum", reduce);
   kernels.add("ReduceMean", reduce);
 }

@@ -42,7 +42,7 @@ inline void draw(const DropoutRule& rule, const RandomState& state, uint64_t fir
   }
 }
 
-template <Activation kActivation>
+template <Activation::Kind kActivation>
 HWY_INLINE void finish_with(const Epilogue& epilogue, const Segment s, const uint32_t* words,
                             const float* from, float* to) {
   const Epilogue e = epilogue;  // A copy that no store can change stays in registers.
@@ -51,7 +51,7 @@ HWY_INLINE void finish_with(const Epilogue& epilogue, const Segment s, const uin
   for_vectors(s.count, [&](auto at) HWY_ATTR {
     V x = at.load(from);
     if (e.bias) x += at.load(e.bias + s.column);
-    auto [y, slope] = activate<kActivation>(x);
+    auto [y, slope] = activate<kActivation>(x, splat(e.activation.alpha));
     if (e.random || e.saved_mask) {
       const auto keep = e.random
                             ? hn::Ge(at.load(kWords, words), threshold)
@@ -66,7 +66,8 @@ HWY_INLINE void finish_with(const Epilogue& epilogue, const Segment s, const uin
       }
     }
     if (e.factor) y *= at.load(e.factor + s.index);
-    if (e.addend) y += at.load(e.addend + s.index);
+    if (e.scale != 1) y *= splat(e.scale);
+    if (e.addend) y = hn::MulAdd(at.load(e.addend + s.index), splat(e.addend_scale), y);
     if (e.slope) at.store(slope, e.slope + s.index);
     at.store(y, to);
   });
@@ -86,6 +87,18 @@ inline void finish(const Epilogue& epilogue, const Segment& segment, const float
       finish_with<activation()>(epilogue, chunk, words + skipped, from + done, to + done);
     });
   }
+}
+
+inline void apply_gate(const float* gate, int64_t count, float* active, float* slope,
+                       float* gate_slope) {
+  for_vectors(count, [&](auto at) HWY_ATTR {
+    const V g = at.load(gate);
+    const V a = at.load(active);
+    at.store(a * g, active);
+    if (!slope) return;
+    at.store(at.load(slope) * g, slope);
+    at.store(a, gate_slope);
+  });
 }
 
 }  // namespace solder::cpu::HWY_NAMESPACE

@@ -42,6 +42,24 @@ HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* 
   for (int i = 0; i < kLanes; ++i) hn::StoreU(rows[i], kFloats, to + i * to_stride);
 }
 
+inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
+                      float* to, int64_t to_stride) {
+  constexpr int64_t kBand = 16;  // Whole cache lines on both sides.
+  const int64_t whole_rows = rows / kLanes * kLanes;
+  const int64_t whole_columns = columns / kLanes * kLanes;
+  for (int64_t band = 0; band < whole_rows; band += kBand) {
+    for (int64_t j = 0; j < whole_columns; j += kLanes) {
+      for (int64_t i = band; i < std::min(band + kBand, whole_rows); i += kLanes)
+        transpose_square(from + i * from_stride + j, from_stride, to + j * to_stride + i,
+                         to_stride);
+    }
+  }
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j)
+      to[j * to_stride + i] = from[i * from_stride + j];
+  }
+}
+
 inline void pack_panels(const float* b, int64_t stride, bool transposed, int64_t depth,
                         int64_t columns, float* packed) {
   const auto place = [&](int64_t k, int64_t column) HWY_ATTR {

@@ -39,10 +39,16 @@ struct NormRow {
   const float* scale;
   int64_t count;
   float epsilon;
+  bool centres;
 };
 
-enum class Unary : uint8_t { neg, abs, sqrt, reciprocal, exp, tanh, sigmoid, erf };
-enum class Binary : uint8_t { add, sub, mul, div };
+// clang-format off
+enum class Unary : uint8_t {
+  neg, abs, sqrt, reciprocal, relu, floor, ceil, round,
+  exp, log, tanh, sigmoid, erf, sin, cos, sinh, cosh, asin, acos, atan,
+};
+// clang-format on
+enum class Binary : uint8_t { add, sub, mul, div, min, max };
 
 struct VectorKernels {
   const char* name;
@@ -55,15 +61,25 @@ struct VectorKernels {
   /// Packs `rows` columns of a [depth, stride] matrix as strips that lie `strip_stride` apart.
   void (*pack_strips)(const float* a, int64_t stride, int64_t depth, int64_t rows, float* packed,
                       int64_t strip_stride);
+  /// to[j][i] = from[i][j], for `rows` values of i and `columns` of j.
+  void (*transpose)(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
+                    float* to, int64_t to_stride);
   void (*multiply)(const Strip& strip);
   /// `from` and `to` point at the segment, and may be equal.
   void (*finish)(const Epilogue& epilogue, const Segment& segment, const float* from, float* to);
 
+  /// Multiplies `active` and, unless it is null, `slope` by the gate. `gate_slope`, which may be
+  /// the gate, then receives `active` as it was.
+  void (*apply_gate)(const float* gate, int64_t count, float* active, float* slope,
+                     float* gate_slope);
+
   void (*layer_norm)(const NormRow& row, const float* shift, float* y);
-  /// Adds to `dscale` and `dshift`. `addend`, which may be null, is added to `dx`.
-  void (*layer_norm_grad)(const NormRow& row, const float* dy, const float* addend, float* dx,
-                          float* dscale, float* dshift);
+  /// Adds to `dscale` and `dshift`. `addend`, which may be null, is scaled and added to `dx`.
+  void (*layer_norm_grad)(const NormRow& row, const float* dy, const float* addend,
+                          float addend_scale, float* dx, float* dscale, float* dshift);
   void (*softmax)(const float* x, int64_t count, float* y);
+  /// d = y · (d - Σ d·y).
+  void (*softmax_grad)(const float* y, int64_t count, float* d);
   double (*sum)(const float* x, int64_t count);
 
   void (*unary)(Unary op, const float* x, int64_t count, float* y);

@@ -9,6 +9,7 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <cfloat>
 #include <cmath>
 #include <numbers>
 
@@ -82,7 +83,26 @@ HWY_INLINE V polynomial(V x, double highest, Rest... rest) {
 HWY_INLINE V keep_nan(V x, V result) { return hn::IfThenElse(hn::IsNaN(x), x, result); }
 HWY_INLINE V exp(V x) { return keep_nan(x, hn::Exp(kFloats, hn::Min(x, splat(89)))); }
 HWY_INLINE V tanh(V x) { return keep_nan(x, hn::Tanh(kFloats, x)); }
+HWY_INLINE V cosh(V x) {
+  const V power = hn::Exp(kFloats, hn::Abs(x));
+  return hn::MulAdd(splat(0.5), power, splat(0.5) / power);
+}
 HWY_INLINE V sigmoid(V x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
+
+/// `fast(x)` where `low <= x <= high`, and the C library's result for any other lane.
+template <class Fast>
+HWY_INLINE V within(V x, double low, double high, Fast fast, float (*exact)(float)) {
+  if (HWY_LIKELY(hn::AllTrue(kFloats, hn::And(x >= splat(low), x <= splat(high))))) return fast(x);
+  HWY_ALIGN float given[kLanes];
+  HWY_ALIGN float result[kLanes];
+  hn::Store(x, kFloats, given);
+  hn::Store(fast(hn::Clamp(x, splat(low), splat(high))), kFloats, result);
+  for (int64_t i = 0; i < kLanes; ++i) {
+    if (!(given[i] >= static_cast<float>(low) && given[i] <= static_cast<float>(high)))
+      result[i] = exact(given[i]);
+  }
+  return hn::Load(kFloats, result);
+}
 
 /// Φ(-|x|), given exp(-x²/2).
 HWY_INLINE V normal_tail(V x, V bell) {
@@ -106,8 +126,8 @@ struct Activated {
   V slope;
 };
 
-template <Activation kActivation>
-HWY_INLINE Activated activate(V x) {
+template <Activation::Kind kActivation>
+HWY_INLINE Activated activate(V x, V alpha) {
   constexpr double kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
   if constexpr (kActivation == Activation::relu) {
     return {hn::IfThenZeroElse(x < splat(0), x), hn::IfThenElseZero(x > splat(0), splat(1))};
@@ -122,6 +142,9 @@ HWY_INLINE Activated activate(V x) {
     const V cdf = sigmoid(x * polynomial(square, 2 * kRoot * 0.044715, 2 * kRoot));
     const V steepness = polynomial(square, 6 * kRoot * 0.044715, 2 * kRoot);
     return {x * cdf, hn::MulAdd(x * cdf * (splat(1) - cdf), steepness, cdf)};
+  } else if constexpr (kActivation == Activation::swish) {
+    const V gate = sigmoid(x * alpha);
+    return {x * gate, hn::MulAdd(x * gate * (splat(1) - gate), alpha, gate)};
   } else {
     return {x, splat(1)};
   }
@@ -130,12 +153,13 @@ HWY_INLINE Activated activate(V x) {
 /// Calls `body` with the activation as a compile-time constant.
 template <class Body>
 HWY_INLINE void with_activation(Activation activation, Body body) {
-  using enum Activation;
-  switch (activation) {
-    case none: return body(std::integral_constant<Activation, none>());
-    case relu: return body(std::integral_constant<Activation, relu>());
-    case gelu: return body(std::integral_constant<Activation, gelu>());
-    case gelu_tanh: return body(std::integral_constant<Activation, gelu_tanh>());
+  using enum Activation::Kind;
+  switch (activation.kind) {
+    case none: return body(std::integral_constant<Activation::Kind, none>());
+    case relu: return body(std::integral_constant<Activation::Kind, relu>());
+    case gelu: return body(std::integral_constant<Activation::Kind, gelu>());
+    case gelu_tanh: return body(std::integral_constant<Activation::Kind, gelu_tanh>());
+    case swish: return body(std::integral_constant<Activation::Kind, swish>());
   }
 }
 

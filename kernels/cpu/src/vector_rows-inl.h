@@ -22,9 +22,12 @@ struct Standardizer {
 
   HWY_INLINE explicit Standardizer(const NormRow& row) {
     const auto n = static_cast<double>(row.count);
-    guess = splat(sum(row.x, row.count) / n);
-    correction =
-        splat(total(row.count, [&](auto at) HWY_ATTR { return at.load(row.x) - guess; }) / n);
+    guess = correction = splat(0);
+    if (row.centres) {
+      guess = splat(sum(row.x, row.count) / n);
+      correction =
+          splat(total(row.count, [&](auto at) HWY_ATTR { return at.load(row.x) - guess; }) / n);
+    }
     const double squares = total(row.count, [&](auto at) HWY_ATTR {
       const V centred = at.load(row.x) - guess - correction;
       return centred * centred;
@@ -43,12 +46,12 @@ inline void layer_norm(const NormRow& row, const float* shift, float* y) {
 }
 
 // With u the standardized row and g = dy·scale: dx = (g - mean(g) - u·mean(g·u)) / deviation.
-inline void layer_norm_grad(const NormRow& row, const float* dy, const float* addend, float* dx,
-                            float* dscale, float* dshift) {
+inline void layer_norm_grad(const NormRow& row, const float* dy, const float* addend,
+                            float addend_scale, float* dx, float* dscale, float* dshift) {
   const Standardizer unit(row);
   const auto n = static_cast<double>(row.count);
   const auto g = [&](auto at) HWY_ATTR { return at.load(dy) * at.load(row.scale); };
-  const V mean_g = splat(total(row.count, g) / n);
+  const V mean_g = splat(row.centres ? total(row.count, g) / n : 0);
   const V mean_gu =
       splat(total(row.count, [&](auto at) HWY_ATTR { return g(at) * unit(at.load(row.x)); }) / n);
   for_vectors(row.count, [&](auto at) HWY_ATTR {
@@ -56,7 +59,9 @@ inline void layer_norm_grad(const NormRow& row, const float* dy, const float* ad
     at.store(hn::MulAdd(at.load(dy), u, at.load(dscale)), dscale);
     at.store(at.load(dy) + at.load(dshift), dshift);
     const V centred = hn::NegMulAdd(u, mean_gu, g(at) - mean_g);
-    at.store(hn::MulAdd(centred, unit.inverse, addend ? at.load(addend) : splat(0)), dx);
+    at.store(hn::MulAdd(centred, unit.inverse,
+                        addend ? at.load(addend) * splat(addend_scale) : splat(0)),
+             dx);
   });
 }
 
@@ -72,11 +77,39 @@ inline void softmax(const float* x, int64_t count, float* y) {
   for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(y) * inverse, y); });
 }
 
+inline void softmax_grad(const float* y, int64_t count, float* d) {
+  const V mean = splat(total(count, [&](auto at) HWY_ATTR { return at.load(d) * at.load(y); }));
+  for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(y) * (at.load(d) - mean), d); });
+}
+
 inline void unary(Unary op, const float* x, int64_t count, float* y) {
   const auto map = [&](auto f) HWY_ATTR {
     for_vectors(count, [&](auto at) HWY_ATTR { at.store(f(at.load(x)), y); });
   };
+  const auto ranged = [&](double low, double high, auto fast, float (*exact)(float)) HWY_ATTR {
+    map([&](V v) HWY_ATTR { return within(v, low, high, fast, exact); });
+  };
   switch (op) {
+    case Unary::relu:
+      return map([](V v) HWY_ATTR { return activate<Activation::relu>(v, v).value; });
+    case Unary::floor: return map([](V v) HWY_ATTR { return hn::Floor(v); });
+    case Unary::ceil: return map([](V v) HWY_ATTR { return hn::Ceil(v); });
+    case Unary::round: return map([](V v) HWY_ATTR { return hn::Round(v); });
+    case Unary::log:
+      return ranged(FLT_MIN, FLT_MAX, [](V v) HWY_ATTR { return hn::Log(kFloats, v); }, logf);
+    case Unary::sin:
+      return ranged(-1000.0, 1000.0, [](V v) HWY_ATTR { return hn::Sin(kFloats, v); }, sinf);
+    case Unary::cos:
+      return ranged(-1000.0, 1000.0, [](V v) HWY_ATTR { return hn::Cos(kFloats, v); }, cosf);
+    case Unary::sinh:
+      return ranged(-87, 87, [](V v) HWY_ATTR { return hn::Sinh(kFloats, v); }, sinhf);
+    case Unary::cosh: return ranged(-87, 87, [](V v) HWY_ATTR { return cosh(v); }, coshf);
+    case Unary::asin:
+      return ranged(-1, 1, [](V v) HWY_ATTR { return hn::Asin(kFloats, v); }, asinf);
+    case Unary::acos:
+      return ranged(-1, 1, [](V v) HWY_ATTR { return hn::Acos(kFloats, v); }, acosf);
+    case Unary::atan:
+      return ranged(-FLT_MAX, FLT_MAX, [](V v) HWY_ATTR { return hn::Atan(kFloats, v); }, atanf);
     case Unary::neg: return map([](V v) HWY_ATTR { return hn::Neg(v); });
     case Unary::abs: return map([](V v) HWY_ATTR { return hn::Abs(v); });
     case Unary::sqrt: return map([](V v) HWY_ATTR { return hn::Sqrt(v); });
@@ -101,6 +134,10 @@ inline void binary(Binary op, const float* a, int64_t a_step, const float* b, in
     case Binary::add: return map([](V p, V q) HWY_ATTR { return p + q; });
     case Binary::sub: return map([](V p, V q) HWY_ATTR { return p - q; });
     case Binary::mul: return map([](V p, V q) HWY_ATTR { return p * q; });
+    case Binary::min:
+      return map([](V p, V q) HWY_ATTR { return keep_nan(p, hn::IfThenElse(p < q, p, q)); });
+    case Binary::max:
+      return map([](V p, V q) HWY_ATTR { return keep_nan(p, hn::IfThenElse(p > q, p, q)); });
     case Binary::div: return map([](V p, V q) HWY_ATTR { return p / q; });
   }
 }
@@ -109,7 +146,9 @@ inline void activation_grad(Activation activation, const float* dy, const float*
                             float* dx) {
   with_activation(activation, [&](auto kind) HWY_ATTR {
     for_vectors(count, [&](auto at) HWY_ATTR {
-      at.store(at.load(dy) * activate<decltype(kind)::value>(at.load(x)).slope, dx);
+      at.store(
+          at.load(dy) * activate<decltype(kind)::value>(at.load(x), splat(activation.alpha)).slope,
+          dx);
     });
   });
 }

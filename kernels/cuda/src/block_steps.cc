@@ -7,12 +7,17 @@ namespace {
 
 bool has_work(const Product& p) { return p.m * p.n * p.k * element_count(p.batch.sizes) != 0; }
 
+float mask_scale(const EpilogueBuffers& e) { return static_cast<float>(e.dropout.scale * e.scale); }
+
 /// ReLU's epilogue would turn NaN into 0. A residual enters before the activation.
 std::optional<Gemm::Ending> ending_for(const Outlet& to) {
   const EpilogueBuffers& e = to.epilogue;
-  if (to.column_sums || e.random || e.saved_mask || e.factor || e.slope) return std::nullopt;
-  if (e.activation == Activation::none) return e.bias ? Gemm::Ending::bias : Gemm::Ending::none;
-  if (e.activation != Activation::gelu_tanh || e.addend) return std::nullopt;
+  if (to.column_sums || e.random || e.saved_mask || e.factor || e.slope || e.scale != 1 ||
+      e.addend_scale != 1)
+    return std::nullopt;
+  if (e.activation.kind == Activation::none)
+    return e.bias ? Gemm::Ending::bias : Gemm::Ending::none;
+  if (e.activation.kind != Activation::gelu_tanh || e.addend) return std::nullopt;
   return e.bias ? Gemm::Ending::bias_gelu : Gemm::Ending::gelu;
 }
 
@@ -71,7 +76,7 @@ class Steps final : public BlockSteps {
                  .scaled = to.y.get(),
                  .factor = e.factor.get(),
                  .mask = e.saved_mask.get(),
-                 .mask_scale = static_cast<float>(e.dropout.scale)};
+                 .mask_scale = mask_scale(e)};
     });
   }
 
@@ -99,18 +104,34 @@ class Steps final : public BlockSteps {
                       .scale = g.norm.scale.get(),
                       .addend = g.addend.get(),
                       .dx = g.dx.get(),
+                      .addend_scale = g.addend_scale,
                       .mask = g.then.epilogue.saved_mask.get(),
-                      .mask_scale = static_cast<float>(g.then.epilogue.dropout.scale),
+                      .mask_scale = mask_scale(g.then.epilogue),
                       .dropped = g.then.y.get(),
                       .dscale = dscale.get(),
                       .dshift = dshift.get(),
                       .dbias = dbias.get(),
                       .epsilon = g.norm.epsilon,
+                      .centres = g.norm.centres,
                       .rows = g.norm.rows,
                       .columns = columns,
                       .parts = parts};
     });
     return in_sequence(std::move(steps));
+  }
+
+  Kernel gate(const Gating& g) const override {
+    return gpu_.kernel([g] {
+      return Gate{addresses_of(g.epilogue), g.z.get(), g.hidden.get(),
+                  g.gate_is_first,          g.rows,    g.columns};
+    });
+  }
+
+  Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const override {
+    return gpu_.kernel(
+        [=, walk = *walk_of<3>({{rows, 2}, {{columns, 0}, {2 * columns, columns}}})] {
+          return Map{Op::mul, {dh.get(), slope.get()}, {}, dz.get(), walk, columns};
+        });
   }
 
  private:
@@ -128,9 +149,10 @@ class Steps final : public BlockSteps {
 
   Kernel normalize(const RowNorm& norm, In x, const EpilogueBuffers& before, Out sum, Out y) const {
     return gpu_.kernel([=] {
-      return Norm{addresses_of(before), x.get(),   norm.scale.get(),
-                  norm.shift.get(),     sum.get(), y.get(),
-                  norm.epsilon,         norm.rows, norm.columns};
+      return Norm{addresses_of(before), x.get(),      norm.scale.get(),
+                  norm.shift.get(),     sum.get(),    y.get(),
+                  norm.epsilon,         norm.centres, norm.rows,
+                  norm.columns};
     });
   }
 

@@ -66,6 +66,7 @@ class CudaDevice final : public Device {
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
+    add_window_kernels(kernels);
     add_block_kernels(table_, make_block_steps(gpu_));
   }
 

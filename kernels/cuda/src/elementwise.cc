@@ -110,6 +110,16 @@ constexpr std::pair<const char*, Op> kMaps[] = {{"Cast", Op::copy},
                                                 {"Log", Op::log},
                                                 {"Sin", Op::sin},
                                                 {"Cos", Op::cos},
+                                                {"Tan", Op::tan},
+                                                {"Asin", Op::asin},
+                                                {"Acos", Op::acos},
+                                                {"Atan", Op::atan},
+                                                {"Sinh", Op::sinh},
+                                                {"Cosh", Op::cosh},
+                                                {"Asinh", Op::asinh},
+                                                {"Acosh", Op::acosh},
+                                                {"Atanh", Op::atanh},
+                                                {"Round", Op::round},
                                                 {"Tanh", Op::tanh},
                                                 {"Sigmoid", Op::sigmoid},
                                                 {"Erf", Op::erf},
@@ -134,9 +144,37 @@ constexpr std::pair<const char*, Op> kMaps[] = {{"Cast", Op::copy},
                                                 {"GreaterOrEqual", Op::greater_or_equal},
                                                 {"Where", Op::where}};
 
+Kernel chain(const Gpu& gpu, KernelContext& context) {
+  const Loops loops = broadcast_loops(context).merged();
+  if (element_count(loops.sizes) == 0) return [] {};
+  std::vector<ChainStep> steps = chain_steps(context.attributes());
+  steps.insert(steps.begin(), {"Cast", 0, true});
+  Chain args{.count = static_cast<int>(steps.size()), .columns = loops.sizes.back()};
+  std::vector<In> operands;
+  for (const ChainStep& step : steps) {
+    Chain::Link& link = args.links[operands.size()];
+    link.op = std::ranges::find(kMaps, step.op, &std::pair<const char*, Op>::first)->second;
+    operands.push_back(step.is_binary() ? context.input<float>(step.operand) : In());
+    if (!step.is_binary()) continue;
+    const Ints& strides = loops.strides[step.operand];
+    const auto rows = walk_of<1>(
+        {{loops.sizes.begin(), loops.sizes.end() - 1}, {Ints(strides.begin(), strides.end() - 1)}});
+    if (!rows) return {};
+    link = {link.op, nullptr, strides.back() == 0, step.operand_is_left, *rows};
+  }
+  return gpu.kernel([args, operands, y = context.output<float>()] {
+    Chain bound = args;
+    for (size_t k = 0; k < operands.size(); ++k) bound.links[k].x = operands[k].get();
+    bound.y = y.get();
+    return bound;
+  });
+}
+
 }  // namespace
 
 void add_elementwise_kernels(const Kernels& kernels) {
+  kernels.add_float32("FusedElementwise", chain);
+  kernels.add_float32("SwishGrad", activation_grad);
   for (const auto& [name, op] : kMaps)
     kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return map(gpu, context, op); });
   kernels.add("Mod", [](Gpu& gpu, KernelContext& context) {

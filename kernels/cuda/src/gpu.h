@@ -90,5 +90,6 @@ std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_reduction_kernels(const Kernels& kernels);
+void add_window_kernels(const Kernels& kernels);
 
 }  // namespace solder::cuda

@@ -30,11 +30,25 @@ Kernel reduce(const Gpu& gpu, KernelContext& context, Op op) {
   };
   const auto kept = walk(false);
   const auto reduced = walk(true);
-  if (!kept || !reduced || (reduced->count == 0 && !context.node().is("ReduceSum"))) return {};
+  if (!kept || !reduced ||
+      (reduced->count == 0 && !context.node().is("ReduceSum") && op != Op::mul))
+    return {};
   return gpu.kernel([=, x = context.input(0), y = context.output(),
                      dtype = context.input_type(0).dtype,
                      divisor = context.node().is("ReduceMean") ? reduced->count : 1] {
     return AnyReduce{op, {x.get(), dtype}, {y.get(), dtype}, *kept, *reduced, divisor};
+  });
+}
+
+Kernel scan(const Gpu& gpu, KernelContext& context) {
+  if (!has_common_numbers(context.node())) return {};
+  return gpu.kernel([s = running_split(context), x = context.input(0), y = context.output(),
+                     dtype = context.input_type(0).dtype,
+                     op = context.node().is("CumSum") ? Op::add : Op::mul,
+                     exclusive = context.attributes().flag("exclusive"),
+                     reverse = context.attributes().flag("reverse")] {
+    return AnyScan{op,      {x.get(), dtype}, {y.get(), dtype}, exclusive,
+                   reverse, s.outer,          s.length,         s.inner};
   });
 }
 
@@ -52,10 +66,13 @@ Kernel softmax(const Gpu& gpu, KernelContext& context) {
 void add_reduction_kernels(const Kernels& kernels) {
   for (const auto& [name, op] : {std::pair("ReduceSum", Op::add),
                                  {"ReduceMean", Op::add},
+                                 {"ReduceProd", Op::mul},
                                  {"ReduceMin", Op::min},
                                  {"ReduceMax", Op::max}}) {
     kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return reduce(gpu, context, op); });
   }
+  kernels.add("CumSum", scan);
+  kernels.add("CumProd", scan);
   kernels.add_float32("Softmax", softmax);
   kernels.add_float32("LogSoftmax", softmax);
 }

@@ -18,7 +18,10 @@ const KernelTable& reference_kernels() {
     KernelTable table;
     reference::add_elementwise_kernels(table);
     reference::add_movement_kernels(table);
+    reference::add_ranking_kernels(table);
+    reference::add_resize_kernel(table);
     reference::add_summing_kernels(table);
+    reference::add_window_kernels(table);
     return table;
   }();
   return kTable;

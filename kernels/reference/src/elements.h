@@ -8,7 +8,10 @@ namespace solder::reference {
 
 void add_elementwise_kernels(KernelTable& table);
 void add_movement_kernels(KernelTable& table);
+void add_ranking_kernels(KernelTable& table);
+void add_resize_kernel(KernelTable& table);
 void add_summing_kernels(KernelTable& table);
+void add_window_kernels(KernelTable& table);
 
 /// An input of any numeric type, read as double or int64_t.
 template <class T>

@@ -59,6 +59,12 @@ int64_t power(int64_t a, int64_t b) {
   return b == 0 ? 1 : times(power(times(a, a), b / 2), b % 2 ? a : 1);
 }
 
+template <bool kLeft>
+int64_t shifted(int64_t x, int64_t by) {
+  const auto word = static_cast<uint64_t>(x);
+  return by < 0 || by >= 64 ? 0 : static_cast<int64_t>(kLeft ? word << by : word >> by);
+}
+
 double gelu(double x) { return x * std::erfc(-x / std::numbers::sqrt2) / 2; }
 double gelu_tanh(double x) {
   return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
@@ -92,6 +98,16 @@ void add_elementwise_kernels(KernelTable& table) {
   real("Cos", [](double x) { return std::cos(x); });
   real("Tanh", [](double x) { return std::tanh(x); });
   real("Erf", [](double x) { return std::erf(x); });
+  real("Tan", [](double x) { return std::tan(x); });
+  real("Asin", [](double x) { return std::asin(x); });
+  real("Acos", [](double x) { return std::acos(x); });
+  real("Atan", [](double x) { return std::atan(x); });
+  real("Sinh", [](double x) { return std::sinh(x); });
+  real("Cosh", [](double x) { return std::cosh(x); });
+  real("Asinh", [](double x) { return std::asinh(x); });
+  real("Acosh", [](double x) { return std::acosh(x); });
+  real("Atanh", [](double x) { return std::atanh(x); });
+  real("Round", [](double x) { return std::nearbyint(x); });
   real("Floor", [](double x) { return std::floor(x); });
   real("Ceil", [](double x) { return std::ceil(x); });
   real("Reciprocal", [](double x) { return 1 / x; });
@@ -133,6 +149,19 @@ void add_elementwise_kernels(KernelTable& table) {
   binary("LessOrEqual", []<class T>(T a, T b) -> T { return a <= b; });
   binary("Greater", []<class T>(T a, T b) -> T { return a > b; });
   binary("GreaterOrEqual", []<class T>(T a, T b) -> T { return a >= b; });
+  const auto bitwise = [&](const char* op, int64_t (*f)(int64_t, int64_t)) {
+    table.add(op, [f](KernelContext& context) { return fold(context, f); });
+  };
+  bitwise("BitwiseAnd", [](int64_t a, int64_t b) { return a & b; });
+  bitwise("BitwiseOr", [](int64_t a, int64_t b) { return a | b; });
+  bitwise("BitwiseXor", [](int64_t a, int64_t b) { return a ^ b; });
+  table.add("BitwiseNot", [](KernelContext& context) {
+    return map<int64_t>(context, [](int64_t x) { return ~x; });
+  });
+  table.add("BitShift", [](KernelContext& context) {
+    return fold(context,
+                context.attributes().text("direction") == "LEFT" ? shifted<true> : shifted<false>);
+  });
   table.add("Mod", by_number_kind([]<class T>(KernelContext& context, T) {
               return context.attributes().flag("fmod") ? fold<T>(context, truncated_remainder)
                                                        : fold<T>(context, floored_remainder<T>);

@@ -23,11 +23,6 @@ class Copier {
   int64_t width_;
 };
 
-int64_t checked_index(int64_t index, int64_t size) {
-  if (index < -size || index >= size) fail("index {} is out of range for size {}", index, size);
-  return index < 0 ? index + size : index;
-}
-
 Kernel view(KernelContext& context) {
   return [copy = Copier(context), count = element_count(context.input_sizes(0))] {
     copy(0, 0, count);

@@ -14,6 +14,7 @@ T extreme(DType dtype, bool largest) {
   if constexpr (std::is_floating_point_v<T>) {
     return largest ? INFINITY : -INFINITY;
   } else {
+    if (dtype == DType::boolean) return largest;
     const bool is_signed = round_to(dtype, -1) < 0;
     const T most = INT64_MAX >> (64 - bits(dtype) - (is_signed ? 0 : 1));
     return largest ? most : (is_signed ? -most - 1 : 0);
@@ -35,6 +36,10 @@ Kernel reduce(KernelContext& context) {
   if (node.is("ReduceMin") || node.is("ReduceMax")) {
     combine = node.is("ReduceMin") ? least<T> : greatest<T>;
     start = extreme<T>(context.input_type(0).dtype, node.is("ReduceMin"));
+  }
+  if (node.is("ReduceProd")) {
+    combine = times;
+    start = 1;
   }
   const int64_t length = element_count(summed);
   const T divisor =
@@ -76,9 +81,7 @@ Kernel softmax(KernelContext& context) {
           logarithm = context.node().is("LogSoftmax"),
           split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"))] {
     for (int64_t line = 0; line < split.outer * split.inner; ++line) {
-      const auto at = [&](int64_t j) {
-        return (line / split.inner * split.length + j) * split.inner + line % split.inner;
-      };
+      const auto at = [&](int64_t j) { return split.offset(line, j); };
       double top = -HUGE_VAL;
       double total = 0;
       for (int64_t j = 0; j < split.length; ++j) top = greatest(top, x[at(j)]);
@@ -124,7 +127,7 @@ Kernel layer_norm(KernelContext& context) {
 }  // namespace
 
 void add_summing_kernels(KernelTable& table) {
-  for (const char* op : {"ReduceSum", "ReduceMean", "ReduceMin", "ReduceMax"}) {
+  for (const char* op : {"ReduceSum", "ReduceMean", "ReduceMin", "ReduceMax", "ReduceProd"}) {
     table.add(
         op, by_number_kind([]<class T>(KernelContext& context, T) { return reduce<T>(context); }));
   }

@@ -78,7 +78,8 @@ std::optional<std::vector<Tensor>> compute(const Node& node, const Registry& reg
 }
 
 bool fold(Graph& graph, Node& node) {
-  if (!is_pure(node) || !has_known_result(node) || !keeps_file_small(node)) return false;
+  if (!is_pure(node) || !node.def()->folds || !has_known_result(node) || !keeps_file_small(node))
+    return false;
   const std::optional<std::vector<Tensor>> tensors = compute(node, graph.registry());
   if (!tensors) return false;
   const bool from_weight = std::ranges::any_of(node.inputs(), [](const Value* input) {

@@ -33,9 +33,15 @@ Pass identities() {
                    op("Reshape", {x, shape}).with_any("allowzero") ||
                    op("Flatten", {x}).with_any("axis") || op("Expand", {x, shape}) ||
                    op("Concat", {x}).with_any("axis") || op("Sum", {x}) || x * 1 || x / 1;
-  return rule_pass(
-      "identities", "Remove ops that return their input unchanged",
-      {{"copy", copy, bypass}, {"transpose", Transpose(x).with_any("perm"), bypass_transpose}});
+  return rule_pass("identities", "Remove ops that return their input unchanged",
+                   {{"copy", copy, bypass},
+                    {"transpose", Transpose(x).with_any("perm"), bypass_transpose},
+                    {"cast_like", op("CastLike", {x, var("like")}), [](const Match& m) {
+                       return is_numeric(m["like"]->dtype()) &&
+                                      m["x"]->dtype() != m["like"]->dtype()
+                                  ? cast(m["x"], m["like"]->dtype())
+                                  : Rewrite();
+                     }}});
 }
 
 Pass inference_dropout() {

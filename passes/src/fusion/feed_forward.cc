@@ -1,4 +1,4 @@
-// With f(v) = [dropout](linear([dropout](activation(linear(v))))) [+ x]:
+// With f(v) = [dropout](linear([dropout](activation(linear(v)) [⊙ gate(v)]))) [+ x]:
 //   f(norm(x)), norm(f(x)) or f(x) -> FusedFeedForward(x, ...)
 #include "fusion/stages.h"
 
@@ -7,16 +7,15 @@ namespace {
 
 Rewrite feed_forward(const Match& m) {
   Attributes attributes = {{"residual", static_cast<bool>(m["sum"])}};
-  read_stage(m, attributes, "1");
-  read_activation(m, attributes);
+  const Exprs first = read_expansion(m, attributes, "1");
   read_stage(m, attributes, "2");
-  if (m["sum"]) check_residual(m);
+  if (m["sum"]) read_residual(m, attributes);
   if (m["norm"]) {
     read_norm(m, attributes);
     attributes.set("norm", &m.node("norm") == &m.root() ? "post" : "pre");
   }
   return emit("FusedFeedForward",
-              {m["x"], m["w1"], m["b1"], m["w2"], m["b2"], m["scale"], m["shift"]}, attributes);
+              {m["x"], first[0], first[1], m["w2"], m["b2"], m["scale"], m["shift"]}, attributes);
 }
 
 }  // namespace
@@ -24,9 +23,9 @@ Rewrite feed_forward(const Match& m) {
 Pass fused_feedforward() {
   const Pat x = var("x");
   const auto f = [&](const Pat& v) {
-    const Pat hidden = maybe_dropout(activation(linear(v, "1")), "1");
+    const Pat hidden = maybe_dropout(expansion(v, "1"), "1");
     const Pat y = maybe_dropout(linear(hidden, "2"), "2");
-    return (y + x).as("sum") || y;
+    return residual_sum(y, x) || y;
   };
   return rule_pass(
       "fused_feedforward", "Fuse feed-forward blocks with their norm, dropouts and residual",

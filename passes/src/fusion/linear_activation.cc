@@ -1,4 +1,4 @@
-// [dropout](activation(linear(x))) -> FusedLinearActivation(x, w, b)
+// [dropout](activation(linear(x)) [⊙ gate(x)]) -> FusedLinearActivation(x, w, b)
 #include "fusion/stages.h"
 
 namespace solder::passes {
@@ -6,12 +6,11 @@ namespace solder::passes {
 Pass fused_linear_activation() {
   const auto rewrite = [](const Match& m) {
     Attributes attributes;
-    read_stage(m, attributes);
-    read_activation(m, attributes);
-    return emit("FusedLinearActivation", {m["x"], m["w"], m["b"]}, attributes);
+    const Exprs layer = read_expansion(m, attributes);
+    return emit("FusedLinearActivation", {m["x"], layer[0], layer[1]}, attributes);
   };
   return rule_pass("fused_linear_activation", "Fuse linear, bias, activation and dropout",
-                   {{"linear_activation", maybe_dropout(activation(linear(var("x")))), rewrite}},
+                   {{"linear_activation", maybe_dropout(expansion(var("x"))), rewrite}},
                    raising_passes());
 }
 

@@ -1,6 +1,33 @@
 #include "fusion/stages.h"
 
+#include <algorithm>
+
+#include "solder/ir/op_geometry.h"
+
 namespace solder::passes {
+namespace {
+
+/// Which half of the last axis a Split or a Slice gives in `half`. Throws if it is neither.
+int64_t half_index(const Value& half) {
+  const Node& node = *half.producer();
+  const Type& whole = node.input(0)->type();
+  Type expected = whole.without_contents();
+  const int64_t width = whole.dim(-1).value();
+  expected.shape->back() = width / 2;
+  if (width > 0 && width % 2 == 0 && provably_same(half.type(), expected)) {
+    if (node.is("Split") && node.outputs().size() == 2) return static_cast<int64_t>(half.slot());
+    const std::optional<Ints> starts =
+        node.is("Slice") ? node.input(1)->type().ints() : std::nullopt;
+    if (starts && starts->size() == 1 &&
+        (!node.input(4) || node.input(4)->type().ints() == Ints{1})) {
+      if (starts->front() == 0) return 0;
+      if (std::abs(starts->front()) == width / 2) return 1;
+    }
+  }
+  fail("{} is not one half of {}", half, *node.input(0));
+}
+
+}  // namespace
 
 Pat linear(const Pat& x, const std::string& n) {
   return Linear(x, var("w" + n), maybe_var("b" + n)).with_any("transposed").as("linear" + n);
@@ -11,21 +38,43 @@ Pat maybe_dropout(const Pat& x, const std::string& n) {
 }
 
 Pat activation(const Pat& x) {
-  return (Relu(x) || Gelu(x).with_any("approximate")).as("activation");
+  return (Relu(x) || Gelu(x).with_any("approximate") || Swish(x).with_any("alpha"))
+      .as("activation");
+}
+
+Pat expansion(const Pat& x, const std::string& n) {
+  const Pat z = linear(x, n);
+  const Pat split = op("Split", {z, maybe_var("sizes")}).with_any("axis");
+  const auto half = [&](const std::string& name) {
+    const Pat cut = op("Slice", {z, var(name + " start"), var(name + " end"), var(name + " axis"),
+                                 maybe_var(name + " step")});
+    return (split || split.output(1) || cut).as(name);
+  };
+  return activation(z) * linear(x, "_gate") || activation(half("active")) * half("gate") ||
+         activation(z);
+}
+
+Pat residual_sum(const Pat& branch, const Pat& residual) {
+  return ((branch * scalar("branch_scale") || branch) +
+          (residual * scalar("residual_scale") || residual))
+      .as("sum");
 }
 
 Pat norm(const Pat& x) {
-  return LayerNormalization(x, var("scale"), maybe_var("shift"))
-      .with_any("axis")
-      .with_any("epsilon")
+  const Pat scale = var("scale");
+  return (LayerNormalization(x, scale, maybe_var("shift")).with_any("axis").with_any("epsilon") ||
+          RMSNormalization(x, scale).with_any("axis").with_any("epsilon"))
       .as("norm");
 }
 
 void read_stage(const Match& m, Attributes& attributes, const std::string& n) {
   attributes.set("transposed" + n, m.node("linear" + n).attributes().flag("transposed"));
+  read_dropout(m, attributes, n);
+}
+
+void read_dropout(const Match& m, Attributes& attributes, const std::string& n) {
   if (!m["dropout" + n]) return;
-  const double ratio = m["ratio" + n] ? m.number("ratio" + n) : 0.5;
-  if (round_to(DType::float32, ratio) != ratio) fail("its dropout ratio does not fit float32");
+  const float ratio = m["ratio" + n] ? as_float32(m, "ratio" + n) : 0.5F;
   if (ratio == 0) return;
   attributes.set("ratio" + n, ratio);
   attributes.set("seed" + n, m.node("dropout" + n).attributes().integer("seed"));
@@ -35,6 +84,25 @@ void read_activation(const Match& m, Attributes& attributes) {
   const Node& node = m.node("activation");
   const bool tanh = node.is("Gelu") && node.attributes().text("approximate") == "tanh";
   attributes.set("activation", node.is("Relu") ? "relu" : (tanh ? "gelu_tanh" : "gelu"));
+  if (!node.is("Swish")) return;
+  attributes.set("activation", "swish");
+  attributes.set("alpha", node.attributes().real("alpha"));
+}
+
+Exprs read_expansion(const Match& m, Attributes& attributes, const std::string& n) {
+  read_stage(m, attributes, n);
+  read_activation(m, attributes);
+  if (m["gate"]) {
+    const int64_t gate = half_index(*m["gate"].value());
+    if (gate == half_index(*m["active"].value())) fail("it multiplies one half by itself");
+    attributes.set("gate", gate == 0 ? "first" : "second");
+  }
+  if (!m["linear_gate"]) return {m["w" + n], m["b" + n]};
+  const std::vector linears = {&m.node("linear" + n), &m.node("linear_gate")};
+  if (linears[0] == linears[1] || width_of(*linears[0]) != width_of(*linears[1]))
+    fail("its gate is not a second layer of the same width");
+  attributes.set("gate", "second");
+  return side_by_side(m["w" + n].builder(), linears);
 }
 
 void read_norm(const Match& m, Attributes& attributes) {
@@ -47,16 +115,40 @@ void read_norm(const Match& m, Attributes& attributes) {
       fail("its norm's {} is {}, not one value a column", name, m[name].type());
   }
   attributes.set("epsilon", given.real("epsilon"));
+  if (m.node("norm").is("RMSNormalization")) attributes.set("norm_kind", "rms");
 }
 
-void check_residual(const Match& m) {
+void read_residual(const Match& m, Attributes& attributes) {
   const Type& a = m.node("sum").input(0)->type();
   const Type& b = m.node("sum").input(1)->type();
   if (!provably_same(a, b)) fail("its residual adds {} and {}, which may broadcast", a, b);
+  for (const char* name : {"branch_scale", "residual_scale"}) {
+    if (m[name]) attributes.set(name, as_float32(m, name));
+  }
+}
+
+int64_t width_of(const Node& linear) {
+  return linear.input(1)->type().dim(linear.attributes().flag("transposed") ? 0 : 1).value();
+}
+
+Exprs side_by_side(Builder& builder, const std::vector<const Node*>& linears) {
+  const bool is_transposed = linears[0]->attributes().flag("transposed");
+  const bool has_bias =
+      std::ranges::any_of(linears, [](const Node* linear) { return linear->input(2); });
+  Exprs weights;
+  Exprs biases;
+  for (const Node* linear : linears) {
+    const Expr w = builder(linear->input(1));
+    weights.push_back(linear->attributes().flag("transposed") == is_transposed ? w : transposed(w));
+    biases.push_back(builder(linear->input(2)));
+    if (has_bias && !biases.back())
+      biases.back() = w.literal(Tensor(w->dtype(), {width_of(*linear)}));
+  }
+  return {concat(weights, is_transposed ? 0 : 1), has_bias ? concat(biases) : Expr()};
 }
 
 std::vector<std::string> raising_passes() {
-  return {"inference_dropout", "raise_linear", "raise_gelu", "raise_layer_norm"};
+  return {"inference_dropout", "hoist_reshapes", "raise_layer_norm", "raise_rms_norm"};
 }
 
 }  // namespace solder::passes

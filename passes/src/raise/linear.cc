@@ -9,6 +9,8 @@ bool is_float_matrix(Expr w) { return is_float(w->dtype()) && w.type().shape && 
 Rewrite linear(const Match& m, bool transposed) {
   const Expr w = m["w"];
   if (!is_float_matrix(w)) return {};
+  if (w->producer() && w->producer()->is("DequantizeLinear"))
+    return decline("its weight is quantized, and runtimes look for that very form");
   Expr bias = m["b"];
   if (bias) bias = with_trailing_shape(bias, {w.type().dim(transposed ? 0 : 1)});
   if (m["b"] && !bias) return {};
@@ -36,7 +38,7 @@ Pass raise_linear() {
        {"bias", any_linear(w, {}) + b, [](const Match& m) { return linear(m, is_transposed(m)); }},
        {"transposed_weight", any_linear(Transpose(w).with("perm", Ints{1, 0}) || Transpose(w), {b}),
         [](const Match& m) { return linear(m, !is_transposed(m)); }}},
-      {"fold_constants", "identities"});
+      {"fold_constants", "identities", "resolve_shapes"});
 }
 
 }  // namespace solder::passes

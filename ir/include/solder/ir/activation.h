@@ -4,6 +4,11 @@
 
 namespace solder {
 
-enum class Activation : uint8_t { none, relu, gelu, gelu_tanh };
+struct Activation {
+  enum Kind : uint8_t { none, relu, gelu, gelu_tanh, swish };
+
+  Kind kind = none;
+  float alpha = 1;  ///< swish(x) = x·sigmoid(alpha·x).
+};
 
 }  // namespace solder

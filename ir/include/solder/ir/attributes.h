@@ -53,6 +53,10 @@ class Attributes {
     if (!value) fail("attribute '{}' {}", name, found ? "has the wrong type" : "is missing");
     return *value;
   }
+  template <class T>
+  T get_or(std::string_view name, T absent) const {
+    return has(name) ? get<T>(name) : absent;
+  }
   int64_t integer(std::string_view name) const { return get<int64_t>(name); }
   bool flag(std::string_view name) const { return integer(name) != 0; }
   float real(std::string_view name) const { return get<float>(name); }

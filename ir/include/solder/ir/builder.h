@@ -91,6 +91,16 @@ inline Expr operator/(double a, Expr b) { return b.scalar(a) / b; }
 Expr cast(Expr x, DType dtype);
 Expr shape_of(Expr x);
 Expr reshape_like(Expr x, Expr model);
+Expr reshape(Expr x, const Ints& sizes);
+Expr transpose(Expr x, Ints order);
+/// Swaps the last two axes.
+Expr transposed(Expr x);
+Expr unsqueeze(Expr x, const Ints& axes);
+Expr concat(const Exprs& parts, int64_t axis = 0);
+Expr slice(Expr x, int64_t axis, int64_t first, int64_t last);
+Exprs split(Expr x, int64_t axis, const Ints& sizes);
+/// Sizes `first` up to `last` of `x`, as a tensor.
+Expr sizes_of(Expr x, int64_t first, int64_t last);
 /// A tensor of `model`'s type and shape, filled with `number`.
 Expr full_like(Expr model, double number);
 

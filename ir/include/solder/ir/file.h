@@ -1,13 +1,26 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <string>
+
 #include <string_view>
 
 namespace solder {
 
 /// Throws with the system's reason.
 std::string read_file(const std::filesystem::path& path);
+
+/// A file's bytes, read when first touched. The file must not shrink while they are in use.
+struct MappedFile {
+  std::shared_ptr<char> bytes;
+  size_t size = 0;
+
+  /// Throws with the system's reason.
+  static MappedFile open(const std::filesystem::path& path);
+  /// Lets go of the memory behind a range that has been read. It can still be read again.
+  void forget(size_t offset, size_t count) const;
+};
 
 /// A file that is written under a temporary name, and takes its own only on `commit`.
 /// A device or a pipe is written directly.

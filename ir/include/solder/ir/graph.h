@@ -137,8 +137,9 @@ class Graph {
   struct Header {
     std::string name = "main";
     int opset = 17;
-    bool external_data = false;  ///< Whether large tensors are saved beside the model.
-    std::string carried;         ///< The rest of the file: metadata, functions, other opsets.
+    bool external_data = false;      ///< Whether large tensors are saved beside the model.
+    bool inlines_functions = false;  ///< Whether it is saved with no functions.
+    std::string carried;             ///< The rest of the file: metadata, functions, other opsets.
   };
 
   explicit Graph(const Registry& registry = default_registry());

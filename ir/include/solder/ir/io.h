@@ -25,6 +25,8 @@ std::string print_model(const Graph& graph);
 std::pair<std::string, Tensor> load_tensor(const std::filesystem::path& path);
 std::string serialize_tensor(const std::string& name, const Tensor& tensor);
 
+/// The newest standard opset that Solder reads and writes.
+int newest_opset();
 /// The version of the ONNX library in use.
 std::string onnx_version();
 

@@ -43,6 +43,8 @@ struct OpDef {
   std::string name;  ///< With no underscore: in a file, that starts the variant.
   /// The first opset that has it. For an older one it is saved as a function in domain `solder`.
   int since = 1;
+  /// Of a runtime's own op, such as "com.microsoft". A node that `infer` refuses is only carried.
+  std::string domain;
   /// Names. "b?" is optional; a last "xs..." stands for one or more. Files refer to the operands
   /// of Solder's own ops by these names.
   std::vector<std::string> inputs = {"x"};
@@ -66,6 +68,10 @@ struct OpDef {
   std::vector<size_t> static_inputs;
   /// Inputs that are read only for their type.
   std::vector<size_t> type_inputs;
+  /// If not, a decomposition gives it no grad op.
+  bool differentiable = true;
+  /// If not, it stays in the file even when its inputs are constants.
+  bool folds = true;
   bool commutative = false;
   /// It only moves elements, whatever their type.
   bool moves_data = false;
@@ -74,6 +80,7 @@ struct OpDef {
   /// Set by `register_op` on the grad op.
   const OpDef* forward = nullptr;
 
+  bool is_standard_in(int opset) const { return domain.empty() && since <= opset; }
   bool variadic_outputs() const { return outputs.back().ends_with("..."); }
   /// Outputs beyond the results, such as masks and statistics, have no gradient.
   bool is_result(size_t slot) const { return slot == 0 || variadic_outputs(); }

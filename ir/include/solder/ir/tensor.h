@@ -38,6 +38,9 @@ class Tensor {
   /// Takes over little-endian bytes. Throws if their number does not fit the sizes.
   Tensor(DType dtype, Ints sizes, std::string bytes);
 
+  /// Shares bytes that stay where they are, such as part of a mapped file. They must be aligned.
+  Tensor(DType dtype, Ints sizes, std::shared_ptr<char> bytes, size_t count);
+
   static Tensor of(DType dtype, Ints sizes, const std::vector<double>& values);
   static Tensor scalar(DType dtype, double value) { return of(dtype, {}, {value}); }
   /// A one-dimensional int64 tensor.
@@ -46,10 +49,10 @@ class Tensor {
   DType dtype() const { return dtype_; }
   const Ints& sizes() const { return sizes_; }
   int64_t size() const { return element_count(sizes_); }
-  size_t byte_size() const { return bytes_ ? bytes_->size() : 0; }
-  const void* data() const { return bytes_ ? bytes_->data() : nullptr; }
-  void* mutable_data() { return bytes_ ? bytes_->data() : nullptr; }
-  std::string_view bytes() const { return bytes_ ? *bytes_ : std::string_view(); }
+  size_t byte_size() const { return byte_size_; }
+  const void* data() const { return bytes_.get(); }
+  void* mutable_data() { return bytes_.get(); }
+  std::string_view bytes() const { return {bytes_.get(), byte_size_}; }
 
   double at(int64_t index) const { return read_element<double>(data(), dtype_, index); }
   int64_t int_at(int64_t index) const { return read_element<int64_t>(data(), dtype_, index); }
@@ -61,7 +64,8 @@ class Tensor {
  private:
   DType dtype_ = DType::undefined;
   Ints sizes_;
-  std::shared_ptr<std::string> bytes_;
+  std::shared_ptr<char> bytes_;
+  size_t byte_size_ = 0;
 };
 
 /// The bytes that a tensor of this type and these sizes takes.

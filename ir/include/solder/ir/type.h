@@ -41,6 +41,9 @@ class Dim {
   /// The size that two broadcast to. Throws if they cannot.
   friend Dim broadcast(const Dim& a, const Dim& b);
   friend std::string to_string(const Dim& dim);
+  struct Hash {
+    size_t operator()(const Dim& dim) const;
+  };
 
  private:
   struct Symbol;

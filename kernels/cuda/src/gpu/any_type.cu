@@ -116,12 +116,29 @@ template <class T>
 __global__ void reduce(const __grid_constant__ AnyReduce a) {
   for (int64_t i = blockIdx.x; i < a.kept.count; i += gridDim.x) {
     const int64_t first = Offsets<1>(a.kept, i).of[0];
-    T total[1] = {a.op == Op::add ? 0 : load<T>(a.x, first)};
+    T total[1] = {a.op == Op::add || a.op == Op::mul ? T(a.op == Op::mul) : load<T>(a.x, first)};
     for (int64_t j = threadIdx.x; j < a.reduced.count; j += blockDim.x)
       total[0] = combine(a.op, total[0], load<T>(a.x, first + Offsets<1>(a.reduced, j).of[0]));
     combine_in_block(total, [&](T p, T q) { return combine(a.op, p, q); });
     if (threadIdx.x == 0) store(a.y, i, total[0] / static_cast<T>(a.divisor));
   }
+}
+
+template <class T>
+__global__ void scan(const __grid_constant__ AnyScan a) {
+  for_items(a.outer * a.inner, [&](int64_t line) {
+    const Division split = divide(line, a.inner);
+    T total = a.op == Op::mul;
+#pragma unroll 1
+    for (int64_t i = 0; i < a.length; ++i) {
+      const int64_t at =
+          (split.quotient * a.length + (a.reverse ? a.length - 1 - i : i)) * a.inner +
+          split.remainder;
+      const T next = combine(a.op, total, load<T>(a.x, at));
+      store(a.y, at, a.exclusive ? total : next);
+      total = next;
+    }
+  });
 }
 
 template <class T>
@@ -147,6 +164,11 @@ void launch(Stream stream, const AnyMap& args) {
 void launch(Stream stream, const AnyReduce& args) {
   start(stream, is_real(args.x.dtype) ? reduce<double> : reduce<int64_t>, args.kept.count,
         threads_for(ceil_div(args.reduced.count, 4), kThreads), args);
+}
+
+void launch(Stream stream, const AnyScan& args) {
+  start_items(stream, is_real(args.x.dtype) ? scan<double> : scan<int64_t>, args.outer * args.inner,
+              args);
 }
 
 void launch(Stream stream, const AnyScatter& args) {

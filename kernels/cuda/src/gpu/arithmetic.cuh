@@ -29,7 +29,7 @@ struct Activated {
 __device__ __forceinline__ Activated activate(Activation activation, float x) {
   constexpr float kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
   constexpr float kCubic = 0.044715F;
-  switch (activation) {
+  switch (activation.kind) {
     case Activation::relu: return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
     case Activation::gelu: {
       const float bell = std::exp(-x * x / 2);
@@ -41,6 +41,10 @@ __device__ __forceinline__ Activated activate(Activation activation, float x) {
     case Activation::gelu_tanh: {
       const float cdf = sigmoid(2 * kRoot * x * (1 + kCubic * x * x));  // (1 + tanh u) / 2
       return {x * cdf, cdf + x * cdf * (1 - cdf) * 2 * kRoot * (1 + 3 * kCubic * x * x)};
+    }
+    case Activation::swish: {
+      const float gate = sigmoid(activation.alpha * x);
+      return {x * gate, gate + activation.alpha * x * gate * (1 - gate)};
     }
     default: return {x, 1};
   }
@@ -112,6 +116,16 @@ __device__ __forceinline__ T compute(Op op, T a, T b, T c) {
       case Op::log: return std::log(a);
       case Op::sin: return std::sin(a);
       case Op::cos: return std::cos(a);
+      case Op::tan: return std::tan(a);
+      case Op::asin: return std::asin(a);
+      case Op::acos: return std::acos(a);
+      case Op::atan: return std::atan(a);
+      case Op::sinh: return std::sinh(a);
+      case Op::cosh: return std::cosh(a);
+      case Op::asinh: return std::asinh(a);
+      case Op::acosh: return std::acosh(a);
+      case Op::atanh: return std::atanh(a);
+      case Op::round: return std::nearbyint(a);
       case Op::tanh: return std::tanh(a);
       case Op::sigmoid: return sigmoid(a);
       case Op::erf: return std::erf(a);

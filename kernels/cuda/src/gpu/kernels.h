@@ -61,6 +61,16 @@ struct Finish {
 };
 void launch(Stream stream, Finish args);
 
+/// As `Gating` says.
+struct Gate {
+  Epilogue epilogue;
+  const float* z;
+  float* hidden;
+  bool gate_is_first;
+  int64_t rows, columns;
+};
+void launch(Stream stream, const Gate& args);
+
 struct ActivationGrad {
   Activation activation;
   const float *dy, *x;
@@ -91,6 +101,7 @@ void launch(Stream stream, const AdamW& args);
 // clang-format off
 enum class Op : uint8_t {
   copy, neg, abs, sign, floor, ceil, reciprocal, sqrt, exp, log, sin, cos, tanh, sigmoid, erf, relu,
+  tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, round,
   add, add3, sub, mul, div, pow, min, max, mod, fmod,
   is_nan, logical_not, logical_and, logical_or, unequal, equal, less, less_or_equal, greater,
   greater_or_equal, where,
@@ -108,30 +119,50 @@ struct Map {
 };
 void launch(Stream stream, const Map& args);
 
+/// Starts with link 0's operand, and applies each other link's op. Each `rows` finds an operand's
+/// rows.
+struct Chain {
+  struct Link {
+    Op op;
+    const float* x;  ///< Null for a unary op.
+    bool repeats, is_left;
+    Walk<1> rows;
+  };
+  static constexpr int kMostLinks = 9;
+  Link links[kMostLinks];
+  int count;
+  float* y;
+  int64_t columns;
+};
+void launch(Stream stream, const Chain& args);
+
 // rows.cu
 
-/// sum = dropout(x + bias) + addend, and y = layer_norm(sum). `x` may be either result.
+/// sum = before(x), with no activation, and y = norm(sum). `x` may be either result.
 struct Norm {
   Epilogue before;
   const float *x, *scale, *shift;
   float* sum;  ///< May be null.
   float* y;
   float epsilon;
+  bool centres;
   int64_t rows, columns;
 };
 void launch(Stream stream, const Norm& args);
 
-/// dx = the gradient of layer_norm(x) + addend, and dropped = dx · mask · mask_scale.
+/// dx = the gradient of norm(x) + addend·addend_scale, and dropped = dx · mask · mask_scale.
 /// `dx` may be `dy`. Each of the sums is null or has `parts` rows, which are still to be added.
 struct NormGrad {
   const float *x, *dy, *scale, *addend;
   float* dx;
-  const uint8_t* mask;  ///< May be null, and `dropped` with it.
+  float addend_scale;
+  const uint8_t* mask;  ///< May be null.
   float mask_scale;
-  float* dropped;
+  float* dropped;  ///< May be null.
   float *dscale, *dshift;
   float* dbias;  ///< Sums the columns of `dropped`, or else of `dx`.
   float epsilon;
+  bool centres;
   int64_t rows, columns, parts;
 
   static int64_t parts_for(Stream stream, int64_t rows, int64_t columns);
@@ -202,6 +233,46 @@ struct GatherGrad {
 };
 void launch(Stream stream, const GatherGrad& args);
 
+// windows.cu
+
+/// A window that slides over three axes. Planes are `inputs` and `outputs` elements apart.
+struct Window {
+  struct Axis {
+    int input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
+  };
+  Axis axes[3];
+  int64_t inputs = 1, outputs = 1, taps = 1;
+};
+
+/// y[plane][tap][output] = the element of x[plane] that they meet, or 0.
+struct Unfold {
+  const float* x;
+  float* y;
+  Window window;
+  int64_t planes;
+};
+void launch(Stream stream, const Unfold& args);
+
+/// A thread sums each output. Each group has `depth` input channels and `width` output channels.
+struct DirectConvolution {
+  const float *x, *w, *bias;
+  float* y;
+  Window window;
+  bool is_transposed;
+  int64_t batch, groups, depth, width;
+};
+void launch(Stream stream, const DirectConvolution& args);
+
+struct Pool {
+  enum class Kind : uint8_t { max, average, average_with_pads };
+  Kind kind;
+  const float* x;
+  float* y;
+  Window window;
+  int64_t planes;
+};
+void launch(Stream stream, const Pool& args);
+
 // any_type.cu: one element at a time, in float64 if any input is floating-point, else in int64.
 
 struct Source {
@@ -222,7 +293,7 @@ struct AnyMap {
 };
 void launch(Stream stream, const AnyMap& args);
 
-/// `op` is add, min or max.
+/// `op` is add, mul, min or max.
 struct AnyReduce {
   Op op;
   Source x;
@@ -231,6 +302,16 @@ struct AnyReduce {
   int64_t divisor;
 };
 void launch(Stream stream, const AnyReduce& args);
+
+/// Running sums or products along the middle axis of [outer, length, inner].
+struct AnyScan {
+  Op op;
+  Source x;
+  Target y;
+  bool exclusive, reverse;
+  int64_t outer, length, inner;
+};
+void launch(Stream stream, const AnyScan& args);
 
 /// y = op(update, y) at each indexed place. `lines` walks the other axes, in `y` and in the
 /// updates. One thread takes a whole line, in order.

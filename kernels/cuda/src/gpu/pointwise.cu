@@ -16,6 +16,25 @@ __device__ __forceinline__ void for_matrix(int64_t rows, int64_t columns, Body b
   });
 }
 
+__device__ __forceinline__ Quad activate(Activation activation, Quad x, Quad& slope) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Activated result = cuda::activate(activation, x[i]);
+    x.lane[i] = result.value;
+    slope.lane[i] = result.slope;
+  }
+  return x;
+}
+
+/// The quad of a row that starts at element `first`, in the columns of `at`.
+template <bool kWhole>
+__device__ __forceinline__ Quad operand_at(Place<kWhole> at, const float* x, int64_t first,
+                                           bool repeats) {
+  if (repeats) return Quad::all(x[first]);
+  return first % 4 == 0 ? at.in_row().load(x + first)
+                        : Place<false>{at.column, at.column, at.count}.load(x + first);
+}
+
 __global__ void finish(const __grid_constant__ Finish a) {
   const Epilogue& e = a.epilogue;
   for_matrix(a.rows, a.columns, [&](auto at, int64_t /*row*/) {
@@ -27,16 +46,36 @@ __global__ void finish(const __grid_constant__ Finish a) {
     const Quad multiplier = e.random || e.saved_mask ? dropout(e, at) : Quad::all(1);
     if (e.bias) y = y + bias;
     Quad slope;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Activated result = activate(e.activation, y[i]);
-      y.lane[i] = result.value;
-      slope.lane[i] = result.slope;
-    }
+    y = activate(e.activation, y, slope);
     y = y * multiplier;
     if (e.factor) y = y * factor;
     if (e.slope) at.store(slope * multiplier, e.slope);
-    at.store(e.addend ? y + addend : y, a.y);
+    y = y * e.scale;
+    at.store(e.addend ? y + addend * e.addend_scale : y, a.y);
+  });
+}
+
+template <bool kWhole>
+__global__ void gate(const __grid_constant__ Gate a) {
+  const Epilogue& e = a.epilogue;
+  for_items(a.rows * quads_in(a.columns), [&](int64_t i) {
+    const Division split = divide(i, quads_in(a.columns));
+    const int64_t column = 4 * split.remainder;
+    const auto place = [&](int64_t row) {
+      return Place<kWhole>{row * a.columns + column, column,
+                           static_cast<int>(std::min<int64_t>(4, a.columns - column))};
+    };
+    const auto active = place(2 * split.quotient + a.gate_is_first);
+    const auto gating = place(2 * split.quotient + !a.gate_is_first);
+    const Quad z = active.load(a.z);
+    const Quad g = gating.load(a.z);
+    const Quad multiplier = e.random ? dropout(e, place(split.quotient)) : Quad::all(1);
+    Quad slope;
+    const Quad y = activate(e.activation, z, slope) * multiplier;
+    place(split.quotient).store(y * g, a.hidden);
+    if (!e.slope) return;
+    active.store(slope * multiplier * g, e.slope);
+    gating.store(y, e.slope);
   });
 }
 
@@ -44,7 +83,9 @@ __global__ void activation_grad(const __grid_constant__ ActivationGrad a) {
   for_quads(a.count, [&](auto at) {
     const Quad x = at.load(a.x);
     const Quad dy = at.load(a.dy);
-    at.store(dy * Quad::of([&](int i) { return activate(a.activation, x[i]).slope; }), a.dx);
+    Quad slope;
+    activate(a.activation, x, slope);
+    at.store(dy * slope, a.dx);
   });
 }
 
@@ -89,11 +130,7 @@ __global__ void map(const __grid_constant__ Map a) {
   for_matrix(a.rows.count, a.columns, [&](auto at, int64_t row) {
     const Offsets<3> first(a.rows, row);
     const auto operand = [&](int k) {
-      if (!a.x[k]) return Quad{};
-      const float* x = a.x[k] + first.of[k];
-      if (a.repeats[k]) return Quad::all(*x);
-      return first.of[k] % 4 == 0 ? at.in_row().load(x)
-                                  : Place<false>{at.column, at.column, at.count}.load(x);
+      return a.x[k] ? operand_at(at, a.x[k], first.of[k], a.repeats[k]) : Quad{};
     };
     const Quad x0 = operand(0);
     const Quad x1 = operand(1);
@@ -102,7 +139,32 @@ __global__ void map(const __grid_constant__ Map a) {
   });
 }
 
+__global__ void chain(const __grid_constant__ Chain a) {
+  for_matrix(a.links[0].rows.count, a.columns, [&](auto at, int64_t row) {
+    Quad y{};
+#pragma unroll 1
+    for (int k = 0; k < a.count; ++k) {
+      const Chain::Link& link = a.links[k];
+      const Quad x =
+          link.x ? operand_at(at, link.x, Offsets<1>(link.rows, row).of[0], link.repeats) : Quad{};
+      y = Quad::of([&](int i) {
+        return compute(link.op, link.is_left ? x[i] : y[i], link.is_left ? y[i] : x[i], 0.0F);
+      });
+    }
+    at.store(y, a.y);
+  });
+}
+
 }  // namespace
+
+void launch(Stream stream, const Chain& args) {
+  start_items(stream, chain, args.links[0].rows.count * quads_in(args.columns), args);
+}
+
+void launch(Stream stream, const Gate& args) {
+  start_items(stream, args.columns % 4 == 0 ? gate<true> : gate<false>,
+              args.rows * quads_in(args.columns), args);
+}
 
 void launch(Stream stream, Finish args) {
   if (!args.epilogue.bias) {

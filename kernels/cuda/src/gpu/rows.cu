@@ -1,4 +1,4 @@
-// Layer norm and softmax. A block takes a row, which its threads keep in registers between passes.
+// Norms and softmax. A block takes a row, which its threads keep in registers between passes.
 // Any part of a row that is too wide for that is read again.
 #include <cmath>
 
@@ -87,8 +87,9 @@ struct ColumnTotals {
 struct Spread {
   float offset, inverse_deviation;
 
-  __device__ __forceinline__ Spread(float sum, float squares, float length, float epsilon)
-      : offset(sum / length),
+  __device__ __forceinline__ Spread(float sum, float squares, float length, float epsilon,
+                                    bool centres)
+      : offset(centres ? sum / length : 0),
         inverse_deviation(
             1 / std::sqrt(std::fmax(squares / length - offset * offset, 0.0F) + epsilon)) {}
   __device__ __forceinline__ Quad unit(Quad centred) const {
@@ -110,14 +111,14 @@ __global__ void __launch_bounds__(kRowThreads) norm(const __grid_constant__ Norm
       Quad sum = x[at];
       if (e.bias) sum = sum + at.in_row().load(e.bias);
       if (e.random) sum = sum * dropout(e, at);
-      sum = sum + addend[at];
+      sum = sum * e.scale + addend[at] * e.addend_scale;
       if (at.slot >= 0) x.kept[at.slot] = sum;
       if (at.slot < 0 || a.sum) at.store(sum, sums);
       total[0] += sum.sum();
     });
     x.array = sums;
-    sum_in_block(total);
-    const float mean = total[0] / length;
+    if (a.centres) sum_in_block(total);
+    const float mean = a.centres ? total[0] / length : 0;
 
     float moments[2] = {};
     row.each([&](auto at) {
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kRowThreads) norm(const __grid_constant__ Norm
       moments[1] += (centred * centred).sum();
     });
     sum_in_block(moments);
-    const Spread spread(moments[0], moments[1], length, a.epsilon);
+    const Spread spread(moments[0], moments[1], length, a.epsilon, a.centres);
     row.each([&](auto at) {
       const Quad y = spread.unit(x[at] - mean) * at.in_row().load(a.scale);
       at.store(a.shift ? y + at.in_row().load(a.shift) : y, a.y);
@@ -165,8 +166,8 @@ __global__ void __launch_bounds__(kRowThreads) norm_grad(const __grid_constant__
 
     float total[1] = {};
     row.each([&](auto at) { total[0] += x[at].sum(); });
-    sum_in_block(total);
-    const float mean = total[0] / length;
+    if (a.centres) sum_in_block(total);
+    const float mean = a.centres ? total[0] / length : 0;
 
     float sums[4] = {};
     row.each([&](auto at) {
@@ -178,8 +179,8 @@ __global__ void __launch_bounds__(kRowThreads) norm_grad(const __grid_constant__
       sums[3] += (g * centred).sum();
     });
     sum_in_block(sums);
-    const Spread spread(sums[0], sums[1], length, a.epsilon);
-    const float mean_g = sums[2] / length;
+    const Spread spread(sums[0], sums[1], length, a.epsilon, a.centres);
+    const float mean_g = a.centres ? sums[2] / length : 0;
     const float mean_g_unit =
         (sums[3] / length - spread.offset * mean_g) * spread.inverse_deviation;
 
@@ -187,10 +188,11 @@ __global__ void __launch_bounds__(kRowThreads) norm_grad(const __grid_constant__
       const Quad d = dy[at];
       const Quad unit = spread.unit(x[at] - mean);
       const Quad g = d * at.in_row().load(a.scale);
-      Quad dx = (g - mean_g - unit * mean_g_unit) * spread.inverse_deviation + addend[at];
+      Quad dx = (g - mean_g - unit * mean_g_unit) * spread.inverse_deviation +
+                addend[at] * a.addend_scale;
       at.store(dx, a.dx);
-      if (a.mask) {
-        dx = dx * at.load(a.mask).times(a.mask_scale);
+      if (a.dropped) {
+        dx = dx * (a.mask ? at.load(a.mask).times(a.mask_scale) : Quad::all(a.mask_scale));
         at.store(dx, a.dropped);
       }
       dscale.add(at, a.columns, d * unit);

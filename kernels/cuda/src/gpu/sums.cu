@@ -14,7 +14,7 @@ __device__ __forceinline__ Quad term(const Sum& a, Place<kWhole> at) {
   Quad x = at.load(a.x);
   if (!a.scaled) return x;
   if (a.factor) x = x * at.load(a.factor);
-  if (a.mask) x = x * at.load(a.mask).times(a.mask_scale);
+  x = x * (a.mask ? at.load(a.mask).times(a.mask_scale) : Quad::all(a.mask_scale));
   at.store(x, a.scaled);
   return x;
 }

@@ -17,27 +17,39 @@ using EpilogueBuffers = BasicEpilogue<Buffer>;
 Epilogue addresses_of(const EpilogueBuffers& epilogue);
 
 /// Where a matrix goes: y = epilogue(matrix). With `column_sums`, which receives the sum of each
-/// column of y, the epilogue has at most a factor and a saved mask.
+/// column of y, the epilogue has at most a saved mask, a factor and a scale.
 struct Outlet {
   Out y;
   EpilogueBuffers epilogue;
   Out column_sums;
 };
 
-/// A layer norm over the rows of a matrix.
+/// A layer norm or an RMS norm over the rows of a matrix.
 struct RowNorm {
   In scale, shift;
   float epsilon = 0;
   int64_t rows = 0, columns = 0;
+  bool centres = true;
 };
 
-/// dx = the gradient of norm(x) + addend, where `dx` may be `dy`. Then dx goes on to `then`, whose
-/// epilogue has at most a saved mask, and whose `y` is present only if it has.
+/// dx = the gradient of norm(x) + addend_scale·addend, where `dx` may be `dy`. Then dx goes on to
+/// `then`, whose epilogue has at most a saved mask and a scale, and which has a `y` only if so.
 struct NormGradient {
   RowNorm norm;
   In x, dy, addend;
   Out dx, dscale, dshift;
   Outlet then;
+  float addend_scale = 1;
+};
+
+/// hidden = epilogue(one half of z) ⊙ the other half, where z is [rows, 2·columns]. The epilogue
+/// has an activation and may draw a mask. Its `slope`, which may be z, is laid out like z.
+struct Gating {
+  In z;
+  Out hidden;
+  EpilogueBuffers epilogue;
+  bool gate_is_first = false;
+  int64_t rows = 0, columns = 0;
 };
 
 class BlockSteps {
@@ -52,6 +64,10 @@ class BlockSteps {
   /// `y` may be `x`.
   virtual Kernel norm(const RowNorm& norm, In x, Out y) const = 0;
   virtual Kernel norm_gradient(KernelContext& context, const NormGradient& g) const = 0;
+
+  virtual Kernel gate(const Gating& g) const = 0;
+  /// dz = [dh, dh] ⊙ slope, where dh is [rows, columns].
+  virtual Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const = 0;
 
   /// The epilogue has no activation. `to.y` is `y` unless the norm's input is to be kept.
   virtual Kernel product_and_norm(KernelContext& context, const Product& p, In a, In b,

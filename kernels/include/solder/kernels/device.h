@@ -11,6 +11,9 @@ namespace solder {
 /// Owns memory on a device. Only that device's kernels and copies may touch it.
 using Memory = std::shared_ptr<void>;
 
+/// Aligned to `Device::kAlignment`, with undefined contents.
+Memory allocate_on_host(size_t bytes);
+
 /// The device itself has failed, whatever the model. Nothing is to be concluded about that.
 class DeviceFailure : public Error {
  public:
@@ -33,13 +36,15 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
+  /// Other nodes to run in place of this one, such as the same op in another memory layout.
+  virtual std::optional<Exprs> rewrite(Builder& /*builder*/, const Node& /*node*/) { return {}; }
   /// A kernel for the node, or an empty one: the executor then tries the node's decomposition.
   virtual Kernel compile(KernelContext& context) = 0;
   /// A last resort for a node with neither kernel nor decomposition. May be empty too.
   virtual Kernel fall_back(KernelContext& /*context*/) { return {}; }
 
   /// Aligned to `kAlignment`, with undefined contents.
-  virtual Memory allocate(size_t bytes);
+  virtual Memory allocate(size_t bytes) { return allocate_on_host(bytes); }
   /// Memory with the tensor's elements, which nothing may write to.
   virtual Memory constant(const Tensor& tensor);
   /// `host` may change once this returns.

@@ -12,19 +12,21 @@ namespace solder {
 template <template <class> class Pointer>
 struct BasicEpilogue {
   Pointer<const float> bias{};
-  Activation activation = Activation::none;
+  Activation activation;
   Pointer<const RandomState> random{};  ///< Draws a mask and applies it.
   Pointer<const uint8_t> saved_mask{};  ///< Applies this mask.
   DropoutRule dropout;
   Pointer<const float> factor{};
+  float scale = 1;
   Pointer<const float> addend{};
+  float addend_scale = 1;
 
   Pointer<float> slope{};  ///< Receives the derivative of activation and dropout.
   Pointer<uint8_t> mask{};
 
   bool is_empty() const {
-    return !bias && activation == Activation::none && !random && !saved_mask && !factor &&
-           !addend && !slope && !mask;
+    return !bias && activation.kind == Activation::none && scale == 1 && !random && !saved_mask &&
+           !factor && !addend && !slope && !mask;
   }
 };
 

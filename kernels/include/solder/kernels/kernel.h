@@ -103,6 +103,9 @@ class KernelContext {
     return Buffer<const T>(bind(Role::random, 0, sizeof(RandomState)));
   }
 
+  /// The elements of an input that has been asked for, if they are the same on every run.
+  const Tensor* constant_in(Buffer<const float> input) const;
+
   /// The kernel is right even if that output is given the memory of that input.
   void allow_in_place(size_t output, size_t input) { in_place_.emplace_back(output, input); }
   /// Counts floating-point operations in matrix products.
@@ -140,7 +143,7 @@ class KernelTable {
 /// The rule of a Dropout node, or of its grad node, whose operands start at slot `first`.
 /// An idle Dropout has ratio 0. Ratio and mode must be constants.
 DropoutRule dropout_rule(const Node& node, size_t first = 0);
-/// Of a Relu or Gelu node, or of its grad node.
+/// Of a Relu, Gelu or Swish node, or of its grad node.
 Activation activation_of(const Node& node);
 /// What an activation's grad node computes the derivative from.
 Buffer<const float> activation_operand(KernelContext& context);

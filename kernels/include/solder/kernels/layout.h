@@ -15,6 +15,9 @@ Ints broadcast_strides(const Ints& sizes, const Ints& to);
 /// The offset of the element that comes `index`th in row-major order.
 int64_t offset_of(int64_t index, const Ints& sizes, const Ints& strides);
 
+/// `index`, counted from the front. Throws if it is out of range.
+int64_t checked_index(int64_t index, int64_t size);
+
 /// A nest of loops, with a stride in each for each operand.
 struct Loops {
   Ints sizes;
@@ -33,6 +36,11 @@ struct AxisSplit {
   int64_t length = 1;
   int64_t inner = 1;
 
+  /// Of element `i` along the axis, in one of the outer·inner lines.
+  int64_t offset(int64_t line, int64_t i) const {
+    return (line / inner * length + i) * inner + line % inner;
+  }
+
   /// `length` spans axes `first` up to `last`.
   static AxisSplit of(const Ints& sizes, int64_t first, int64_t last);
   /// `length` is one axis, which may count from the end.
@@ -41,6 +49,9 @@ struct AxisSplit {
 
 /// The input of a reduction, if the reduced axes are adjacent.
 std::optional<AxisSplit> reduction_split(const KernelContext& context);
+
+/// The input of a CumSum or CumProd.
+AxisSplit running_split(const KernelContext& context);
 
 /// The input of a layer norm whose operands start at slot `first`, if scale and shift span
 /// exactly the normalized axes.

@@ -27,6 +27,9 @@ class Pat {
   /// An op pattern matches only if each attribute has its default, unless these say otherwise.
   Pat with(std::string attribute, Attribute value) const;
   Pat with_any(std::string attribute) const;
+  Pat with_any_attributes() const;
+  /// Another output of the same node.
+  Pat output(size_t slot) const;
 
   /// The ops that a match can end in.
   std::vector<std::string> root_ops() const;

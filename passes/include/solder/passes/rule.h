@@ -22,6 +22,8 @@ class Match {
   /// The number in a named scalar constant. Throws if it is not one.
   double number(std::string_view name) const;
   const Node& root() const { return *binding_->nodes.front(); }
+  /// All that were matched, the root first.
+  const std::vector<Node*>& nodes() const { return binding_->nodes; }
 
  private:
   const Binding* binding_;

@@ -34,6 +34,9 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
 /// Sizes for inputs, by name.
 using InputSizes = std::map<std::string, Ints, std::less<>>;
 
+/// Makes those inputs' sizes static, and with them every other axis of the same name.
+void pin_shapes(Graph& graph, const InputSizes& sizes);
+
 /// Adds a seeded value for each input that `given` lacks and that has no default. Indices stay
 /// within the tables they index. Dynamic axes get small sizes unless `sizes` or `given` set them.
 Tensors generate_inputs(const Graph& graph, const InputSizes& sizes = {}, uint64_t seed = 0,

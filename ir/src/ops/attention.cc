@@ -1,0 +1,247 @@
+// FusedAttention, and the standard's Attention and RotaryEmbedding.
+#include <cmath>
+
+#include "grad_op.h"
+#include "ops/common.h"
+#include "solder/ir/fused_ops.h"
+
+namespace solder {
+
+Attention Attention::of(const Attributes& a) {
+  const Attention result{
+      a.real("scale"),       a.real("fill"),          a.flag("fills_last"),
+      a.flag("guards_nan"),  a.flag("merges_heads"),  a.integer("heads"),
+      a.integer("kv_heads"), a.get_or("ratio", 0.0F), a.get_or<int64_t>("seed", 0)};
+  if (!(result.ratio >= 0 && result.ratio < 1))
+    fail("dropout ratio {} is not in [0, 1)", result.ratio);
+  return result;
+}
+
+namespace ops {
+namespace {
+
+/// [batch, heads, length, size], from that or from [batch, length, heads·size].
+Expr by_head(Expr x, int64_t heads) {
+  if (x.rank() == 4) return x;
+  if (x.rank() != 3 || heads < 1) fail("it cannot take {} apart into {} heads", x.type(), heads);
+  const Dim size = x.type().dim(2) / heads;
+  return transpose(reshape(x, {0, 0, heads, size.is_static() ? size.value() : -1}), {0, 2, 1, 3});
+}
+
+Expr merged_heads(Expr x) {
+  const Dim width = x.type().dim(1) * x.type().dim(3);
+  return reshape(transpose(x, {0, 2, 1, 3}), {0, 0, width.is_static() ? width.value() : -1});
+}
+
+/// Each head of `x`, once for each head of `q` that shares it.
+Expr shared_among(Expr x, Expr q) {
+  const auto heads = to_ints({q.type().dim(1), x.type().dim(1)});
+  if (!heads || (*heads)[0] <= (*heads)[1] || (*heads)[1] <= 1) return x;
+  const Expr copies =
+      emit("Expand", {unsqueeze(x, {2}), x.ints({(*heads)[0] / (*heads)[1], 1, 1})});
+  return emit("Reshape", {copies, concat({x.ints({0, (*heads)[0]}), sizes_of(x, 2, 4)})});
+}
+
+struct Scored {
+  Expr scores, v;
+};
+
+Scored score(const Attention& a, const Exprs& x) {
+  Exprs qkv = {x[Attention::q], x[Attention::k], x[Attention::v]};
+  if (!qkv[1] && !qkv[2]) {
+    if (std::min(a.heads, a.kv_heads) < 1 || std::max(a.heads, a.kv_heads) > INT32_MAX)
+      fail("it needs its numbers of heads");
+    const int64_t size = qkv[0].type().dim(2).value() / (a.heads + 2 * a.kv_heads);
+    qkv = split(qkv[0], 2, {a.heads * size, a.kv_heads * size, a.kv_heads * size});
+  }
+  const Expr q = by_head(qkv[0], a.heads);
+  const Expr k = transposed(shared_among(by_head(qkv[1], a.kv_heads), q));
+  // Unscaled 16-bit products could overflow.
+  const bool scales_first = is_half(q->dtype()) && std::abs(a.scale) < 1;
+  Expr scores = matmul(scales_first ? q * a.scale : q, k);
+  if (!scales_first && a.scale != 1) scores = scores * a.scale;
+  const Expr keep = x[Attention::keep];
+  if (keep && !a.fills_last) scores = where(keep, scores, q.scalar(a.fill));
+  for (const Expr& bias : {x[Attention::bias], x[Attention::second_bias]}) {
+    if (bias) scores = scores + bias;
+  }
+  if (keep && a.fills_last) scores = where(keep, scores, q.scalar(a.fill));
+  if (scores.rank() != 4) fail("its scores are {}", scores.type());
+  return {scores, shared_among(by_head(qkv[2], a.kv_heads), q)};
+}
+
+Expr guarded(const Attention& a, Expr weights) {
+  return a.guards_nan ? where(emit("IsNaN", {weights}), weights.scalar(0), weights) : weights;
+}
+
+Expr attend(const Attention& a, Expr weights, Expr v) {
+  return a.merges_heads ? merged_heads(matmul(weights, v)) : matmul(weights, v);
+}
+
+Exprs decompose_fused_attention(const Call& c) {
+  const Attention a = Attention::of(c.attributes);
+  const auto [scores, v] = score(a, c.x);
+  const Expr weights = emit("Softmax", {scores});
+  if (a.ratio == 0) return {attend(a, guarded(a, weights), v), weights};
+  const Exprs dropped =
+      emit("Dropout",
+           {guarded(a, weights), v.literal(Tensor::scalar(DType::float32, a.ratio)),
+            v.literal(Tensor::scalar(DType::boolean, 1))},
+           {{"seed", a.stream}}, {true, true});
+  return {attend(a, dropped[0], v), weights, dropped[1]};
+}
+
+// Differentiates what comes after the saved weights, and then what comes before them.
+Exprs fused_attention_gradient(const GradCall& c) {
+  const Attention a = Attention::of(c.attributes);
+  Builder& builder = c.dy[0].builder();
+  const auto [scores, v] = score(a, c.x);
+  const std::vector<Node*> before = builder.added();
+  const Expr weights = c.y[Attention::weights];
+  Expr kept = guarded(a, weights);
+  if (a.ratio != 0) kept = kept * cast(c.y[Attention::mask], v->dtype()) * (1 / (1.0 - a.ratio));
+  GradientTerms terms = {{attend(a, kept, v).value(), {c.dy[0]}}};
+  const std::vector<Node*> after(builder.added().begin() + std::ssize(before),
+                                 builder.added().end());
+  backpropagate(builder, after, {weights.value(), v.value()}, terms);
+  const Exprs softmax_input = {weights};  // Only its type is read.
+  terms[scores.value()] =
+      emit_grad("Softmax", {{softmax_input, {}, {true}}, {weights}, terms[weights.value()]});
+  return input_gradients(c, before, terms);
+}
+
+/// The standard op's masks, as one term to add to the scores. Absent if it has none.
+Expr standard_bias(const Call& c, Expr q, Expr k) {
+  Expr bias;
+  const auto add = [&](Expr term) { bias = bias ? bias + term : term; };
+  const auto hide_unless = [&](Expr is_seen) {
+    return where(is_seen, q.scalar(0), q.scalar(-HUGE_VAL));
+  };
+  const Expr keys = positions(size_of(k, 2));
+  if (Expr mask = c.x[3]) {
+    if (mask->dtype() == DType::boolean) mask = hide_unless(mask);
+    // A mask that is too short hides the rest.
+    if (const auto sizes = to_ints({mask.type().dim(-1), k.type().dim(2)});
+        sizes && (*sizes)[0] < (*sizes)[1])
+      mask = emit("Pad", {mask, q.ints({0, (*sizes)[1] - (*sizes)[0]}), mask.scalar(-HUGE_VAL),
+                          q.ints({-1})});
+    add(cast(mask, q->dtype()));
+  }
+  if (c.attributes.flag("is_causal")) {
+    const Expr queries = unsqueeze(positions(size_of(q, 2)), {1});
+    add(hide_unless(emit("LessOrEqual", {keys, c.x[4] ? queries + size_of(c.x[4], 2) : queries})));
+  }
+  if (c.x[6]) add(hide_unless(less(keys, along_axis(c.x[6], 0, 4))));
+  return bias;
+}
+
+Exprs decompose_attention(const Call& c) {
+  const Attributes& given = c.attributes;
+  const Expr q = by_head(c.x[0], given.get_or<int64_t>("q_num_heads", 0));
+  const auto with_past = [&](size_t now, size_t past) {
+    const Expr x = by_head(c.x[now], given.get_or<int64_t>("kv_num_heads", 0));
+    return c.x[past] ? concat({c.x[past], x}, 2) : x;
+  };
+  const Expr k = with_past(1, 4);
+  const Expr v = with_past(2, 5);
+  const Expr bias = standard_bias(c, q, k);
+  const Attention a{.scale = given.has("scale")
+                                 ? given.real("scale")
+                                 : static_cast<float>(1 / std::sqrt(q.type().dim(3).value())),
+                    .merges_heads = c.x[0].rank() == 3};
+  const float cap = given.real("softcap");
+  const bool shows_scores = c.wanted.size() > 3 && c.wanted[3];
+  if (cap == 0 && !shows_scores && !given.has("softmax_precision") && q->dtype() == v->dtype())
+    return {emit("FusedAttention", {q, k, v, bias},
+                 {{"scale", a.scale}, {"merges_heads", a.merges_heads}}),
+            k, v};
+
+  const auto [raw, shared_v] = score(a, {q, k, v, {}, {}, {}});
+  const Expr capped = cap == 0 ? raw : emit("Tanh", {raw / cap}) * cap;
+  const Expr biased = bias ? capped + bias : capped;
+  const auto precision =
+      static_cast<DType>(given.get_or("softmax_precision", static_cast<int64_t>(q->dtype())));
+  const Expr weights = cast(emit("Softmax", {cast(biased, precision)}), q->dtype());
+  const Exprs stages = {raw, capped, biased, weights};
+  return {cast(attend(a, cast(weights, v->dtype()), shared_v), q->dtype()), k, v,
+          stages[wrap_axis(given.integer("qk_matmul_output_mode"), 4)]};
+}
+
+Exprs decompose_rotary_embedding(const Call& c) {
+  const Expr x = by_head(c.x[0], c.attributes.integer("num_heads"));
+  const int64_t size = x.type().dim(3).value();
+  const int64_t turned = c.attributes.flag("rotary_embedding_dim")
+                             ? c.attributes.integer("rotary_embedding_dim")
+                             : size;
+  const auto table = [&](size_t i) {
+    return unsqueeze(slice(c.x[3] ? emit("Gather", {c.x[i], c.x[3]}) : c.x[i], -1, 0, turned / 2),
+                     {1});
+  };
+  const Expr cos = table(1);
+  const Expr sin = table(2);
+  // The two numbers of a pair are neighbours, or else half of the turned part apart.
+  const bool interleaved = c.attributes.flag("interleaved");
+  const auto part = [&](int64_t which) {
+    return interleaved
+               ? emit("Slice", {x, x.ints({which}), x.ints({turned}), x.ints({3}), x.ints({2})})
+               : slice(x, 3, which * turned / 2, (which + 1) * turned / 2);
+  };
+  const Expr real = part(0);
+  const Expr imaginary = part(1);
+  Exprs parts = {real * cos - imaginary * sin, real * sin + imaginary * cos};
+  if (interleaved)
+    parts = {reshape(concat({unsqueeze(parts[0], {4}), unsqueeze(parts[1], {4})}, 4),
+                     {0, 0, 0, turned})};
+  if (turned < size) parts.push_back(slice(x, 3, turned, size));
+  return {c.x[0].rank() == 3 ? merged_heads(concat(parts, 3)) : concat(parts, 3)};
+}
+
+}  // namespace
+
+void register_attention(Registry& registry) {
+  register_op(registry,
+              {.name = "FusedAttention",
+               .since = OpDef::kNotStandard,
+               .inputs = {"q", "k?", "v?", "bias?", "second_bias?", "keep?"},
+               .outputs = {"y", "weights?", "mask?"},
+               .defaults = {{"scale", 1.0},
+                            {"fill", 0.0},
+                            {"fills_last", 0},
+                            {"guards_nan", 0},
+                            {"merges_heads", 0},
+                            {"heads", 0},
+                            {"kv_heads", 0}},
+               .infer =
+                   [](const Signature& call) {
+                     if (const DType dtype = common_dtype(call, 0, Attention::second_bias);
+                         !is_float(dtype))
+                       fail("it cannot take {}", dtype);
+                     return infer_by_decomposing(call, decompose_fused_attention, 3);
+                   },
+               .decompose = decompose_fused_attention,
+               .gradient = fused_attention_gradient,
+               .saved =
+                   [](const Attributes& attributes) {
+                     std::vector<size_t> slots = {Attention::weights};
+                     if (Attention::of(attributes).ratio != 0) slots.push_back(Attention::mask);
+                     return slots;
+                   },
+               .streams = seeds_of_ratios});
+  register_composite(
+      registry, {.name = "Attention",
+                 .since = 23,
+                 .inputs = {"q", "k", "v", "mask?", "past_k?", "past_v?", "lengths?"},
+                 .outputs = {"y", "all_k?", "all_v?", "scores?"},
+                 .defaults = {{"is_causal", 0}, {"qk_matmul_output_mode", 0}, {"softcap", 0.0}},
+                 .decompose = decompose_attention});
+  register_op(registry,
+              {.name = "RotaryEmbedding",
+               .since = 23,
+               .inputs = {"x", "cos", "sin", "positions?"},
+               .defaults = {{"interleaved", 0}, {"num_heads", 0}, {"rotary_embedding_dim", 0}},
+               .infer = like_input,
+               .decompose = decompose_rotary_embedding});
+}
+
+}  // namespace ops
+}  // namespace solder

@@ -1,0 +1,105 @@
+// Kernels that move, pick and choose float32 elements.
+#include "solder/ir/gradient.h"
+#include "walks.h"
+
+namespace solder::cpu {
+namespace {
+
+Kernel where(const Machine& machine, KernelContext& context) {
+  return strided(machine, broadcast_loops(context),
+                 [condition = context.input<uint8_t>(0), a = context.input<float>(1),
+                  b = context.input<float>(2), y = context.output<float>()](const Run& run) {
+                   const uint8_t* test = condition.get() + run.offsets[0];
+                   const float* yes = a.get() + run.offsets[1];
+                   const float* no = b.get() + run.offsets[2];
+                   float* out = y.get() + run.first;
+                   for (int64_t i = 0; i < run.count; ++i)
+                     out[i] = test[i * run.steps[0]] ? yes[i * run.steps[1]] : no[i * run.steps[2]];
+                 });
+}
+
+/// Empty unless the move swaps the axis that is dense in `x` with the one that is dense in `y`.
+Kernel transpose_tiles(const Machine& machine, const Move& move, In x, Out y) {
+  constexpr int64_t kTile = 64;
+  Loops loops = move.loops.merged();
+  const size_t dense = std::ranges::find(loops.strides[0], 1) - loops.strides[0].begin();
+  if (dense + 1 >= loops.sizes.size() || loops.strides[1].back() != 1) return {};
+  const int64_t rows = loops.sizes.back();
+  const int64_t columns = loops.sizes[dense];
+  const int64_t x_stride = loops.strides[0].back();
+  const int64_t y_stride = loops.strides[1][dense];
+  // The loops come to walk the tiles. Two more operands find each tile's first row and column.
+  loops.strides.resize(4, Ints(loops.sizes.size()));
+  loops.strides[2].back() = loops.strides[3][dense] = 1;
+  for (const size_t axis : {dense, loops.sizes.size() - 1}) {
+    loops.sizes[axis] = (loops.sizes[axis] + kTile - 1) / kTile;
+    for (Ints& strides : loops.strides) strides[axis] *= kTile;
+  }
+  return [=] {
+    machine.for_ranges(element_count(loops.sizes), std::min(kTile, rows) * std::min(kTile, columns),
+                       [&](int64_t begin, int64_t end, int64_t) {
+                         for (int64_t tile = begin; tile < end; ++tile) {
+                           const auto at = [&](size_t k) {
+                             return offset_of(tile, loops.sizes, loops.strides[k]);
+                           };
+                           machine.vector->transpose(x.get() + move.from + at(0), x_stride,
+                                                     std::min(kTile, rows - at(2)),
+                                                     std::min(kTile, columns - at(3)),
+                                                     y.get() + move.to + at(1), y_stride);
+                         }
+                       });
+  };
+}
+
+Kernel copy_runs(const Machine& machine, const Move& move, In x, Out y) {
+  return strided(machine, move.loops, [=, first = move.from, place = move.to](const Run& run) {
+    const float* from = x.get() + first + run.offsets[0];
+    float* to = y.get() + place + run.offsets[1];
+    if (run.steps[0] == 1 && run.steps[1] == 1) {
+      std::copy_n(from, run.count, to);
+    } else {
+      for (int64_t i = 0; i < run.count; ++i) to[i * run.steps[1]] = from[i * run.steps[0]];
+    }
+  });
+}
+
+Kernel move_elements(const Machine& machine, KernelContext& context) {
+  std::vector<Kernel> parts;
+  for (const Move& move : moves_of(context)) {
+    const In x = context.input<float>(move.input);
+    const Out y = context.output<float>(move.output);
+    if (!parts.emplace_back(transpose_tiles(machine, move, x, y)))
+      parts.back() = copy_runs(machine, move, x, y);
+  }
+  return in_sequence(std::move(parts));
+}
+
+Kernel gather_grad(const Machine& machine, KernelContext& context) {
+  const size_t slot = GradLayout::of(context.node()).x(1);
+  const AxisSplit x = AxisSplit::of(context.output_sizes(), context.attributes().integer("axis"));
+  const Out dx = context.output<float>();
+  const Kernel sums = [=, dy = context.input<float>(0), indices = context.input(slot),
+                       dtype = context.input_type(slot).dtype,
+                       picks = element_count(context.input_sizes(slot))] {
+    for (int64_t i = 0; i < x.outer * picks; ++i) {
+      const int64_t row =
+          checked_index(read_element<int64_t>(indices.get(), dtype, i % picks), x.length);
+      machine.vector->accumulate(dy.get() + i * x.inner, x.inner,
+                                 dx.get() + (i / picks * x.length + row) * x.inner);
+    }
+  };
+  return in_sequence(
+      {flat(machine, context.output_sizes(),
+            [dx](int64_t first, int64_t count) { std::fill_n(dx.get() + first, count, 0.0F); }),
+       sums});
+}
+
+}  // namespace
+
+void add_movement_kernels(const Kernels& kernels) {
+  kernels.add("Where", where);
+  kernels.add("GatherGrad", gather_grad);
+  for (const char* op : kMoveOps) kernels.add(op, move_elements);
+}
+
+}  // namespace solder::cpu

@@ -1,0 +1,291 @@
+// Convolutions and pooling, on oneDNN. Its fast kernels want the channels last.
+#include <omp.h>
+
+#include <cmath>
+#include <numeric>
+#include <oneapi/dnnl/dnnl.hpp>
+
+#include "machine.h"
+#include "solder/ir/op_geometry.h"
+
+namespace solder::cpu {
+namespace {
+
+using Layout = dnnl::memory::desc;
+using Tag = dnnl::memory::format_tag;
+constexpr auto kFloat = dnnl::memory::data_type::f32;
+constexpr auto kInference = dnnl::prop_kind::forward_inference;
+
+const dnnl::engine& engine() {
+  static const dnnl::engine kEngine(dnnl::engine::kind::cpu, 0);
+  return kEngine;
+}
+
+/// oneDNN takes OpenMP's thread count, both when it chooses a kernel and when it runs one.
+class ThreadCount {
+ public:
+  explicit ThreadCount(int threads) { omp_set_num_threads(threads); }
+  ThreadCount(const ThreadCount&) = delete;
+  ThreadCount& operator=(const ThreadCount&) = delete;
+  ~ThreadCount() { omp_set_num_threads(before_); }
+
+ private:
+  int before_ = omp_get_max_threads();
+};
+
+/// An image whose sizes are given with the channels last.
+Layout image(Ints sizes) {
+  constexpr Tag kTags[] = {Tag::nwc, Tag::nhwc, Tag::ndhwc};
+  std::rotate(sizes.begin() + 1, sizes.end() - 1, sizes.end());
+  return {sizes, kFloat, kTags[sizes.size() - 3]};
+}
+
+struct Slide {
+  Ints kernel, strides, gaps, before, after;
+
+  explicit Slide(const Node& node) {
+    for (const WindowAxis& axis : window_of(node)) {
+      kernel.push_back(axis.kernel);
+      strides.push_back(axis.stride);
+      gaps.push_back(axis.dilation - 1);
+      before.push_back(axis.before);
+      const int64_t overhang =
+          node.is("ConvTranspose")
+              ? (axis.input - 1) * axis.stride + axis.reach() - axis.before - axis.output
+              : std::max(axis.after,
+                         (axis.output - 1) * axis.stride + axis.reach() - axis.before - axis.input);
+      after.push_back(overhang);
+    }
+  }
+};
+
+/// A primitive with its operands, whose addresses are set at each run.
+class Call {
+ public:
+  Call(const Machine& machine, KernelContext& context, const dnnl::primitive_desc_base& chosen)
+      : threads_(machine.threads), primitive_(chosen.get()), stream_(engine()) {
+    const Layout scratch = chosen.scratchpad_desc();
+    if (scratch.get_size() > 0)
+      bind(DNNL_ARG_SCRATCHPAD, scratch,
+           context.shared_scratch<char>(static_cast<int64_t>(scratch.get_size())));
+  }
+
+  template <class T>
+  Call& bind(int role, const Layout& layout, Buffer<T> buffer) {
+    return bind(role, layout, [buffer] { return static_cast<const void*>(buffer.get()); });
+  }
+  Call& bind(int role, const Layout& layout, std::function<const void*()> address) {
+    memories_.emplace_back(dnnl::memory(layout, engine(), DNNL_MEMORY_NONE), std::move(address));
+    arguments_.push_back({role, memories_.back().first.get()});
+    return *this;
+  }
+
+  void operator()() const {
+    const ThreadCount count(threads_);
+    for (const auto& [memory, address] : memories_)
+      memory.set_data_handle(const_cast<void*>(address()));
+    if (dnnl_primitive_execute(primitive_.get(), stream_.get(), static_cast<int>(arguments_.size()),
+                               arguments_.data()) != dnnl_success)
+      fail("oneDNN failed");
+  }
+
+ private:
+  int threads_;
+  dnnl::primitive primitive_;
+  dnnl::stream stream_;
+  std::vector<std::pair<dnnl::memory, std::function<const void*()>>> memories_;
+  std::vector<dnnl_exec_arg_t> arguments_;
+};
+
+dnnl::primitive_attr own_scratch() {
+  dnnl::primitive_attr attributes;
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  return attributes;
+}
+
+dnnl::post_ops post_ops_of(const Node& node, const Layout& y) {
+  using enum dnnl::algorithm;
+  dnnl::post_ops ops;
+  if (!node.is("FusedConvolution")) return ops;
+  if (node.input(3)) ops.append_binary(binary_add, y);
+  constexpr dnnl::algorithm kActivations[] = {undef, eltwise_relu, eltwise_gelu_erf,
+                                              eltwise_gelu_tanh, eltwise_swish};
+  const Attributes& a = node.attributes();
+  const auto [kind, alpha] = activation_in(a);
+  if (kind != Activation::none)
+    ops.append_eltwise(kActivations[kind], kind == Activation::swish ? alpha : 0, 0);
+  if (a.has("min") || a.has("max")) {
+    const float most = a.get_or("max", HUGE_VALF);
+    ops.append_eltwise(eltwise_clip, std::min(a.get_or("min", -HUGE_VALF), most), most);
+  }
+  return ops;
+}
+
+/// As [groups, outputs, inputs, taps...], with no axis for a single group.
+Layout stored_weight(const Node& node) {
+  Ints sizes = node.input(1)->type().sizes();
+  const int64_t groups = node.attributes().integer("group");
+  sizes[0] /= groups;
+  sizes.insert(sizes.begin(), groups);
+  Ints strides = dense_strides(sizes);
+  if (node.is("ConvTranspose")) {
+    std::swap(sizes[1], sizes[2]);
+    std::swap(strides[1], strides[2]);
+  }
+  const int skipped = groups == 1;
+  return {{sizes.begin() + skipped, sizes.end()},
+          kFloat,
+          Ints(strides.begin() + skipped, strides.end())};
+}
+
+/// Empty if oneDNN has no kernel for the node on such images.
+dnnl::primitive_desc choose(const Node& node, const Layout& x, const Layout& y) {
+  using enum dnnl::algorithm;
+  const Slide s(node);
+  dnnl::primitive_attr attributes = own_scratch();
+  if (node.op().ends_with("Pool")) {
+    const bool counts_pads = node.attributes().get_or<int64_t>("count_include_pad", 0) != 0;
+    if (node.output(1) || (counts_pads && node.attributes().flag("ceil_mode"))) return {};
+    const auto kind = node.is("MaxPool") ? pooling_max
+                                         : (counts_pads ? pooling_avg_include_padding
+                                                        : pooling_avg_exclude_padding);
+    return dnnl::pooling_forward::primitive_desc(engine(), kInference, kind, x, y, s.strides,
+                                                 s.kernel, s.gaps, s.before, s.after, attributes,
+                                                 true);
+  }
+  attributes.set_post_ops(post_ops_of(node, y));
+  const Layout w(stored_weight(node).get_dims(), kFloat, Tag::any);
+  const Layout b = node.input(2) ? Layout(node.input(2)->type().sizes(), kFloat, Tag::a) : Layout();
+  if (node.is("ConvTranspose")) {
+    return dnnl::deconvolution_forward::primitive_desc(engine(), kInference, deconvolution_direct,
+                                                       x, w, b, y, s.strides, s.gaps, s.before,
+                                                       s.after, attributes, true);
+  }
+  return dnnl::convolution_forward::primitive_desc(engine(), kInference, convolution_direct, x, w,
+                                                   b, y, s.strides, s.gaps, s.before, s.after,
+                                                   attributes, true);
+}
+
+/// Binds the weight in the layout that `call` wants. Returns what must run first to get it so.
+Kernel bind_weight(const Machine& machine, KernelContext& context, const Layout& wanted,
+                   Call& call) {
+  const Layout stored = stored_weight(context.node());
+  const dnnl::reorder::primitive_desc reorder(engine(), stored, engine(), wanted, own_scratch());
+  if (const Tensor* constant = context.node().input(1)->constant()) {
+    const std::vector<uint8_t> blob = Layout(wanted).get_blob();
+    const Memory packed = machine.weights->get(
+        *constant, context.node().op() + std::string(blob.begin(), blob.end()), wanted.get_size(),
+        [&](void* to) {
+          dnnl::memory source(stored, engine(), const_cast<void*>(constant->data()));
+          dnnl::memory target(wanted, engine(), to);
+          dnnl::reorder(source, target).execute(dnnl::stream(engine()), source, target);
+        });
+    call.bind(DNNL_ARG_WEIGHTS, wanted, [packed] { return packed.get(); });
+    return [] {};
+  }
+  const auto packed = context.scratch<char>(static_cast<int64_t>(wanted.get_size()));
+  call.bind(DNNL_ARG_WEIGHTS, wanted, packed);
+  return Call(machine, context, reorder)
+      .bind(DNNL_ARG_FROM, stored, context.input(1))
+      .bind(DNNL_ARG_TO, wanted, packed);
+}
+
+Kernel slide(const Machine& machine, KernelContext& context) {
+  const Node& node = context.node();
+  if (!node.attributes().has(kChannelsLast)) return {};
+  const ThreadCount count(machine.threads);
+  const Layout x = image(context.input_sizes(0));
+  const Layout y = image(context.output_sizes());
+  const dnnl::primitive_desc chosen = choose(node, x, y);
+  Call call(machine, context, chosen);
+  call.bind(DNNL_ARG_SRC, x, context.input(0)).bind(DNNL_ARG_DST, y, context.output());
+  if (!node.input(1)) return call;
+  const Kernel prepare = bind_weight(machine, context, chosen.weights_desc(), call);
+  if (node.input(2)) call.bind(DNNL_ARG_BIAS, chosen.weights_desc(1), context.input(2));
+  if (node.input(3))
+    call.bind(DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1, y, context.input(3));
+  const Ints w = context.input_sizes(1);
+  const int64_t places =
+      element_count(node.is("ConvTranspose") ? context.input_sizes(0) : context.output_sizes()) /
+      w[0];
+  context.add_flops(2 * static_cast<double>(places) * static_cast<double>(element_count(w)));
+  return in_sequence({prepare, call});
+}
+
+constexpr const char* kOps[] = {"Conv", "ConvTranspose", "FusedConvolution", "MaxPool",
+                                "AveragePool"};
+
+/// The permutation that puts the channels last, or else back.
+Ints channel_order(int64_t rank, bool to_last) {
+  Ints order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  std::rotate(order.begin() + 1, to_last ? order.begin() + 2 : order.end() - 1, order.end());
+  return order;
+}
+
+/// The value with the channels last that `x` was transposed from, or null.
+Value* source_with_channels_last(const Value* x) {
+  const Node* producer = x->producer();
+  const bool is_such = producer && producer->is("Transpose") && x->type().rank() > 2 &&
+                       permutation(producer->attributes(), x->type().rank()) ==
+                           channel_order(x->type().rank(), false);
+  return is_such ? producer->input(0) : nullptr;
+}
+
+bool has_kernel(const Node& node) {
+  const auto is_image = [](const Value* x) {
+    return x && x->dtype() == DType::float32 && x->type().rank() <= 5 &&
+           element_count(x->type().sizes()) > 0;
+  };
+  const auto last = [](const Value* x) {
+    Ints sizes = x->type().sizes();
+    std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+    return image(sizes);
+  };
+  return std::ranges::count(kOps, node.op()) > 0 && !node.attributes().has(kChannelsLast) &&
+         is_image(node.input(0)) && is_image(node.output()) &&
+         (!node.input(3) || (provably_same(node.input(3)->type(), node.output()->type()) &&
+                             node.input(3)->type().dim(0) == node.input(0)->type().dim(0))) &&
+         choose(node, last(node.input(0)), last(node.output())).get(true);
+}
+
+bool follows_a_convolution(const Node& node) {
+  const bool is_elementwise = ChainStep::takes(node.op(), node.inputs().size()) ||
+                              node.is("FusedElementwise") || node.is("Clip") || node.is("Gelu") ||
+                              node.is("Swish");
+  const auto is_large = [&](const Value* x) {
+    return x && provably_same(x->type(), node.output()->type());
+  };
+  return is_elementwise && element_count(node.output()->type().sizes()) > 0 &&
+         std::ranges::any_of(node.inputs(), is_large) &&
+         std::ranges::all_of(node.inputs(), [&](const Value* x) {
+           return !is_large(x) || source_with_channels_last(x);
+         });
+}
+
+}  // namespace
+
+// The transposition back is always there, and is dropped from the plan if nothing reads it.
+std::optional<Exprs> with_channels_last(Builder& builder, const Node& node) {
+  const bool slides = has_kernel(node);
+  if (!slides && !follows_a_convolution(node)) return std::nullopt;
+  const int64_t rank = node.output()->type().rank();
+  NodeSpec spec = node.spec();
+  for (size_t i = 0; i < spec.inputs.size(); ++i) {
+    Value*& input = spec.inputs[i];
+    if (!input || input->type().rank() == 0 || (slides && (i == 1 || i == 2))) continue;
+    Ints sizes = input->type().sizes();
+    sizes.insert(sizes.begin(), rank - sizes.size(), 1);
+    Value* ready = input->type().rank() == rank ? source_with_channels_last(input) : nullptr;
+    input = ready ? ready
+                  : transpose(reshape(builder(input), sizes), channel_order(rank, true)).value();
+  }
+  if (slides) spec.attributes.set(kChannelsLast, 1);
+  return Exprs{transpose(builder.add(std::move(spec))[0], channel_order(rank, false))};
+}
+
+void add_window_kernels(const Kernels& kernels) {
+  for (const char* op : kOps) kernels.add(op, slide);
+}
+
+}  // namespace solder::cpu

@@ -1,0 +1,80 @@
+// Kernels that depend on the order of the elements along an axis.
+#include <cmath>
+#include <numeric>
+
+#include "elements.h"
+
+namespace solder::reference {
+namespace {
+
+template <class T>
+Kernel top_k(KernelContext& context) {
+  const int64_t axis = context.attributes().integer("axis");
+  const AxisSplit in = AxisSplit::of(context.input_sizes(0), axis);
+  const AxisSplit out = AxisSplit::of(context.output_sizes(context.node().output(0) ? 0 : 1), axis);
+  return [=, x = Reader<T>(context, 0), y = Writer(context), places = Writer(context, 1),
+          order = context.scratch<int64_t>(in.length),
+          largest = context.attributes().flag("largest")] {
+    for (int64_t line = 0; line < in.outer * in.inner; ++line) {
+      // NaN counts as the largest, and of equals the earlier comes first.
+      const auto key = [&](int64_t i) {
+        const T value = x[in.offset(line, i)];
+        const bool is_nan = std::isnan(value);
+        return std::pair(is_nan, is_nan ? 0 : value);
+      };
+      int64_t* first = order.get();
+      std::iota(first, first + in.length, 0);
+      std::partial_sort(first, first + out.length, first + in.length, [&](int64_t a, int64_t b) {
+        return key(a) == key(b) ? a < b : (key(a) > key(b)) == largest;
+      });
+      for (int64_t i = 0; i < out.length; ++i) {
+        y.set(out.offset(line, i), x[in.offset(line, first[i])]);
+        places.set(out.offset(line, i), first[i]);
+      }
+    }
+  };
+}
+
+template <class T>
+Kernel running(KernelContext& context) {
+  return [s = running_split(context), x = Reader<T>(context, 0), y = Writer(context),
+          adds = context.node().is("CumSum"), exclusive = context.attributes().flag("exclusive"),
+          reverse = context.attributes().flag("reverse")] {
+    for (int64_t line = 0; line < s.outer * s.inner; ++line) {
+      T total = adds ? 0 : 1;
+      for (int64_t i = 0; i < s.length; ++i) {
+        const int64_t at = s.offset(line, reverse ? s.length - 1 - i : i);
+        const T next = adds ? plus(total, x[at]) : times(total, x[at]);
+        y.set(at, exclusive ? total : next);
+        total = next;
+      }
+    }
+  };
+}
+
+Kernel nonzero(KernelContext& context) {
+  if (!is_all_numeric(context.node())) return {};
+  const Ints sizes = context.input_sizes(0);
+  return [=, x = Reader<double>(context, 0), y = Writer(context), strides = dense_strides(sizes),
+          count = context.output_sizes()[1]] {
+    for (int64_t i = 0, found = 0; found < count; ++i) {
+      if (x[i] == 0) continue;
+      for (int64_t axis = 0; axis < std::ssize(sizes); ++axis)
+        y.set(axis * count + found, i / strides[axis] % sizes[axis]);
+      ++found;
+    }
+  };
+}
+
+}  // namespace
+
+void add_ranking_kernels(KernelTable& table) {
+  table.add("TopK",
+            by_number_kind([]<class T>(KernelContext& context, T) { return top_k<T>(context); }));
+  for (const char* op : {"CumSum", "CumProd"})
+    table.add(
+        op, by_number_kind([]<class T>(KernelContext& context, T) { return running<T>(context); }));
+  table.add("NonZero", nonzero);
+}
+
+}  // namespace solder::reference

@@ -1,0 +1,177 @@
+// [dropout]([guard](softmax(scale·q·kᵀ [filled where hidden] [+ bias] [+ bias]))) · v
+//   -> FusedAttention(q, k, v, ...)
+// That then takes in the ops that split, repeat and merge its heads.
+#include <algorithm>
+
+#include "fusion/stages.h"
+#include "solder/ir/fused_ops.h"
+
+namespace solder::passes {
+namespace {
+
+Pat scaled(const Pat& x, const std::string& n) {
+  return x * scalar("factor" + n) || x / scalar("divisor" + n);
+}
+
+double scale_in(const Match& m, const std::string& n) {
+  return m["factor" + n] ? m.number("factor" + n)
+                         : (m["divisor" + n] ? 1 / m.number("divisor" + n) : 1);
+}
+
+Pat spelled_out() {
+  const auto maybe_scaled = [](const Pat& x, const char* n) { return scaled(x, n) || x; };
+  const auto filled = [](const Pat& x) {
+    return Where(var("keep"), x, scalar("fill")) || Where(var("hide"), scalar("fill"), x);
+  };
+  const auto biased = [](const Pat& x) {
+    return x + var("bias") + var("second_bias") || x + var("bias");
+  };
+  const Pat raw =
+      maybe_scaled(MatMul(maybe_scaled(var("q"), "q"), maybe_scaled(var("kt"), "k")), "");
+  const Pat first = filled(raw) || raw;
+  const Pat scores = biased(first) || first || filled(biased(raw)).as("filled_last");
+  const Pat weights = maybe_cast(Softmax(maybe_cast(scores)).with_any("axis").as("softmax"));
+  return MatMul(maybe_dropout(Where(IsNaN(weights), 0.0, weights).as("guard") || weights),
+                var("v"));
+}
+
+Rewrite attention(const Match& m) {
+  if (m["q"]->dtype() == DType::float64) return decline("its scale would be kept in float32");
+  check_casts(m, m["q"]->dtype());
+  const int64_t rank = m.root().output()->type().rank();
+  if (wrap_axis(m.node("softmax").attributes().integer("axis"), m["softmax"].rank()) !=
+      m["softmax"].rank() - 1)
+    return decline("its softmax is not over the keys");
+  if (rank < 3 || rank > 4 || std::min({m["q"].rank(), m["kt"].rank(), m["v"].rank()}) != rank)
+    return decline("q, k and v do not all have rank 3 or all rank 4");
+
+  Attributes attributes = {{"scale", scale_in(m, "q") * scale_in(m, "k") * scale_in(m, "")},
+                           {"fills_last", static_cast<bool>(m["filled_last"])},
+                           {"guards_nan", static_cast<bool>(m["guard"])}};
+  if (m["fill"]) attributes.set("fill", m.number("fill"));
+  read_dropout(m, attributes);
+  Exprs inputs = {m["q"],    transposed(m["kt"]), m["v"],
+                  m["bias"], m["second_bias"],    m["hide"] ? emit("Not", {m["hide"]}) : m["keep"]};
+  for (Expr& x : inputs) {
+    if (x && rank == 3 && x.rank() == 3) x = unsqueeze(x, {1});
+  }
+  const Expr y = emit("FusedAttention", inputs, attributes);
+  return rank == 3 ? emit("Squeeze", {y, y.ints({1})}) : y;
+}
+
+Pat fused(const Pat& q, const Pat& k, const Pat& v) {
+  return op("FusedAttention",
+            {q, k, v, maybe_var("bias"), maybe_var("second_bias"), maybe_var("keep")})
+      .with_any_attributes()
+      .as("fused");
+}
+
+/// The matched FusedAttention, to be changed and emitted again.
+struct Revision {
+  Exprs x;
+  Attributes attributes;
+
+  explicit Revision(const Match& m)
+      : x(m["fused"].builder()(m.node("fused").inputs())),
+        attributes(m.node("fused").attributes()) {}
+  Expr emitted() const { return emit("FusedAttention", x, attributes); }
+};
+
+Pat swapped_heads(const Pat& x) { return Transpose(x).with("perm", Ints{0, 2, 1, 3}); }
+
+/// Whether those are [batch, length, heads·size] and [batch, length, heads, size].
+bool splits_heads(const Type& merged, const Type& split) {
+  return merged.shape && split.shape && split.dim(2).is_static() && split.dim(3).is_static() &&
+         split.dim(2) != 0 && split.dim(3) != 0 &&
+         merged.dims() == Shape{split.dim(0), split.dim(1), split.dim(2) * split.dim(3)};
+}
+
+Rule take_split(const char* name, size_t slot) {
+  std::vector<Pat> qkv = {var("q"), var("k"), var("v")};
+  qkv[slot] = swapped_heads(view(var("merged"), "shape").as("split"));
+  return {name, fused(qkv[0], qkv[1], qkv[2]), [slot](const Match& m) -> Rewrite {
+            if (!splits_heads(m["merged"].type(), m["split"].type())) return {};
+            Revision revision(m);
+            const char* count = slot == Attention::q ? "heads" : "kv_heads";
+            const int64_t heads = m["split"].type().dim(2).value();
+            if (revision.attributes.flag(count) && revision.attributes.integer(count) != heads)
+              return {};
+            revision.attributes.set(count, heads);
+            revision.x[slot] = m["merged"];
+            return revision.emitted();
+          }};
+}
+
+Rewrite take_merge(const Match& m) {
+  Revision revision(m);
+  if (!splits_heads(m.root().output()->type(), m["split"].type())) return {};
+  revision.attributes.set("merges_heads", 1);
+  return revision.emitted();
+}
+
+Rewrite take_scale(const Match& m) {
+  Revision revision(m);
+  if (!provably_same(m["q"].type(), revision.x[0].type())) return {};
+  revision.x[0] = m["q"];
+  revision.attributes.set("scale", revision.attributes.real("scale") * scale_in(m, ""));
+  return revision.emitted();
+}
+
+Rewrite take_repeats(const Match& m) {
+  Revision revision(m);
+  const Dim heads = revision.x[0].rank() == 4 ? revision.x[0].type().dim(1)
+                                              : revision.attributes.integer("heads");
+  for (const auto& [slot, name] : {std::pair(Attention::k, "k"), {Attention::v, "v"}}) {
+    const Expr x = m[name];
+    if (x.rank() != 5 || x.type().dim(2) != 1 || !to_ints({heads, x.type().dim(1)})) return {};
+    Shape shape = x.type().dims();
+    shape[2] = heads / shape[1];
+    const bool repeats =
+        m[name + std::string(" copies")].type().shape == shape &&
+        revision.x[slot].type().shape == Shape{shape[0], heads, shape[3], shape[4]};
+    if (!repeats) return {};
+    revision.x[slot] = emit("Squeeze", {x, x.ints({2})});
+  }
+  return revision.emitted();
+}
+
+Rewrite take_packed(const Match& m) {
+  Revision revision(m);
+  const Node& split = *revision.x[0]->producer();
+  const Dim size = revision.x[0].type().dim(-1) / revision.attributes.integer("heads");
+  const Dim width = size * revision.attributes.integer("kv_heads");
+  if (split.outputs().size() != 3 || m["qkv"].rank() != 3 ||
+      wrap_axis(split.attributes().integer("axis"), 3) != 2 || !size.is_static() ||
+      revision.x[1].type().dim(2) != width || revision.x[2].type().dim(2) != width) {
+    return {};
+  }
+  revision.x[0] = m["qkv"];
+  revision.x[1] = revision.x[2] = {};
+  return revision.emitted();
+}
+
+}  // namespace
+
+Pass fused_attention() {
+  const Pat q = var("q");
+  const auto repeated = [](const std::string& n) {
+    return view(Expand(var(n), var(n + " sizes")).as(n + " copies"), n + " shape");
+  };
+  const Pat part = op("Split", {var("qkv"), maybe_var("sizes")}).with_any("axis");
+  std::vector<Rule> rules = layout_rules();
+  rules.insert(rules.end(),
+               {{"attention", spelled_out(), attention},
+                {"shared_heads", fused(q, repeated("k"), repeated("v")), take_repeats},
+                {"scaled_queries", fused(scaled(q, ""), var("k"), var("v")), take_scale},
+                take_split("split_queries", Attention::q),
+                take_split("split_keys", Attention::k),
+                take_split("split_values", Attention::v),
+                {"packed_projections", fused(part, part.output(1), part.output(2)), take_packed},
+                {"merged_heads",
+                 view(swapped_heads(fused(q, maybe_var("k"), maybe_var("v"))).as("split"), "shape"),
+                 take_merge}});
+  return rule_pass("fused_attention", "Fuse attention with its scale, masks, dropout and heads",
+                   std::move(rules), raising_passes());
+}
+
+}  // namespace solder::passes
