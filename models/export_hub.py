@@ -73,7 +73,7 @@ class Export:
         return {0: "batch"} if name in ("pixel_values", "input_features") else TOKENS
 
     def write(self, path: Path) -> None:
-        model = getattr(transformers, self.kind).from_pretrained(self.repository).eval()
+        model = getattr(transformers, self.kind).from_pretrained(self.repository).float().eval()
         model.config.use_cache = False
         sample = self.inputs(2, 12)
 
@@ -101,7 +101,7 @@ EXPORTS = {
     "distilgpt2-cache": Export("distilbert/distilgpt2", "AutoModelForCausalLM", cached_tokens, with_cache),
     "smollm2": Export("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", tokens, dynamo=True),
     "t5-small": Export("google-t5/t5-small", "AutoModel", lambda b, n: tokens(b, n) | decoder_tokens(b, n)),
-    "whisper-tiny": Export("openai/whisper-tiny", "AutoModel", lambda b, n: {"input_features": torch.randn(b, 80, 3000)} | decoder_tokens(b, n)),
+    "whisper-tiny": Export("openai/whisper-tiny", "AutoModel", lambda b, n: {"input_features": torch.randn(b, 80, 3000)} | decoder_tokens(b, n), dynamo=True),
     "resnet-50": Export("microsoft/resnet-50", "AutoModelForImageClassification", pixels),
 }
 

@@ -16,8 +16,9 @@ struct Dim::Symbol {
   static bool same(const std::shared_ptr<const Symbol>& a, const std::shared_ptr<const Symbol>& b) {
     if (a == b) return true;
     if (a->name.empty() || a->name != b->name) return false;
-    return a->name == "div" ? a->operands == b->operands
-                            : std::ranges::is_permutation(a->operands, b->operands);
+    return a->name == "div" || a->operands.size() == 1
+               ? a->operands == b->operands
+               : std::ranges::is_permutation(a->operands, b->operands);
   }
 };
 
@@ -26,6 +27,12 @@ Dim::Dim(Symbol symbol) : symbols_{std::make_shared<const Symbol>(std::move(symb
 Dim Dim::named(std::string name) { return Dim(Symbol{.name = std::move(name)}); }
 Dim Dim::unknown() { return Dim(Symbol{}); }
 Dim Dim::unknown_integer() { return Dim(Symbol{.is_size = false}); }
+
+Dim Dim::function(std::string name, const Dim& operand) {
+  Symbol symbol{std::move(name), {operand}};
+  for (const auto& inner : operand.symbols_) symbol.depth = std::max(symbol.depth, inner->depth);
+  return Dim(std::move(symbol));
+}
 
 Dim Dim::derived(const char* function, const Dim& a, const Dim& b, bool is_size) {
   constexpr int kMaxDepth = 4;  // Comparing takes time exponential in the depth.
@@ -60,8 +67,9 @@ bool Dim::is_size() const {
 }
 
 bool Dim::operator==(const Dim& other) const {
-  return factor_ == other.factor_ &&
-         std::ranges::is_permutation(symbols_, other.symbols_, Symbol::same);
+  if (factor_ != other.factor_ || symbols_.size() != other.symbols_.size()) return false;
+  return symbols_.size() == 1 ? Symbol::same(symbols_[0], other.symbols_[0])
+                              : std::ranges::is_permutation(symbols_, other.symbols_, Symbol::same);
 }
 
 size_t Dim::Hash::operator()(const Dim& dim) const {
@@ -140,7 +148,8 @@ std::string to_string(const Dim& dim) {
   for (const auto& symbol : dim.symbols_) {
     const Shape& operands = symbol->operands;
     if (!operands.empty()) {
-      parts.push_back(str("{}({},{})", symbol->name, operands[0], operands[1]));
+      const std::string list = to_string(operands);
+      parts.push_back(str("{}({})", symbol->name, list.substr(1, list.size() - 2)));
     } else {
       parts.push_back(symbol->name.empty() ? "?" : symbol->name);
     }

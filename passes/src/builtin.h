@@ -55,9 +55,9 @@ Expr with_trailing_shape(Expr x, const Shape& trailing);
 
 /// Any op that only gives `x` another shape. Its second operand, if any, is named `shape`.
 Pat view(const Pat& x, const std::string& shape);
-/// `x` with the shape `to`, and as many elements. `model`, a node that gives the same leading
-/// sizes, may supply those that only the run can tell. Absent if there is no exact way.
-Expr reshaped(Expr x, const Shape& to, const Node& model);
+/// `x` with the shape `to`. The match's Reshapes supply the sizes that only the run can tell.
+/// Absent if there is no exact way.
+Expr reshaped(Expr x, const Shape& to, const Match& m);
 
 /// A named scalar, for an attribute. Throws if that cannot hold it.
 float as_float32(const Match& m, const std::string& name);

@@ -44,22 +44,29 @@ Pat view(const Pat& x, const std::string& shape) {
   return of("Reshape") || of("Flatten") || of("Squeeze") || of("Unsqueeze");
 }
 
-Expr reshaped(Expr x, const Shape& to, const Node& model) {
+Expr reshaped(Expr x, const Shape& to, const Match& m) {
   if (!x.type().shape) return {};
   if (x.type().dims() == to) return x;
   if (const std::optional<Ints> target = constant_target(x.type().dims(), to))
     return reshape(x, *target);
+  if (x.builder().graph().header().opset < 14)
+    return {};  // There, a size of 0 cannot mean just that.
 
-  // The model's target must hold the sizes themselves, and a size of 0 must mean just that.
-  Expr target = model.is("Reshape") ? x.builder()(model.input(1)) : Expr();
-  if (!target || !target.type().contents || x.builder().graph().header().opset < 14) return {};
-  const Shape& given = *target.type().contents;
-  if (given.size() != to.size() || !std::equal(to.begin(), to.end() - 1, given.begin())) return {};
-  if (given.back() != to.back()) {
-    if (!to.back().is_static()) return {};
-    target = concat({slice(target, 0, 0, -1), x.ints({to.back().value()})});
+  const auto entry_for = [&](const Dim& size) {
+    if (size.is_static()) return x.ints({size.value()});
+    for (const Node* node : m.nodes()) {
+      if (!node->is("Reshape") || !node->input(1)->type().contents) continue;
+      const Shape& given = *node->input(1)->type().contents;
+      const int64_t at = std::ranges::find(given, size) - given.begin();
+      if (at < std::ssize(given)) return slice(x.builder()(node->input(1)), 0, at, at + 1);
+    }
+    return Expr();
+  };
+  Exprs entries;
+  for (const Dim& size : to) {
+    if (!entries.emplace_back(entry_for(size))) return {};
   }
-  return emit("Reshape", {x, target}, {{"allowzero", 1}});
+  return emit("Reshape", {x, concat(entries)}, {{"allowzero", 1}});
 }
 
 float as_float32(const Match& m, const std::string& name) {

@@ -12,6 +12,8 @@
 namespace solder {
 namespace {
 
+constexpr auto kSmallSizes = std::to_array<int64_t>({2, 5, 3, 7, 4, 6});
+
 /// The smallest table that `input` indexes, directly or by way of ops that only move it.
 std::optional<int64_t> index_limit(const Value& input) {
   std::optional<int64_t> limit;
@@ -36,6 +38,37 @@ std::optional<int64_t> index_limit(const Value& input) {
     }
   }
   return limit;
+}
+
+/// The lengths that a decoder joins: of its key-value cache, and of the new tokens.
+std::optional<Shape> cached_lengths(const Graph& graph) {
+  for (const Value* input : graph.inputs()) {
+    for (const auto& [node, slot] : input->uses()) {
+      if (!node || !node->is("Concat") || node->inputs().size() != 2 ||
+          !node->output()->type().shape)
+        continue;
+      const int64_t axis = node->attributes().integer("axis");
+      const Shape lengths = {node->input(0)->type().dim(axis), node->input(1)->type().dim(axis)};
+      if (is_float(input->dtype()) && !lengths[0].name().empty() &&
+          (lengths[1].is_static() || !lengths[1].name().empty()))
+        return lengths;
+    }
+  }
+  return std::nullopt;
+}
+
+/// A decoder's mask spans the cache and the new tokens, though its axis has a name of its own.
+void size_decoder_mask(const Graph& graph, AxisSizes& axes) {
+  const std::optional<Shape> lengths = cached_lengths(graph);
+  if (!lengths) return;
+  for (const Value* input : graph.inputs()) {
+    const Type& type = input->type();
+    if (is_float(type.dtype) || !type.shape || type.rank() != 2 || type.dim(1).name().empty() ||
+        std::ranges::count(*lengths, type.dim(1)) > 0)
+      continue;
+    axes.prefer(type.dim(1),
+                axes.choose((*lengths)[0], *input) + axes.choose((*lengths)[1], *input), *input);
+  }
 }
 
 Tensor generate(const Value& input, const Ints& sizes, std::mt19937_64& random) {
@@ -84,21 +117,24 @@ std::optional<Shape> AxisSizes::pinned(const Type& type) const {
   return shape;
 }
 
+int64_t AxisSizes::prefer(const Dim& dim, int64_t size, const Value& input) {
+  return named_.try_emplace(dim.name(), size, input.name()).first->second.first;
+}
+
+int64_t AxisSizes::choose(const Dim& dim, const Value& input) {
+  if (dim.is_static()) return dim.value();
+  return prefer(dim, named_.contains(dim.name()) ? 0 : kSmallSizes[chosen_++ % kSmallSizes.size()],
+                input);
+}
+
 Ints AxisSizes::choose(const Value& input) {
-  constexpr auto kSmall = std::to_array<int64_t>({2, 5, 3, 7, 4, 6});
   if (!input.type().shape) fail("cannot make up input {}: its rank is not declared", input);
   Ints sizes;
   for (const Dim& dim : input.type().dims()) {
-    if (dim.is_static()) {
-      sizes.push_back(dim.value());
-    } else if (dim.name().empty()) {
-      // Nameless axes at one place, in different inputs, are most often the same axis.
-      sizes.push_back(kSmall[sizes.size() % kSmall.size()]);
-    } else {
-      if (!named_.contains(dim.name()))
-        named_[dim.name()] = {kSmall[chosen_++ % kSmall.size()], input.name()};
-      sizes.push_back(named_[dim.name()].first);
-    }
+    // Nameless axes at one place, in different inputs, are most often the same axis.
+    const bool is_nameless = !dim.is_static() && dim.name().empty();
+    sizes.push_back(is_nameless ? kSmallSizes[sizes.size() % kSmallSizes.size()]
+                                : choose(dim, input));
   }
   return sizes;
 }
@@ -137,6 +173,7 @@ void pin_shapes(Graph& graph, const InputSizes& sizes) {
 Tensors generate_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given) {
   AxisSizes axes = check_inputs(graph, given);
   for (const auto& [name, chosen] : sizes) axes.bind(input_named(graph, name), chosen);
+  size_decoder_mask(graph, axes);
   std::mt19937_64 random(seed);
   for (const Value* input : graph.inputs()) {
     if (input->stored() || given.contains(input->name())) continue;

@@ -14,6 +14,10 @@ class AxisSizes {
   void bind(const Value& input, const Ints& sizes);
   /// Sizes for `input`. Each dynamic axis that is still free gets a small size of its own.
   Ints choose(const Value& input);
+  /// The size of an axis that is static or has a name. `input` is for messages.
+  int64_t choose(const Dim& dim, const Value& input);
+  /// Binds a named axis unless it is bound, and returns its size.
+  int64_t prefer(const Dim& dim, int64_t size, const Value& input);
   /// The shape, with the sizes that are bound so far.
   std::optional<Shape> pinned(const Type& type) const;
 

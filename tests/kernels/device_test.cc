@@ -142,6 +142,51 @@ TEST_P(Kernels, FusedBlocksAtAwkwardSizes) {
   }
 }
 
+TEST_P(Kernels, GatedBlocksAtAwkwardSizes) {
+  for (const Ints& s : std::vector<Ints>{{0, 3, 5}, {1, 5, 1}, {7, 17, 33}, {6, 16, 32}}) {
+    check(
+        {str("float[{0},{1}] x, float[{1},{3}] u, float[{3}] a, float[{2},{1}] v, float[{1}] s",
+             s[0], s[1], s[2], 2 * s[2]),
+         R"(y = solder.FusedFeedForward<activation = "swish", gate = "first", norm = "post", norm_kind = "rms", residual = 1, ratio1 = 0.2, seed1 = 7>(x, u, a, v, s, s))"});
+  }
+}
+
+TEST_P(Kernels, AttentionAtAwkwardSizes) {
+  for (const Ints& s : std::vector<Ints>{{0, 3, 2}, {1, 1, 1}, {7, 19, 5}, {13, 6, 17}}) {
+    check(
+        {str("float[1,2,{0},{2}] q, float[1,1,{1},{2}] k, float[1,1,{1},3] v, bool[{0},{1}] m",
+             s[0], s[1], s[2]),
+         R"(b = Where(m, zero, low) y = solder.FusedAttention<scale = 0.3, ratio = 0.2, seed = 5, fills_last = 1, fill = -9.0, inputs = "q,k,v,bias,keep">(q, k, v, b, m))",
+         "float zero = {0}, float low = {-3}"});
+  }
+}
+
+TEST_P(Kernels, AttentionKeepsWhatAFullyHiddenRowGives) {
+  for (const char* low : {"-inf", "-3.4028235e38", "-10000"}) {
+    for (const int guards : {0, 1}) {
+      check({"float[1,2,3,4] q, float[1,2,3,4] k",
+             str("y = solder.FusedAttention<guards_nan = {}>(q, k, k, b)", guards),
+             str("float[3,3] b = {{0, 0, {0}, {0}, {0}, {0}, 0, 0, 0}}", low)});
+    }
+  }
+}
+
+TEST_P(Kernels, ConvolutionsAndPooling) {
+  const std::string x = "float[2,6,9,7] x";
+  check({x + ", float[9,6,3,3] u, float[9] b, float[9,9,1,1] v",
+         "c = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, u, b) t = Tanh(c) d = Conv(t, v) y = "
+         "Add(d, t)"});
+  check({x, R"(y = solder.FusedConvolution<activation = "swish", group = 6, min = 0.0>(x, w))",
+         "float[6,1,1,2] w = {1, 2, 3, 4, 5, 6, -1, -2, -3, -4, -5, -6}"});
+  check({x + ", float[6,2,3,2] w, float[4] b",
+         "y = ConvTranspose<group = 2, strides = [2, 3], pads = [1, 0, 2, 1], output_padding = [1, "
+         "0]>(x, w, b)"});
+  check({"float[1,2,4,3,5] x, float[3,2,2,2,2] w", "y = Conv<dilations = [2, 1, 1]>(x, w)"});
+  for (const char* op : {"MaxPool<", "MaxPool<ceil_mode = 1, dilations = [1, 2], ",
+                         "AveragePool<ceil_mode = 1, ", "AveragePool<count_include_pad = 1, "})
+    check({x, str("y = {}kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 0, 0]>(x)", op)});
+}
+
 TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {
   std::vector<double> values = {0,    -0.0, 1e-20, -1e-6,    88,        89, -87,
                                 -200, 1e30, -1e30, HUGE_VAL, -HUGE_VAL, NAN};
@@ -153,6 +198,18 @@ TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {
                                      {"Sigmoid", 4e-7},
                                      {"Erf", 4e-7},
                                      {"Relu", 0},
+                                     {"Floor", 0},
+                                     {"Ceil", 0},
+                                     {"Round", 0},
+                                     {"Sqrt", 0},
+                                     {"Log", 3e-7},
+                                     {"Sin", 4e-7},
+                                     {"Cos", 4e-7},
+                                     {"Sinh", 5e-7},
+                                     {"Cosh", 4e-7},
+                                     {"Asin", 4e-7},
+                                     {"Acos", 4e-7},
+                                     {"Atan", 4e-7},
                                      {"Gelu", 1e-5}}) {
     const Graph graph = parse({"float[N] x", str("y = {}(x)", op)});
     const Tensor right = Executor(graph, make_device("reference")).run(inputs).at("y");

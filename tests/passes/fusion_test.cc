@@ -101,8 +101,11 @@ struct Fused {
 Fused fuse(const std::string& nodes, const std::string& outputs = "y") {
   const Text text{
       "float[B,3,4] x, float[4,6] u, float[6,4] v, float[4,4] w, float[4] s, float[3,4] plane, "
-      "float[B,1,4] thin, float[B,3,4] z",
-      nodes, "float r = {0.25}, bool on = {1}", outputs};
+      "float[B,1,4] thin, float[B,3,4] z, float[4,6] g1, float[6] c, float[3,4] narrow",
+      nodes,
+      "float r = {0.25}, bool on = {1}, int64[1] zero = {0}, int64[1] three = {3}, int64[1] six = "
+      "{6}, int64[1] last = {-1}",
+      outputs};
   Graph training = parse(text);
   add_weighted_loss(training);
   run_checked(training, {});
@@ -130,12 +133,60 @@ TEST(FusedFeedForward, DeclinesWhenTheHiddenValueIsReadAndSaysWhy) {
   EXPECT_TRUE(contains(fused.reasons, "'g' is also a graph output"));
 }
 
+TEST(FusedFeedForward, TakesAGateInEachSpelling) {
+  EXPECT_EQ(fuse("n = solder.RMSNormalization(x, s) p = MatMul(n, u) e = Sigmoid(p) a = Mul(p, e) "
+                 "q = MatMul(n, g1) b = Add(q, c) h = Mul(b, a) o = MatMul(h, v) y = Add(x, o)")
+                .ops,
+            "Concat Concat FusedFeedForward");
+  const std::string rest = " a = Gelu(second) h = Mul(first, a) y = MatMul(h, narrow)";
+  EXPECT_EQ(
+      fuse("p = MatMul(x, u) first, second = Split<axis = -1, num_outputs = 2>(p)" + rest).ops,
+      "FusedFeedForward");
+  const std::string first = "p = MatMul(x, u) first = Slice(p, zero, three, last) ";
+  EXPECT_EQ(fuse(first + "second = Slice(p, three, six, last)" + rest).ops, "FusedFeedForward");
+  EXPECT_EQ(fuse(first + "second = Identity(first)" + rest).ops, "Linear Slice Gelu Mul Linear");
+}
+
+TEST(FusedFeedForward, TakesScaledResiduals) {
+  const std::string block = "p = MatMul(x, u) g = Relu(p) q = MatMul(g, v) ";
+  EXPECT_EQ(fuse(block + "h = Mul(r, q) y = Add(x, h)").ops, "FusedFeedForward");
+  EXPECT_EQ(fuse(block + "h = Mul(x, r) a = Add(h, q) y = LayerNormalization(a, s)").ops,
+            "FusedFeedForward");
+}
+
+TEST(FusedLinearResidual, TakesASumThatNoNormFollows) {
+  EXPECT_EQ(fuse("p = MatMul(x, w) d = Dropout(p, r, on) y = Add(z, d)").ops,
+            "FusedLinearResidual");
+}
+
+TEST(FusedElementwise, TakesAChainUpToAValueThatIsShared) {
+  EXPECT_EQ(fuse("a = Mul(x, s) b = Tanh(a) d = Sub(z, b) y = Div(d, r)").ops, "FusedElementwise");
+  EXPECT_EQ(fuse("a = Exp(x) b = Tanh(a) y = Sub(a, b)").ops, "Exp FusedElementwise");
+  EXPECT_EQ(fuse("a = Exp(s) y = Mul(x, a)").ops, "Exp Mul");
+}
+
+TEST(FusedConvolution, TakesBatchNormResidualAndActivation) {
+  const auto fused = [](const std::string& inputs, const std::string& outputs) {
+    Graph graph = parse(
+        {"float[B,2,H] x" + inputs,
+         "c = Conv<pads = [1, 0]>(x, w) n = BatchNormalization(c, s, b, b, s) a = Add(x, n) y = "
+         "Relu(a)",
+         "float[2,2,2] w = {1, 2, 3, 4, -4, -3, 2, 1}, float[2] s = {0.5, 2}, float[2] b = {1, -3}",
+         outputs});
+    run_checked(graph, {});
+    return ops(graph);
+  };
+  EXPECT_EQ(fused("", "y"), "FusedConvolution");
+  EXPECT_EQ(fused("", "y, c"), "Conv BatchNormalization FusedElementwise");
+  EXPECT_EQ(fused(", float[2] s", "y"), "Conv BatchNormalization FusedElementwise");
+}
+
 TEST(FusedLinearActivation, TakesDropoutButNotASharedProduct) {
   EXPECT_EQ(fuse("p = MatMul(x, u) g = Gelu(p) y = Dropout(g, r, on)").ops,
             "FusedLinearActivation");
   EXPECT_EQ(fuse("p = MatMul(x, u) g = Gelu(p) y, mask = Dropout(g, r, on)", "y, mask").ops,
             "FusedLinearActivation Dropout");
-  EXPECT_EQ(fuse("p = MatMul(x, u) g = Relu(p) y = Mul(g, p)").ops, "Linear Relu Mul");
+  EXPECT_EQ(fuse("p = MatMul(x, u) g = Relu(p) y = Mul(g, p)").ops, "Linear FusedElementwise");
 }
 
 TEST(FusedLinearResidualNorm, TakesAnyResidualThatDoesNotBroadcast) {

@@ -90,6 +90,33 @@ TEST(RaiseGelu, LeavesNearMisses) {
             spelled);
 }
 
+TEST(RaiseSwish, TakesAnyFactorButNotAnotherOperand) {
+  const auto swish = [](const std::string& nodes) {
+    return raised("raise_swish", {"float[3,5] x", nodes, kGeluConstants});
+  };
+  EXPECT_EQ(swish("s = Sigmoid(x) y = Mul(s, x)"), "Swish");
+  EXPECT_EQ(swish("a = Mul(near, x) s = Sigmoid(a) y = Mul(x, s)"), "Swish");
+  EXPECT_EQ(swish("n = Neg(x) e = Exp(n) d = Add(e, one) y = Div(x, d)"), "Swish");
+  EXPECT_EQ(swish("a = Add(near, x) s = Sigmoid(a) y = Mul(x, s)"), "Add Sigmoid Mul");
+}
+
+TEST(RaiseRmsNorm, TakesWideningCastsAndAComputedScale) {
+  const auto rms = [](const char* type, int inner, int back) {
+    Graph graph =
+        parse({str("{0}[3,8] x, {0}[8] w", type),
+               str("c = Cast<to = {0}>(x) q = Mul(c, c) m = ReduceMean(q, last) e = Cast<to = "
+                   "{0}>(eps) p = Add(m, e) d = Sqrt(p) "
+                   "i = Reciprocal(d) u = Mul(c, i) n = Cast<to = {1}>(u) s = Neg(w) y = Mul(s, n)",
+                   inner, back),
+               "float eps = {0.125}, int64[1] last = {-1}"});
+    run_checked(graph, {"raise_rms_norm"});
+    return ops(graph);
+  };
+  EXPECT_EQ(rms("float", 1, 1), "Neg RMSNormalization");
+  EXPECT_EQ(rms("float16", 1, 10), "Neg RMSNormalization");
+  EXPECT_EQ(rms("float", 10, 1), "Cast Neg RMSNormalization");
+}
+
 std::string layer_norm(const std::string& axes, const std::string& rest) {
   return raised("raise_layer_norm",
                 {"float[B,4,4] x, float[4] s, float[4] b, float[4,4] wide, float[4,1] column",
@@ -103,6 +130,10 @@ TEST(RaiseLayerNorm, TakesTrailingAxesWithOrWithoutScaleAndShift) {
   const std::string last = "int64[1] axes = {2}";
   EXPECT_EQ(layer_norm(last, "u = Div(c, d) p = Mul(s, u) y = Add(p, b)"), "LayerNormalization");
   EXPECT_EQ(layer_norm(last, "r = Reciprocal(d) p = Mul(r, s) y = Mul(c, p)"),
+            "LayerNormalization");
+  EXPECT_EQ(layer_norm(last,
+                       "r = Reciprocal(d) f = Mul(r, s) p = Mul(x, f) o = Mul(m, f) t = Sub(b, o) "
+                       "y = Add(p, t)"),
             "LayerNormalization");
   EXPECT_EQ(layer_norm(last, "y = Div(c, d)"), "Expand LayerNormalization");
   EXPECT_EQ(layer_norm("int64[2] axes = {-1, 1}", "u = Div(c, d) y = Mul(u, wide)"),

@@ -52,8 +52,8 @@ TEST(Executor, NamesTheNodeThatFails) {
     executor_for({"int64[1] i", "[pick] y = Gather(w, i)", "float[2] w = {1, 2}"})
         .run({{"i", Tensor::ints({7})}});
   }));
-  EXPECT_TRUE(fails_with("Softsign node 'y' is not supported", [] {
-    executor_for({"float[1] x", "y = Softsign(x)"}).run({{"x", floats({1})}});
+  EXPECT_TRUE(fails_with("Det node 'y' is not supported", [] {
+    executor_for({"float[1] x", "y = Det(x)"}).run({{"x", floats({1})}});
   }));
 }
 
@@ -110,7 +110,7 @@ TEST(Verify, TellsAgreementFromDifferenceFromIgnorance) {
                        "nan at element"));
   EXPECT_TRUE(contains(verdict("y = Abs(x)", "y = Transpose(x)").difference.mismatch,
                        "is float[9,2], not float[2,9]"));
-  EXPECT_TRUE(contains(verdict("y = Softsign(x)", "y = Softsign(x)").reason, "not supported"));
+  EXPECT_TRUE(contains(verdict("y = Det(x)", "y = Det(x)").reason, "not supported"));
   const char* const nan = "z = Sub(x, x) y = Div(z, z)";
   EXPECT_TRUE(contains(verdict(nan, nan).reason, "all NaN"));
 }
@@ -122,6 +122,14 @@ TEST(Verify, GeneratesIndicesThatFitEveryTable) {
   std::set<int64_t> seen;
   for (int64_t i = 0; i < indices.size(); ++i) seen.insert(indices.int_at(i));
   EXPECT_EQ(seen, (std::set<int64_t>{0, 1, 2, 3, 4, 5, 6}));
+}
+
+TEST(Verify, GeneratesAMaskThatSpansADecodersCache) {
+  const Graph graph = parse(
+      {"int64[B,T] mask, float[B,P,2] past, float[B,S,2] now", "y = Concat<axis = 1>(past, now)"});
+  const Tensors inputs = generate_inputs(graph);
+  EXPECT_EQ(inputs.at("mask").sizes()[1],
+            inputs.at("past").sizes()[1] + inputs.at("now").sizes()[1]);
 }
 
 TEST(Data, RoundTripsAndRefusesDamage) {

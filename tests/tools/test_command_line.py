@@ -24,7 +24,8 @@ def refusal(*args):
 
 def test_optimize_reports_and_a_second_run_changes_nothing():
     report = solder_json("optimize", BERT, "-o", "once.onnx")
-    assert report["fused"] == {"FusedFeedForward": 2, "FusedLinearResidualNorm": 2}
+    blocks = {"FusedAttention": 2, "FusedFeedForward": 2, "FusedLinearResidualNorm": 2}
+    assert report["fused"] == blocks | {"FusedElementwise": 1}
     assert report["nodes_after"] < report["nodes_before"]
     assert report["verification"]["status"] == "agree"
     said = solder("optimize", "once.onnx", "-o", "twice.onnx").stdout

@@ -93,9 +93,15 @@ Dim output_size(const Signature& call, Slide slide, size_t i) {
   if (weight && !weight->dims()[i + 2].is_static()) return Dim::unknown();
   if (input.is_static()) return sized_axis(call, slide, i).output;
   const WindowAxis w = declared_axis(call.attributes, weight, call[0].rank() - 2, i);
-  const bool keeps_size =
-      w.stride == 1 && (pads_to_fit(call.attributes) || w.before + w.after + 1 == w.reach());
-  return keeps_size && slide != Slide::transposed ? input : Dim::unknown();
+  const int64_t growth = pads_to_fit(call.attributes) ? 0 : w.before + w.after + 1 - w.reach();
+  if (slide == Slide::convolution ||
+      (slide == Slide::pooling && !call.attributes.flag("ceil_mode")))
+    return w.stride == 1 && growth == 0
+               ? input
+               : Dim::function(str("slide{:+}/{}", growth, w.stride), input);
+  std::vector<std::string> settings;
+  for (const auto& [name, value] : call.attributes) settings.push_back(str("{}={}", name, value));
+  return Dim::function(str("slide<{},{},{}>", i, w.kernel, join(settings, ",")), input);
 }
 
 Type slid_type(const Signature& call, Slide slide) {

@@ -19,13 +19,13 @@ void add_input(onnx::GraphProto& graph, const std::string& name, const Type& typ
 }
 
 /// Gives each reference its attribute, and takes out the inputs that the call does not pass.
-void bind(NodeList& nodes, const AttributeMap& given, const Names& absent) {
+void bind_call(NodeList& nodes, const AttributeMap& given, const Names& absent) {
   for (onnx::NodeProto& node : nodes) {
     for (std::string& name : *node.mutable_input()) {
       if (absent.contains(name)) name.clear();
     }
-    for_each_subgraph(node,
-                      [&](onnx::GraphProto& graph) { bind(*graph.mutable_node(), given, absent); });
+    for_each_subgraph(
+        node, [&](onnx::GraphProto& graph) { bind_call(*graph.mutable_node(), given, absent); });
     google::protobuf::RepeatedPtrField<onnx::AttributeProto> bound;
     for (const auto& attribute : node.attribute()) {
       const auto found = given.find(attribute.ref_attr_name());
@@ -131,7 +131,7 @@ std::optional<Graph> function_body(const Graph& owner, const Node& node,
     if (node.output(i)) graph.add_output()->set_name(function->output(i));
   }
   graph.mutable_node()->Swap(function->mutable_node());
-  bind(*graph.mutable_node(), attributes, absent);
+  bind_call(*graph.mutable_node(), attributes, absent);
   return import_model(std::move(model), owner.registry());
 }
 

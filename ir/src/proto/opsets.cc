@@ -73,6 +73,10 @@ void accept_opset(onnx::ModelProto& model) {
   if (opset > newest)
     fail("opset {} is newer than {}, the newest that Solder knows", opset, newest);
   if (opset == 0 || opset >= kOldestOpset) return;
+  // The converter would drop the batch axis from the model's own inputs.
+  for_each_node(model, [&](onnx::NodeProto& node) {
+    if (opset == 8 && node.op_type() == "Scan") fail("Scan in opset 8 is not supported");
+  });
   try {
     if (!model.functions().empty()) onnx::inliner::InlineLocalFunctions(model);
     onnx::ModelProto converted = onnx::version_conversion::ConvertVersion(model, kOldestOpset);

@@ -113,7 +113,7 @@ Expr shortest(const Match& m, size_t most_nodes) {
   if (!x.type().shape || !std::ranges::all_of(m.nodes(), has_rank)) return {};
   const Shape& to = m.root().output()->type().dims();
   if (std::ranges::none_of(m.nodes(), [](const Node* node) { return node->is("Transpose"); }))
-    return reshaped(x, to, m.root());
+    return reshaped(x, to, m);
 
   Arrangement arrangement(x.type().dims());
   for (auto node = m.nodes().rbegin(); node != m.nodes().rend(); ++node) {
@@ -124,19 +124,19 @@ Expr shortest(const Match& m, size_t most_nodes) {
       return {};
     }
   }
-  if (const Expr only_view = arrangement.is_in_order() ? reshaped(x, to, m.root()) : Expr())
+  if (const Expr only_view = arrangement.is_in_order() ? reshaped(x, to, m) : Expr())
     return only_view;
   if (const std::optional<Ints> order = arrangement.result_axis_order()) {
     const Shape between = Arrangement::picked(to, *order);
     Ints inverse(order->size());
     for (int64_t i = 0; i < std::ssize(inverse); ++i) inverse[(*order)[i]] = i;
     const bool is_short = most_nodes > 1 || between == x.type().dims();
-    if (const Expr first = is_short ? reshaped(x, between, m.root()) : Expr())
+    if (const Expr first = is_short ? reshaped(x, between, m) : Expr())
       return transpose(first, inverse);
   }
   const std::optional<Ints> order = arrangement.input_axis_order();
   if (!order || (most_nodes < 2 && Arrangement::picked(x.type().dims(), *order) != to)) return {};
-  return reshaped(transpose(x, *order), to, m.root());
+  return reshaped(transpose(x, *order), to, m);
 }
 
 Rewrite merge_chain(const Match& m) {
@@ -147,7 +147,7 @@ Rewrite merge_chain(const Match& m) {
 Rewrite fix_target(const Match& m) {
   const Type& to = m.root().output()->type();
   if (m["shape"]->constant() || !to.shape) return {};
-  const Expr result = reshaped(m["x"], to.dims(), m.root());
+  const Expr result = reshaped(m["x"], to.dims(), m);
   const bool is_fixed =
       result && (result.value() == m["x"].value() || result->producer()->input(1)->constant());
   return is_fixed ? result : Rewrite();

@@ -19,6 +19,8 @@ class Dim {
   static Dim named(std::string name);
   /// A size that equals only its own copies.
   static Dim unknown();
+  /// A size that equals every other that is the same function of an equal size.
+  static Dim function(std::string name, const Dim& operand);
   /// An integer of either sign that equals only its own copies.
   static Dim unknown_integer();
 

@@ -1,0 +1,118 @@
+"""Files for other runtimes, and files that are large, quantized or pinned."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from conftest import CASES, ROOT, assert_close, run_onnxruntime, run_solder, solder, tensors
+
+MODELS = [path for path in sorted(CASES.glob("models/*")) if not path.name.startswith("train")]
+BERT = CASES / "models/bert-ts-14/model.onnx"
+
+
+def ops_in(path):
+    return {f"{node.domain}.{node.op_type}".lstrip(".") for node in onnx.load(path).graph.node}
+
+
+def write(graph, opset=17):
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "own" : 1]>'
+    onnx.save(onnx.parser.parse_model(header + graph), "in.onnx")
+    return "in.onnx"
+
+
+@pytest.mark.parametrize("case", MODELS, ids=lambda case: case.name)
+@pytest.mark.parametrize("flags", ["solder", "onnx", "onnx --opset 24", "ort"])
+def test_each_target_keeps_the_results_at_each_size(case, flags):
+    solder("optimize", case / "model.onnx", "-o", "out.onnx", "--target", *flags.split())
+    allowed = {"", {"solder": "solder", "ort": "com.microsoft"}.get(flags, "")}
+    model = onnx.load("out.onnx")
+    assert {node.domain for node in model.graph.node} <= allowed
+    assert flags == "solder" or not model.functions
+    for data in case.glob("test_data_set_*"):
+        inputs, right = tensors(data, "input"), tensors(data, "output")
+        assert_close(run_onnxruntime("out.onnx", inputs), right)
+        assert_close(run_solder("out.onnx", inputs), right)
+
+
+def test_targets_use_the_ops_that_they_have():
+    solder("optimize", BERT, "-o", "out.onnx", "--target", "onnx", "--opset", 23)
+    assert ops_in("out.onnx") >= {"LayerNormalization", "Gelu", "Attention"}
+    solder("optimize", BERT, "-o", "out.onnx", "--target", "ort")
+    own = ("BiasGelu", "SkipLayerNormalization", "MultiHeadAttention")
+    assert ops_in("out.onnx") >= {f"com.microsoft.{op}" for op in own}
+
+
+@pytest.mark.parametrize("flags", ["onnx --opset 23", "ort"])
+def test_a_runtimes_attention_gives_zeros_where_the_guard_does(flags):
+    model = write(
+        """g (float[B,2,S,4] q, float[B,1,1,S] m) => (float[B,2,S,4] y) <float zero = {0}> {
+        t = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, t) a = Add(s, m) w = Softmax(a)
+        n = IsNaN(w) p = Where(n, zero, w) y = MatMul(p, q) }"""
+    )
+    solder("optimize", model, "-o", "out.onnx", "--target", *flags.split())
+    assert any(op.endswith("Attention") for op in ops_in("out.onnx"))
+    mask = np.array([[0, -np.inf, 0], [-np.inf] * 3], "f").reshape(2, 1, 1, 3)
+    inputs = {"q": np.random.default_rng(0).random((2, 2, 3, 4), "f"), "m": mask}
+    assert_close(run_onnxruntime("out.onnx", inputs), run_onnxruntime(model, inputs))
+
+
+def test_functions_are_inlined_and_subgraphs_follow_the_opset():
+    model = write(
+        """g (float[2,3] x, bool c) => (float[2,1] y) { t = own.Twice(x)
+        y = If(c) <then_branch = a () => (float[2,1] p) { p = ReduceMax<axes = [1]>(t) },
+                   else_branch = b () => (float[2,1] q) { q = ReduceMin<axes = [1]>(t) }> }
+        <domain: "own", opset_import: ["" : 17]> Twice (v) => (r) { r = Add(v, v) }"""
+    )
+    solder("optimize", model, "-o", "out.onnx", "--target", "onnx", "--opset", 21)
+    assert ops_in("out.onnx") == {"Add", "If"}
+    inputs = {"x": np.arange(6, dtype="f").reshape(2, 3), "c": np.array(True)}
+    assert_close(run_onnxruntime("out.onnx", inputs), {"y": np.array([[4], [10]], "f")})
+
+
+def test_what_a_target_cannot_take_is_refused():
+    model = write("g (float[2] x) => (float[2] y) { y = own.Op(x) }")
+    assert "own.Op" in solder("optimize", model, "-o", "o", "--target", "onnx", status=2).stderr
+    assert "not 13" in solder("optimize", model, "-o", "o", "--opset", 13, status=2).stderr
+
+
+def test_shape_pins_every_axis_of_that_name():
+    solder("optimize", BERT, "-o", "out.onnx", "--shape", "input_ids=3x11")
+    graph = onnx.load("out.onnx").graph
+    for value in [*graph.input, graph.output[0]]:
+        assert [dim.dim_value for dim in value.type.tensor_type.shape.dim[:2]] == [3, 11]
+    assert "Shape" not in ops_in("out.onnx")
+
+
+@pytest.mark.parametrize("target", ["solder", "onnx", "ort"])
+def test_quantized_weights_stay_quantized(target):
+    model = write(
+        """g (float[B,2] x) => (float[B,2] y)
+        <int8[2,2] w = {1, -2, 3, 127}, float s = {0.25}, int8 z = {0}> {
+        q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) b = DequantizeLinear(w, s, z)
+        p = MatMul(a, b) y = Relu(p) }"""
+    )
+    assert "verified: l" in solder("optimize", model, "-o", "out.onnx", "--target", target).stdout
+    assert ops_in("out.onnx") == ops_in(model)
+    assert "w" in [tensor.name for tensor in onnx.load("out.onnx").graph.initializer]
+
+
+def test_a_model_over_two_gigabytes_loads_runs_and_saves():
+    rows = (1 << 21) + 5
+    model = onnx.load(write("g (int64[1] i) => (float[1,256] y) { y = Gather(w, i) }"))
+    weight = model.graph.initializer.add(name="w", data_type=1, dims=[rows, 256], data_location=1)
+    weight.external_data.add(key="location", value="w.bin")
+    Path("in.onnx").write_bytes(model.SerializeToString())
+    last = np.arange(256, dtype="f")
+    with Path("w.bin").open("wb") as file:
+        file.seek((rows - 1) * last.nbytes)
+        file.write(last.tobytes())
+    solder("optimize", "in.onnx", "-o", "out.onnx")
+    try:
+        assert_close(run_solder("out.onnx", {"i": np.array([-1])}), {"y": last[None]})
+    finally:
+        Path("out.onnx.data").unlink()
+
+
+def test_the_op_table_is_the_registrys():
+    assert solder("ops").stdout in (ROOT / "docs/ops.md").read_text()
