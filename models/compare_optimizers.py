@@ -49,7 +49,8 @@ def node_count(model: Path) -> int:
 
 def row(binary: str, model: Path, scratch: Path) -> list[str]:
     def solder(*arguments: object) -> Any:
-        return json.loads(subprocess.check_output([binary, *map(str, arguments), "--json"]))
+        command = [binary, *map(str, arguments), "--json"]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
     data, out = sorted(model.parent.glob("inputs-*.npz")), scratch / "out.onnx"
     right = run(model, data)
@@ -60,10 +61,16 @@ def row(binary: str, model: Path, scratch: Path) -> list[str]:
         solder("run", out, "--inputs", inputs, "-o", scratch / "y.npz", "--no-optimize")
         own.append(dict(np.load(scratch / "y.npz")))
     worst = max(difference(own, right), difference(run(out, data), right))
-    cells = [" / ".join(map(str, blocks)), str(node_count(model)), f"{node_count(out)} ({worst:.0e})"]
+    cells = [
+        " / ".join(map(str, blocks)),
+        str(node_count(model)),
+        f"{node_count(out)} ({worst:.0e})",
+    ]
 
     others: list[Callable[[], object]] = [
-        lambda: solder("optimize", model, "-o", out, "--no-verify", "--target", "onnx", "--opset", 23),
+        lambda: solder(
+            "optimize", model, "-o", out, "--no-verify", "--target", "onnx", "--opset", 23
+        ),
         lambda: solder("optimize", model, "-o", out, "--no-verify", "--target", "ort"),
         lambda: session_of(model, Level.ORT_ENABLE_EXTENDED, str(out)),
         lambda: onnx.save(onnxslim.slim(onnx.load(model)), out),

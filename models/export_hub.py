@@ -83,11 +83,18 @@ class Export:
         wrapper = torch.nn.Module()
         wrapper.model, wrapper.forward = model, forward
         axes = {name: self.axes(name) for name in sample}
-        dynamic = {"dynamic_shapes": (tuple(axes.values()),)} if self.dynamo else {"dynamic_axes": axes}
+        dynamic = (
+            {"dynamic_shapes": (tuple(axes.values()),)} if self.dynamo else {"dynamic_axes": axes}
+        )
         torch.onnx.export(
-            wrapper.eval(), tuple(sample.values()), path, input_names=list(sample),
-            output_names=list(self.call(model, dict(sample))), opset_version=18 if self.dynamo else 17,
-            dynamo=self.dynamo, **dynamic,
+            wrapper.eval(),
+            tuple(sample.values()),
+            path,
+            input_names=list(sample),
+            output_names=list(self.call(model, dict(sample))),
+            opset_version=18 if self.dynamo else 17,
+            dynamo=self.dynamo,
+            **dynamic,
         )
 
 
@@ -98,10 +105,21 @@ EXPORTS = {
     READY_MADE: Export("Xenova/all-MiniLM-L6-v2", "", typed_tokens),
     "bert-base": Export("google-bert/bert-base-uncased", "AutoModel", typed_tokens),
     "distilgpt2": Export("distilbert/distilgpt2", "AutoModelForCausalLM", tokens),
-    "distilgpt2-cache": Export("distilbert/distilgpt2", "AutoModelForCausalLM", cached_tokens, with_cache),
-    "smollm2": Export("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", tokens, dynamo=True),
-    "t5-small": Export("google-t5/t5-small", "AutoModel", lambda b, n: tokens(b, n) | decoder_tokens(b, n)),
-    "whisper-tiny": Export("openai/whisper-tiny", "AutoModel", lambda b, n: {"input_features": torch.randn(b, 80, 3000)} | decoder_tokens(b, n), dynamo=True),
+    "distilgpt2-cache": Export(
+        "distilbert/distilgpt2", "AutoModelForCausalLM", cached_tokens, with_cache
+    ),
+    "smollm2": Export(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", tokens, dynamo=True
+    ),
+    "t5-small": Export(
+        "google-t5/t5-small", "AutoModel", lambda b, n: tokens(b, n) | decoder_tokens(b, n)
+    ),
+    "whisper-tiny": Export(
+        "openai/whisper-tiny",
+        "AutoModel",
+        lambda b, n: {"input_features": torch.randn(b, 80, 3000)} | decoder_tokens(b, n),
+        dynamo=True,
+    ),
     "resnet-50": Export("microsoft/resnet-50", "AutoModelForImageClassification", pixels),
 }
 

@@ -82,6 +82,10 @@ void PendingFile::write(std::string_view bytes) {
     const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) fail_to_write();
     if (written > 0) bytes.remove_prefix(written);
+#ifdef SYNC_FILE_RANGE_WRITE
+    // The disk works while the rest is written, which leaves `commit` little to wait for.
+    if (written >= 1 << 20) ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+#endif
   }
 }
 

@@ -30,7 +30,7 @@ class Backward {
       if (!wants_any({0, block_.expand.weight, block_.expand.bias}) && !wants_pre_norm())
         return in_sequence(kernels_);
       bias = output(block_.expand.bias);
-      Outlet to{context_.scratch<float>(block_.rows * block_.hidden_width)};
+      Outlet to{context_.scratch_after<float>(block_.y(block_.hidden))};
       if (block_.gate == Gate::none)
         to = {to.y, {.factor = saved(block_.slope)}, std::exchange(bias, {})};
       input_gradient(block_.project, to);

@@ -1,6 +1,7 @@
 #include "solder/runtime/executor.h"
 
 #include <algorithm>
+#include <list>
 
 #include "inputs.h"
 #include "plan.h"
@@ -44,12 +45,13 @@ class Executor::State {
         input.can_stay = true;
       }
     }
-    if (!plan_) make_plan();
+    find_plan();
   }
 
-  void step() {
+  template <class Run>
+  void step(Run run) {
     has_run_ = false;
-    plan().run();
+    run(plan());
     device_->synchronize();
     has_run_ = true;
   }
@@ -59,7 +61,7 @@ class Executor::State {
     return plan().download(index);
   }
 
-  const Plan& plan() const {
+  Plan& plan() const {
     if (!plan_) fail("the inputs have not been set");
     return *plan_;
   }
@@ -74,38 +76,73 @@ class Executor::State {
     bool can_stay = false;  // It holds its default, or carried state.
   };
 
+  struct Kept {
+    std::vector<Input> inputs;
+    std::unique_ptr<Plan> plan;
+  };
+
   void upload(Input& input, const Tensor& tensor) {
     const Type type{tensor.dtype(), to_shape(tensor.sizes())};
     if (!provably_same(type, input.argument.type)) {
-      plan_.reset();
-      input.argument = {};
-      input.memory = device_->allocate(tensor.byte_size());
+      plan_ = nullptr;
+      const size_t index = &input - inputs_.data();
+      const auto earlier = std::ranges::find_if(kept_, [&](const Kept& kept) {
+        return provably_same(kept.inputs[index].argument.type, type);
+      });
+      input.memory = earlier != kept_.end() ? earlier->inputs[index].memory
+                                            : device_->allocate(tensor.byte_size());
       input.argument = {type};
     } else if (input.argument.value && input.argument.value != tensor) {
-      plan_.reset();
+      plan_ = nullptr;
       input.argument.value.reset();
     }
     device_->upload(input.memory.get(), tensor.data(), tensor.byte_size());
   }
 
-  void make_plan() {
+  void find_plan() {
+    const auto same = [](const Input& a, const Input& b) {
+      return a.memory == b.memory && a.argument.value == b.argument.value;
+    };
     while (!plan_) {
-      std::vector<Lowered::Argument> arguments;
-      std::vector<Plan::Port> ports;
       for (Input& input : inputs_) {
         auto& [type, value] = input.argument;
-        if (input.decides_plan && !value) {
-          value.emplace(type.dtype, type.sizes());
-          device_->download(value->mutable_data(), input.memory.get(), value->byte_size());
-        }
-        arguments.push_back(input.argument);
-        ports.push_back({input.memory.get(), input.next});
+        if (!input.decides_plan || value) continue;
+        value.emplace(type.dtype, type.sizes());
+        device_->download(value->mutable_data(), input.memory.get(), value->byte_size());
       }
-      try {
-        plan_ = std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_);
-      } catch (const Lowered::InputsNeeded& needed) {
-        for (const size_t index : needed.indices) inputs_[index].decides_plan = true;
+      const auto found = std::ranges::find_if(
+          kept_, [&](const Kept& kept) { return std::ranges::equal(kept.inputs, inputs_, same); });
+      if (found == kept_.end()) {
+        try_to_plan();
+      } else {
+        kept_.splice(kept_.begin(), kept_, found);
+        plan_ = found->plan.get();
       }
+    }
+  }
+
+  /// Adds a plan, or else learns which inputs' values that takes.
+  void try_to_plan() {
+    constexpr size_t kMostPlans = 8;
+    constexpr size_t kMostIdleBytes = size_t{1} << 29;
+
+    size_t count = 0;
+    size_t bytes = 0;
+    std::erase_if(kept_, [&](const Kept& kept) {
+      bytes += kept.plan->summary().arena_bytes;
+      return ++count >= kMostPlans || bytes > kMostIdleBytes;
+    });
+    std::vector<Lowered::Argument> arguments;
+    std::vector<Plan::Port> ports;
+    for (const Input& input : inputs_) {
+      arguments.push_back(input.argument);
+      ports.push_back({input.memory.get(), input.next});
+    }
+    try {
+      kept_.push_front(
+          {inputs_, std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_)});
+    } catch (const Lowered::InputsNeeded& needed) {
+      for (const size_t index : needed.indices) inputs_[index].decides_plan = true;
     }
   }
 
@@ -113,7 +150,8 @@ class Executor::State {
   std::shared_ptr<Device> device_;
   std::vector<Input> inputs_;
   Memory random_;
-  std::unique_ptr<Plan> plan_;
+  std::list<Kept> kept_;  // The last used first.
+  Plan* plan_ = nullptr;
   bool has_run_ = false;
 };
 
@@ -124,7 +162,15 @@ Executor& Executor::operator=(Executor&&) noexcept = default;
 Executor::~Executor() = default;
 
 void Executor::set_inputs(const Tensors& inputs) { state_->set_inputs(inputs); }
-void Executor::step() { state_->step(); }
+void Executor::step() {
+  state_->step([](const Plan& plan) { plan.run(); });
+}
+
+std::vector<KernelTime> Executor::profile_step() {
+  std::vector<KernelTime> times;
+  state_->step([&](Plan& plan) { times = plan.run_timed(); });
+  return times;
+}
 const PlanSummary& Executor::plan_summary() const { return state_->plan().summary(); }
 
 Tensor Executor::output(std::string_view name) const {

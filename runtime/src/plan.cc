@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "arena.h"
 
@@ -95,14 +96,32 @@ void Plan::update_in_place(std::vector<Carry>& carries) {
   });
 }
 
+const Value* Plan::dying_input(size_t step, const Binding& binding) {
+  if (binding.role != Role::successor) return nullptr;
+  const Node& node = lowered_.steps()[step].context->node();
+  const Value* storage = Lowered::storage_of(node.input(binding.slot));
+  const auto shares = [&](const Value* input) {
+    return input && Lowered::storage_of(input) == storage;
+  };
+  const auto last = last_read_.find(storage);
+  const bool dies = storage->producer() && last != last_read_.end() && last->second == step &&
+                    std::ranges::count_if(node.inputs(), shares) == 1;
+  return dies ? storage : nullptr;
+}
+
 void Plan::assign_addresses() {
   std::vector<Step>& steps = lowered_.steps();
   std::vector<Lifetime> lifetimes;
   std::vector<void**> places;
+  std::vector<std::pair<Binding*, const Value*>> successors;
   for (size_t i = 0; i < steps.size(); ++i) {
     for (Binding& binding : steps[i].context->bindings()) {
       const Value* storage = storage_for(steps[i], binding, lowered_);
       if (storage && (binding.role != Role::output || addresses_.contains(storage))) continue;
+      if (const Value* input = dying_input(i, binding)) {
+        successors.emplace_back(&binding, input);
+        continue;
+      }
       lifetimes.push_back({binding.bytes, i, storage ? last_read_.at(storage) : i});
       places.push_back(storage ? &addresses_[storage] : &binding.address);
     }
@@ -110,6 +129,7 @@ void Plan::assign_addresses() {
   const ArenaLayout layout = lay_out_arena(lifetimes, Device::kAlignment);
   auto* arena = static_cast<std::byte*>(memory_.emplace_back(device_.allocate(layout.bytes)).get());
   for (size_t i = 0; i < places.size(); ++i) *places[i] = arena + layout.offsets[i];
+  for (const auto& [binding, input] : successors) binding->address = addresses_.at(input);
   summary_.arena_bytes = layout.bytes;
   summary_.peak_bytes += layout.bytes;
 
@@ -130,11 +150,10 @@ void* Plan::address_of(const Value* value) {
 }
 
 void Plan::record(const std::vector<Carry>& copies) {
-  std::vector<Kernel> kernels;
   for (const Step& step : lowered_.steps()) {
     if (!step.kernel) continue;
     summary_.flops += step.context->flops();
-    kernels.emplace_back([&step] {
+    kernels_.emplace_back([&step] {
       try {
         step.kernel();
       } catch (const DeviceFailure&) {
@@ -144,12 +163,33 @@ void Plan::record(const std::vector<Carry>& copies) {
       }
     });
   }
-  summary_.kernels = kernels.size();
+  summary_.kernels = kernels_.size();
   for (const auto& [state, next] : copies) {
-    kernels.emplace_back([&device = device_, to = address_of(state), from = address_of(next),
-                          bytes = bytes_of(state)] { device.copy(to, from, bytes); });
+    kernels_.emplace_back([&device = device_, to = address_of(state), from = address_of(next),
+                           bytes = bytes_of(state)] { device.copy(to, from, bytes); });
   }
-  step_ = device_.record(std::move(kernels));
+  step_ = device_.record(kernels_);
+}
+
+std::vector<KernelTime> Plan::run_timed() {
+  const auto start = std::chrono::steady_clock::now();
+  const auto now = [&] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
+  std::vector<KernelTime> times;
+  for (const Step& step : lowered_.steps()) {
+    if (!step.kernel) continue;
+    KernelTime& time = times.emplace_back(step.context->node().op(), step.origin);
+    time.flops = step.context->flops();
+    for (const Binding& binding : step.context->bindings())
+      time.bytes += storage_for(step, binding, lowered_) ? binding.bytes : 0;
+    time.start = now();
+    kernels_[times.size() - 1]();
+    device_.synchronize();
+    time.seconds = now() - time.start;
+  }
+  for (const Kernel& copy : std::span(kernels_).subspan(times.size())) copy();
+  return times;
 }
 
 Tensor Plan::download(size_t output) const {

@@ -21,6 +21,7 @@ class Plan {
        const std::vector<Port>& ports, void* random, Device& device);
 
   void run() const { step_(); }
+  std::vector<KernelTime> run_timed();
   Tensor download(size_t output) const;
   const PlanSummary& summary() const { return summary_; }
 
@@ -29,6 +30,7 @@ class Plan {
 
   void drop_unneeded_steps(std::vector<Carry>& carries);
   void update_in_place(std::vector<Carry>& carries);
+  const Value* dying_input(size_t step, const KernelContext::Binding& binding);
   void assign_addresses();
   void* address_of(const Value* value);
   void record(const std::vector<Carry>& copies);
@@ -39,6 +41,7 @@ class Plan {
   std::unordered_map<const Value*, void*> addresses_;   // By storage.
   std::vector<Memory> memory_;
   PlanSummary summary_;
+  std::vector<Kernel> kernels_;  // Those of the steps, and then the copies of state.
   Kernel step_;
 };
 

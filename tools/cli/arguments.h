@@ -38,6 +38,8 @@ struct Arguments {
   std::optional<double> atol;
   int warmup = 3;
   int repeat = 20;
+  bool profile = false;
+  std::string trace;
   bool text = false;
   double dropout = 0.1;
 };

@@ -39,6 +39,12 @@ Tensors data_of(const Arguments& arguments, const Graph& graph);
 /// Runs the passes that the arguments choose: by default, the usual ones.
 std::vector<PassReport> optimize(Graph& graph, const Arguments& arguments);
 
+double median_of(std::vector<double> values);
+/// Times `repeat` more steps kernel by kernel, and prints a row for each op.
+void report_profile(Console& console, Executor& executor, int repeat);
+/// The events of one more step, for a trace in which `name` is thread `lane`.
+Json trace_events(Executor& executor, const char* name, int lane);
+
 std::map<std::string, size_t> op_counts(const Graph& graph);
 std::string counted(size_t count, const char* noun);
 

@@ -152,6 +152,8 @@ class Grammar {
     option("--inputs", a_.data, "DATA", "Inputs; any that are missing are generated");
     count("--warmup", a_.warmup, 0, "Untimed runs");
     count("--repeat", a_.repeat, 1, "Timed runs");
+    flag("--profile", a_.profile, "Also time each op of the optimized graph");
+    option("--trace", a_.trace, "FILE", "Write both graphs' kernels as a Chrome or Perfetto trace");
     shapes();
     device();
   }

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "common.h"
+#include "solder/ir/file.h"
 #include "solder/ir/io.h"
 #include "solder/runtime/data.h"
 
@@ -23,19 +24,18 @@ struct Contestant {
   }
 };
 
-double median_of(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
-
 void report(Console& console, const Contestant& contestant, double peak_flops) {
   const double median = median_of(contestant.milliseconds);
   const auto [least, most] = std::ranges::minmax(contestant.milliseconds);
   const PlanSummary& plan = contestant.executor.plan_summary();
   const double rate = plan.flops / median * 1e3;
-  Json& entry = console[contestant.name] = {
-      {"median_ms", median},           {"min_ms", least},         {"max_ms", most},
-      {"peak_bytes", plan.peak_bytes}, {"kernels", plan.kernels}, {"gflop", plan.flops / 1e9}};
+  Json& entry = console[contestant.name] = {{"median_ms", median},
+                                            {"min_ms", least},
+                                            {"max_ms", most},
+                                            {"peak_bytes", plan.peak_bytes},
+                                            {"arena_bytes", plan.arena_bytes},
+                                            {"kernels", plan.kernels},
+                                            {"gflop", plan.flops / 1e9}};
   if (peak_flops > 0) entry["share_of_peak"] = rate / peak_flops;
   console.say("{:<12}{:>11.3f}{:>11.3f}{:>11.3f}{:>9.1f}{:>9}{:>9.1f}{:>9}", contestant.name,
               median, least, most, rate / 1e9,
@@ -103,6 +103,18 @@ Exit bench_command(const Arguments& arguments) {
     console["peak_gflops"] = peak / 1e9;
     console.say("measured multiply-add peak: {:.1f} GFLOP/s (at best {:.1f})", peak / 1e9,
                 std::ranges::max(peaks) / 1e9);
+  }
+  if (arguments.profile) report_profile(console, contestants[1].executor, arguments.repeat);
+  if (!arguments.trace.empty()) {
+    Json events = Json::array();
+    for (int lane = 0; lane < 2; ++lane) {
+      for (const Json& event :
+           trace_events(contestants[lane].executor, contestants[lane].name, lane))
+        events.push_back(event);
+    }
+    write_file(arguments.trace,
+               Json{{"traceEvents", events}}.dump(-1, ' ', false, Json::error_handler_t::replace));
+    console.say("wrote {}", arguments.trace);
   }
   return console.finish();
 }

@@ -44,9 +44,7 @@ class Steps final : public BlockSteps {
 
   Kernel product(KernelContext& context, const Product& p, In a, In b,
                  const Outlet& to) const override {
-    return [=, gemm = Gemm(machine_, context, p, to.column_sums)] {
-      gemm(a.get(), b.get(), to.y.get(), addresses_of(to.epilogue));
-    };
+    return Gemm(machine_, context, p, a, b, to);
   }
 
   Kernel pass(KernelContext& context, int64_t rows, int64_t columns, In x,

@@ -57,7 +57,7 @@ class CpuDevice final : public Device {
   }
 
  private:
-  PackedWeights weights_;
+  ConstantCache weights_;
   Machine machine_;
   KernelTable table_;
 };

@@ -6,31 +6,51 @@ namespace solder::cpu {
 
 /// c[m,n] = epilogue(a[m,k] · b[k,n]) for dense matrices, or for a batch of them.
 ///
-/// A task packs one block of b, sized for the L2 cache, and sweeps strips of a past it. Each strip
-/// of c gets its epilogue right after its last product, while it is in the L1 cache.
+/// A thread takes one packed block of b, sized for the L2 cache, and sweeps strips of a past it.
+/// Each strip of c gets its epilogue right after its last product, while it is in the L1 cache.
 class Gemm {
  public:
-  /// `column_sums`, if present, receives the sum of each column of c.
-  Gemm(const Machine& machine, KernelContext& context, Product problem,
-       Buffer<float> column_sums = {});
+  Gemm(const Machine& machine, KernelContext& context, const Product& problem, In a, In b,
+       const Outlet& to);
 
-  void operator()(const float* a, const float* b, float* c, const Epilogue& epilogue = {}) const;
+  void operator()() const;
 
  private:
-  struct Blocking {
-    int64_t depth, columns, rows;  // Of one block.
-    int64_t column_blocks, row_blocks;
+  enum class Packing : uint8_t {
+    once,      ///< b is a constant.
+    each_run,  ///< b is small, so the threads share one copy.
+    by_task,
   };
-  static Blocking choose_blocking(const Machine& machine, const Product& problem);
-  void pack_transposed(const float* a, float* packed) const;
-  void run_task(int64_t task, const float* a, const float* b, float* c, const Epilogue& epilogue,
-                float* panels) const;
+  struct Blocking {
+    int64_t depth, columns;  // Of a block of b.
+    int64_t task_rows, task_columns;
+    int64_t task_depth;  // If less than k, the tasks' results are added in the end.
+    int64_t row_tasks, column_tasks, depth_tasks;
+  };
+  struct Block {
+    int64_t first, depth, column, columns;
+  };
+
+  Packing choose_packing(const Tensor* constant) const;
+  Blocking choose_blocking() const;
+  int64_t packed_offset(int64_t first, int64_t column) const;
+  void pack_block(const float* b, const Block& block, float* packed) const;
+  void pack_all(const float* b, float* packed) const;
+  void pack_transposed(int64_t first, int64_t depth, int64_t row, int64_t rows,
+                       float* packed) const;
+  void run_task(int64_t task, int64_t first, int64_t last, int thread) const;
 
   Machine machine_;
-  Product problem_;
+  Product p_;
+  In a_, b_;
+  Outlet to_;
+  Packing packing_;
   Blocking block_;
   ColumnSums sums_;
-  Buffer<float> workspace_;
+  Memory constant_;
+  // The workspace has these parts, in this order.
+  int64_t packed_b_floats_, packed_a_floats_, partial_floats_;
+  Out workspace_;
 };
 
 }  // namespace solder::cpu

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "solder/kernels/block_steps.h"
+#include "solder/kernels/constant_cache.h"
 #include "vector_kernels.h"
-#include "weights.h"
 
 namespace solder::cpu {
 
@@ -12,7 +12,7 @@ namespace solder::cpu {
 struct Machine {
   const VectorKernels* vector;
   int threads;
-  PackedWeights* weights;
+  ConstantCache* weights;
 
   /// Calls `task(index, thread)` for each index below `count`. A task must not throw.
   template <class Task>

@@ -91,21 +91,26 @@ inline void pack_panels(const float* b, int64_t stride, bool transposed, int64_t
 inline void pack_strips(const float* a, int64_t stride, int64_t depth, int64_t rows, float* packed,
                         int64_t strip_stride) {
   for (int64_t first = 0; first < rows; first += kStripRows, packed += strip_stride) {
-    if (const int64_t count = rows - first; count < kStripRows) {
-      for (int64_t k = 0; k < depth; ++k)
-        std::copy_n(a + k * stride + first, count, packed + k * kStripRows);
-    } else {
-      for (int64_t k = 0; k < depth; ++k) {
+    const int64_t count = std::min(kStripRows, rows - first);
+    int64_t k = 0;
+    // Eight floats go in one move. The two too many are overwritten by the next.
+    for (; first + 8 <= rows && k + 1 < depth; ++k)
+      std::memcpy(packed + k * kStripRows, a + k * stride + first, 8 * sizeof(float));
+    for (; k < depth; ++k) {
+      if (count == kStripRows) {
         std::memcpy(packed + k * kStripRows, a + k * stride + first, kStripRows * sizeof(float));
+      } else {
+        std::copy_n(a + k * stride + first, count, packed + k * kStripRows);
       }
     }
   }
 }
 
-HWY_INLINE void prefetch_to_l2(const float* address) { __builtin_prefetch(address, 0, 2); }
+HWY_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 /// The tile of a strip that starts at `column`. Its last vector has `last` lanes.
-template <int kRows, int kVectors>
+/// `kStep` is the strip's depth stride, or 0 for any.
+template <int kRows, int kVectors, int64_t kStep>
 HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last) {
   constexpr int64_t kLine = 16;  // Floats in a cache line.
   const int64_t c_stride = strip.c_row_stride;
@@ -117,23 +122,25 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
   };
   prefetch_tile(strip.c);
 
+  V start[kVectors];
+  HWY_UNROLL(4)
+  for (int j = 0; j < kVectors; ++j) {
+    const bool has_bias = strip.bias && !strip.accumulate;
+    start[j] = has_bias ? hn::LoadN(kFloats, strip.bias + column + j * kLanes,
+                                    j + 1 < kVectors ? kLanes : last)
+                        : hn::Zero(kFloats);
+  }
   V sums[kRows][kVectors];
   const float* a[kRows];
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i) {
-    a[i] = strip.a + i * strip.a_row_stride;
+    a[i] = strip.a + i * (kStep == kStripRows ? 1 : strip.a_row_stride);
     HWY_UNROLL(4)
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::Zero(kFloats);
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = start[j];
   }
   const float* b = strip.b + column * strip.depth;
-  const int64_t step = strip.a_depth_stride;
-  const int64_t end = strip.depth * step;
-  // The hardware does not see the next strip coming, so each tile fetches two of its rows.
-  const float* next = strip.next_a + column / kPanelWidth * 2 % kStripRows * strip.a_row_stride;
-  const float* after_next = next + strip.a_row_stride;
-  for (int64_t k = 0; k < end; k += step, b += kPanelWidth) {
-    prefetch_to_l2(next + k);
-    prefetch_to_l2(after_next + k);
+  const int64_t step = kStep != 0 ? kStep : strip.a_depth_stride;
+  const auto take = [&](int64_t k) HWY_ATTR {
     V row[kVectors];
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) row[j] = hn::LoadU(kFloats, b + j * kLanes);
@@ -143,7 +150,29 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
       HWY_UNROLL(4)
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]);
     }
+    b += kPanelWidth;
+  };
+  const int64_t end = strip.depth * step;
+  int64_t k = 0;
+  if constexpr (kStep != 0) {
+    // The hardware does not see the next strip coming, so each tile fetches two of its rows.
+    const int64_t tile = column / kPanelWidth;
+    const float* next = strip.next_a + tile * 2 % kStripRows * strip.a_row_stride;
+    const float* after_next = next + strip.a_row_stride;
+    const int64_t b_step = strip.next_b_step;
+    const char* next_b = strip.next_b + tile * (strip.depth / 4) * b_step;
+    for (; k + 4 * kStep <= end; k += 4 * kStep, next_b += b_step) {
+      prefetch_to_l2(next + k);
+      take(k);
+      if (kStep == 1) prefetch_to_l2(after_next + k);
+      if (kStep != 1) prefetch_to_l2(next + k + 2 * kStep);
+      take(k + kStep);
+      prefetch_to_l2(next_b);
+      take(k + 2 * kStep);
+      take(k + 3 * kStep);
+    }
   }
+  for (; k < end; k += step) take(k);
 
   const bool accumulate = strip.accumulate;
   float* c = strip.c + column;
@@ -172,7 +201,14 @@ void multiply_panel(const Strip& strip, int64_t column, int64_t columns) {
   if constexpr (kVectors > 1) {
     if (last <= 0) return multiply_panel<kRows, kVectors - 1>(strip, column, columns);
   }
-  multiply_tile<kRows, kVectors>(strip, column, last);
+  if constexpr (kVectors == kTileVectors) {
+    if (strip.a_depth_stride == 1) return multiply_tile<kRows, kVectors, 1>(strip, column, last);
+  }
+  if constexpr (kVectors == kTileVectors && kRows == kStripRows) {
+    if (strip.a_depth_stride == kStripRows && strip.a_row_stride == 1)
+      return multiply_tile<kRows, kVectors, kStripRows>(strip, column, last);
+  }
+  multiply_tile<kRows, kVectors, 0>(strip, column, last);
 }
 
 inline void multiply(const Strip& strip) {

@@ -31,6 +31,11 @@ struct Strip {
   /// What to prefetch: the next strip of a, and matrices laid out like c, which may be null.
   const float* next_a;
   const float* needed[2];
+  /// A stretch of packed weights, of which each tile prefetches `next_b_step` bytes for each 4 of
+  /// depth.
+  const char* next_b;
+  int64_t next_b_step;
+  const float* bias;  ///< May be null. Added to each row, unless `accumulate`.
 };
 inline constexpr int64_t kStripRows = 6;
 

@@ -31,7 +31,7 @@ HWY_INLINE V splat(double value) { return hn::Set(kFloats, static_cast<float>(va
 template <bool kWhole>
 struct Place {
   int64_t index;
-  size_t count;
+  size_t count = kLanes;
 
   /// Lanes beyond the end are 0.
   template <class D>
@@ -126,16 +126,59 @@ struct Activated {
   V slope;
 };
 
+/// Calls `step(i)` for each of `kCount` vectors. Written step by step, their long chains overlap.
+template <int kCount, class Step>
+HWY_INLINE void each(Step step) {
+  HWY_UNROLL(4)
+  for (int i = 0; i < kCount; ++i) step(i);
+}
+
+template <int kCount, class... Rest>
+HWY_INLINE void polynomials(const V (&x)[kCount], V (&y)[kCount], double highest, Rest... rest) {
+  each<kCount>([&](int i) HWY_ATTR { y[i] = splat(highest); });
+  const auto next = [&](double coefficient) HWY_ATTR {
+    each<kCount>([&](int i) HWY_ATTR { y[i] = hn::MulAdd(y[i], x[i], splat(coefficient)); });
+  };
+  (next(rest), ...);
+}
+
+template <int kCount>
+HWY_INLINE void gelus(const V (&x)[kCount], Activated (&y)[kCount]) {
+  constexpr hn::RebindToSigned<Floats> kIntegers;
+  constexpr double kRounder = 0x1.8p23 + 127;  // Leaves a biased exponent in the lowest bits.
+  // exp(-x²/2) = 2ⁿ·exp(-r/2), where n = -127 stands for 0.
+  V r[kCount], power[kCount], bell[kCount], tail[kCount];
+  each<kCount>([&](int i) HWY_ATTR {
+    const V square = hn::Min(x[i] * x[i], splat(176));
+    const V biased = hn::MulAdd(square, splat(-std::numbers::log2e / 2), splat(kRounder));
+    const V n = biased - splat(kRounder);
+    r[i] = hn::MulAdd(n, splat(2 * (std::numbers::ln2 - 0.693359375)),
+                      hn::MulAdd(n, splat(2 * 0.693359375), square));
+    power[i] = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, biased)));
+  });
+  polynomials(r, bell, 1.0 / 46080, -1.0 / 3840, 1.0 / 384, -1.0 / 48, 1.0 / 8, -1.0 / 2, 1);
+  each<kCount>([&](int i) HWY_ATTR {
+    bell[i] *= power[i];
+    r[i] = splat(1) / hn::MulAdd(hn::Abs(x[i]), splat(kNormalTailSlope), splat(1));
+  });
+  polynomials(r, tail, SOLDER_NORMAL_TAIL_COEFFICIENTS);
+  each<kCount>([&](int i) HWY_ATTR {
+    tail[i] *= bell[i] * r[i];
+    const V cdf = hn::IfNegativeThenElse(x[i], tail[i], splat(1) - tail[i]);
+    y[i] = {x[i] * cdf,
+            hn::MulAdd(x[i] * splat(std::numbers::inv_sqrtpi / std::numbers::sqrt2), bell[i], cdf)};
+  });
+}
+
 template <Activation::Kind kActivation>
 HWY_INLINE Activated activate(V x, V alpha) {
   constexpr double kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
   if constexpr (kActivation == Activation::relu) {
     return {hn::IfThenZeroElse(x < splat(0), x), hn::IfThenElseZero(x > splat(0), splat(1))};
   } else if constexpr (kActivation == Activation::gelu) {
-    const V bell = hn::Exp(kFloats, x * x * splat(-0.5));
-    const V tail = normal_tail(x, bell);
-    const V cdf = hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
-    return {x * cdf, hn::MulAdd(x * splat(kRoot / 2), bell, cdf)};
+    Activated y[1];
+    gelus({x}, y);
+    return y[0];
   } else if constexpr (kActivation == Activation::gelu_tanh) {
     // (1 + tanh u) / 2 is sigmoid(2u).
     const V square = x * x;

@@ -174,11 +174,12 @@ Kernel bind_weight(const Machine& machine, KernelContext& context, const Layout&
   if (const Tensor* constant = context.node().input(1)->constant()) {
     const std::vector<uint8_t> blob = Layout(wanted).get_blob();
     const Memory packed = machine.weights->get(
-        *constant, context.node().op() + std::string(blob.begin(), blob.end()), wanted.get_size(),
-        [&](void* to) {
+        *constant, context.node().op() + std::string(blob.begin(), blob.end()), [&] {
+          Memory memory = allocate_on_host(wanted.get_size());
           dnnl::memory source(stored, engine(), const_cast<void*>(constant->data()));
-          dnnl::memory target(wanted, engine(), to);
+          dnnl::memory target(wanted, engine(), memory.get());
           dnnl::reorder(source, target).execute(dnnl::stream(engine()), source, target);
+          return memory;
         });
     call.bind(DNNL_ARG_WEIGHTS, wanted, [packed] { return packed.get(); });
     return [] {};

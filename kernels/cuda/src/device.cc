@@ -5,6 +5,7 @@
 
 #include "gpu.h"
 
+#include "solder/kernels/constant_cache.h"
 #include "solder/kernels/reference.h"
 
 namespace solder::cuda {
@@ -90,9 +91,11 @@ class CudaDevice final : public Device {
 
   Memory allocate(size_t bytes) override { return Gpu::allocate(bytes); }
   Memory constant(const Tensor& tensor) override {
-    Memory memory = allocate(tensor.byte_size());
-    upload(memory.get(), tensor.data(), tensor.byte_size());
-    return memory;
+    return constants_.get(tensor, "", [&] {
+      Memory memory = allocate(tensor.byte_size());
+      upload(memory.get(), tensor.data(), tensor.byte_size());
+      return memory;
+    });
   }
   void upload(void* device, const void* host, size_t bytes) override {
     gpu_.copy(device, host, bytes, cudaMemcpyHostToDevice);
@@ -150,6 +153,7 @@ class CudaDevice final : public Device {
   std::set<std::string> warned_;
   Gpu gpu_;
   KernelTable table_;
+  ConstantCache constants_;
   bool is_capturing_ = false;
   bool met_host_kernel_ = false;
 };

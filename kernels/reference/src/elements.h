@@ -44,6 +44,14 @@ class Writer {
   DType dtype_;
 };
 
+/// Calls `body(first, length)` for each pass of the innermost of the loops.
+template <class Body>
+void for_rows(const Loops& loops, Body body) {
+  const int64_t length = loops.sizes.back();
+  for (int64_t first = 0, count = element_count(loops.sizes); first < count; first += length)
+    body(first, length);
+}
+
 inline bool is_all_numeric(const Node& node) {
   const auto numeric = [](const Value* value) { return !value || is_numeric(value->dtype()); };
   return std::ranges::all_of(node.inputs(), numeric) &&

@@ -19,15 +19,20 @@ template <class T>
 Kernel fold(KernelContext& context, T (*f)(T, T)) {
   std::vector<Reader<T>> x;
   for (size_t i = 0; i < context.node().inputs().size(); ++i) x.emplace_back(context, i);
-  return [x, y = Writer(context), f, loops = broadcast_loops(context)] {
-    for (int64_t i = 0, count = element_count(loops.sizes); i < count; ++i) {
-      const auto operand = [&](size_t k) {
-        return x[k][offset_of(i, loops.sizes, loops.strides[k])];
-      };
-      T result = operand(0);
-      for (size_t k = 1; k < x.size(); ++k) result = f(result, operand(k));
-      y.set(i, result);
-    }
+  return [x, y = Writer(context), f, loops = broadcast_loops(context).merged(),
+          offsets = context.scratch<int64_t>(std::ssize(x))] {
+    for_rows(loops, [&](int64_t first, int64_t length) {
+      for (size_t k = 0; k < x.size(); ++k)
+        offsets.get()[k] = offset_of(first, loops.sizes, loops.strides[k]);
+      for (int64_t i = 0; i < length; ++i) {
+        const auto operand = [&](size_t k) {
+          return x[k][offsets.get()[k] + i * loops.strides[k].back()];
+        };
+        T result = operand(0);
+        for (size_t k = 1; k < x.size(); ++k) result = f(result, operand(k));
+        y.set(first + i, result);
+      }
+    });
   };
 }
 

@@ -31,15 +31,20 @@ Kernel view(KernelContext& context) {
 
 Kernel move_elements(KernelContext& context) {
   std::vector<std::pair<Copier, Move>> moves;
-  for (const Move& move : moves_of(context))
+  for (Move move : moves_of(context)) {
+    move.loops = move.loops.merged();
     moves.emplace_back(Copier(context, move.input, move.output), move);
+  }
   return [moves] {
     for (const auto& [copy, move] : moves) {
       const auto& [sizes, strides] = move.loops;
-      for (int64_t i = 0, count = element_count(sizes); i < count; ++i) {
-        copy(move.to + offset_of(i, sizes, strides[1]),
-             move.from + offset_of(i, sizes, strides[0]));
-      }
+      for_rows(move.loops, [&](int64_t first, int64_t length) {
+        const int64_t from = move.from + offset_of(first, sizes, strides[0]);
+        const int64_t to = move.to + offset_of(first, sizes, strides[1]);
+        if (strides[0].back() == 1 && strides[1].back() == 1) return copy(to, from, length);
+        for (int64_t i = 0; i < length; ++i)
+          copy(to + i * strides[1].back(), from + i * strides[0].back());
+      });
     }
   };
 }

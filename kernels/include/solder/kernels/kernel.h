@@ -46,7 +46,7 @@ Kernel in_sequence(std::vector<Kernel> kernels);
 /// the kernel.
 class KernelContext {
  public:
-  enum class Role : uint8_t { input, output, scratch, shared_scratch, random };
+  enum class Role : uint8_t { input, output, scratch, shared_scratch, successor, random };
   struct Binding {
     Role role;
     size_t slot = 0;
@@ -92,6 +92,12 @@ class KernelContext {
   template <class T>
   Buffer<T> shared_scratch(int64_t count) {
     return Buffer<T>(bind(Role::shared_scratch, 0, count * sizeof(T)));
+  }
+  /// Scratch memory as large as an input, for use once the kernel has done with that. If nothing
+  /// reads the input later, it is the same memory.
+  template <class T>
+  Buffer<T> scratch_after(size_t input) {
+    return Buffer<T>(bind_operand(Role::successor, input, node_->input(input)));
   }
   /// That output if the node has it, else scratch memory.
   template <class T>

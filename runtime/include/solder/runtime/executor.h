@@ -24,8 +24,19 @@ struct PlanSummary {
   double flops = 0;        ///< In a step's matrix products.
 };
 
-/// Runs a graph on a device. It plans once for a set of input shapes; a step then allocates
-/// nothing. Each step draws new dropout masks. One thread at a time may use it.
+/// One kernel's part in a step.
+struct KernelTime {
+  std::string op;
+  std::string node;  ///< Of the user's graph.
+  double start = 0;  ///< Seconds into the step.
+  double seconds = 0;
+  double flops = 0;
+  size_t bytes = 0;  ///< Of its operands.
+};
+
+/// Runs a graph on a device. It plans once for a set of input shapes, and keeps its last few plans.
+/// A step then allocates nothing, except inside oneDNN. Each step draws new dropout masks. One
+/// thread at a time may use it.
 class Executor {
  public:
   Executor(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options = {});
@@ -38,6 +49,8 @@ class Executor {
   void set_inputs(const Tensors& inputs);
   /// Returns when the step is done.
   void step();
+  /// A step that waits for each kernel, and times it.
+  std::vector<KernelTime> profile_step();
   /// Of the last step.
   Tensor output(std::string_view name) const;
   Tensors outputs() const;

@@ -1,0 +1,127 @@
+"""The models that the benchmark runs, each as a PyTorch module with its inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import GELU, Dropout, LayerNorm, Linear, ModuleList, Sequential
+
+Built = tuple[Any, dict[str, Any]]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RATE = 1e-4
+
+
+def module_of(parts: Any, forward: Callable[..., Any]) -> Any:
+    module = torch.nn.Module()
+    module.parts, module.forward = parts, forward
+    return module
+
+
+def regression(sizes: tuple[int, ...], trains: bool) -> Built:
+    width = sizes[-1]
+    up = [LayerNorm(width), Linear(width, 4 * width), GELU(), Dropout(0.1)]
+    block = Sequential(*up, Linear(4 * width, width), Dropout(0.1))
+    first, last = Linear(width, width), Linear(width, width)
+
+    def forward(x: Any) -> Any:
+        h = first(x)
+        y = last(block(h) + h)
+        return y.mean() if trains else y
+
+    return module_of(ModuleList([first, block, last]), forward), {"x": torch.rand(sizes)}
+
+
+def tokens(batch: int, length: int) -> dict[str, Any]:
+    ids = torch.randint(1000, 20000, (batch, length))
+    return {"ids": ids, "mask": torch.ones_like(ids)}
+
+
+def language(kind: str, repository: str, batch: int, length: int) -> Built:
+    model = getattr(transformers, kind).from_pretrained(repository)
+    model.config.use_cache = False
+    return module_of(model, lambda ids, mask: model(ids, attention_mask=mask)[0]), tokens(
+        batch, length
+    )
+
+
+def classifier() -> Built:
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM)
+
+    def loss(ids: Any, mask: Any, labels: Any) -> Any:
+        return torch.nn.functional.cross_entropy(model(ids, attention_mask=mask)[0], labels)
+
+    return module_of(model, loss), tokens(16, 128) | {"labels": torch.randint(2, (16,))}
+
+
+def resnet() -> Built:
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    return module_of(model, lambda x: model(x)[0]), {"x": torch.randn(1, 3, 224, 224)}
+
+
+@dataclass
+class Workload:
+    title: str
+    build: Callable[[], Built]
+    target: float  # Times the fastest of the rivals.
+    rivals: tuple[str, ...] = ("ort",)
+    optimizer: str = ""
+
+    def module(self, *, drops: bool = True) -> Built:
+        """The same weights and inputs in every process."""
+        torch.manual_seed(0)
+        module, inputs = self.build()
+        return module.train(drops and bool(self.optimizer)), inputs
+
+    def export(self, path: Path, *, drops: bool = True) -> dict[str, Any]:
+        module, inputs = self.module(drops=drops)
+        modes = torch.onnx.TrainingMode
+        torch.onnx.export(
+            module,
+            tuple(inputs.values()),
+            path,
+            input_names=list(inputs),
+            output_names=["y"],
+            opset_version=17,
+            dynamo=False,
+            training=modes.TRAINING if module.training else modes.EVAL,
+            do_constant_folding=not self.optimizer,
+            dynamic_axes={
+                name: {0: "batch", 1: "sequence"} for name in inputs if name in ("ids", "mask")
+            },
+        )
+        return {name: value.numpy() for name, value in inputs.items()}
+
+
+TORCH = ("eager", "compile")
+LARGE, SMALL = (2, 768, 768), (64, 128, 128)
+BERT = partial(language, "AutoModel", "google-bert/bert-base-uncased")
+WORKLOADS = {
+    "train-large": Workload(
+        "Training step, [2,768,768]", partial(regression, LARGE, True), 1.25, TORCH, "sgd"
+    ),
+    "train-small": Workload(
+        "Training step, [64,128,128]", partial(regression, SMALL, True), 2, TORCH, "sgd"
+    ),
+    "infer-large": Workload(
+        "Inference, [2,768,768]", partial(regression, LARGE, False), 1.1, ("ort", *TORCH)
+    ),
+    "infer-small": Workload(
+        "Inference, [64,128,128]", partial(regression, SMALL, False), 1.25, ("ort", *TORCH)
+    ),
+    "bert-1": Workload("BERT-base, 1x128", partial(BERT, 1, 128), 1.1),
+    "bert-8": Workload("BERT-base, 8x128", partial(BERT, 8, 128), 1.1),
+    "minilm": Workload(
+        "all-MiniLM-L6-v2, 1x16", partial(language, "AutoModel", MINILM, 1, 16), 1.1
+    ),
+    "distilgpt2": Workload(
+        "distilgpt2, 1x256",
+        partial(language, "AutoModelForCausalLM", "distilbert/distilgpt2", 1, 256),
+        1.1,
+    ),
+    "fine-tune": Workload("Fine-tuning all-MiniLM-L6-v2, 16x128", classifier, 1.5, TORCH, "adamw"),
+    "resnet-50": Workload("ResNet-50, 1x224x224", resnet, 1),
+}
