@@ -9,6 +9,3 @@ target_link_libraries(solder_cpu
   PRIVATE solder::reference DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
 # Only the multiply-adds that the source spells are fused, so a product rounds alike in every loop.
 target_compile_options(solder_cpu PRIVATE -ffp-contract=off)
-# GCC would otherwise interleave the steps of the product's unrolled loop, and spill its sums.
-set_source_files_properties(src/vector_kernels.cc PROPERTIES
-  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)

@@ -138,8 +138,9 @@ class Frame {
   Item stacked(Exprs trips, int64_t axis, const Graph::Output& declared) const {
     if (trips.empty()) {
       const Type& type = declared.value->type();
-      Ints sizes = type.is_static() ? type.sizes() : Ints();
-      sizes.insert(sizes.begin(), 0);
+      Ints sizes = {0};
+      for (const Dim& size : type.shape.value_or(Shape()))
+        sizes.push_back(size.is_static() ? size.value() : 0);
       return {builder_(builder_.graph().add_literal(Tensor(type.dtype, sizes)))};
     }
     for (Expr& trip : trips) trip = unsqueeze(trip, {axis});
@@ -148,15 +149,14 @@ class Frame {
 
   Items loop(const Node& node, const Items& inputs, const Items& captures) const {
     const int64_t most = inputs[0].tensor ? known_integer(inputs[0]) : INT64_MAX;
-    const bool has_condition = static_cast<bool>(inputs[1].tensor);
-    Items state = Items{has_condition ? inputs[1] : scalar(DType::boolean, 1)} +
+
+    Items state = Items{inputs[1].tensor ? inputs[1] : scalar(DType::boolean, 1)} +
                   part(inputs, 2, inputs.size());
     const Graph body = subgraph_of(graph_, node, "body",
                                    types_of(Items{scalar(DType::int64, 0)} + state + captures));
     if (body.outputs().size() < state.size()) fail("its body has too few outputs");
     std::vector<Exprs> collected(body.outputs().size() - state.size());
-    for (int64_t trip = 0; trip < most && (!has_condition || known_integer(state[0]) != 0);
-         ++trip) {
+    for (int64_t trip = 0; trip < most && known_integer(state[0]) != 0; ++trip) {
       if (trip == kMostTrips) fail("more than {} trips are not supported", kMostTrips);
       const Items results =
           enter(node, body, Items{scalar(DType::int64, trip)} + state + captures, trip);

@@ -113,6 +113,21 @@ TEST_P(Kernels, ProductsAtTileEdges) {
   check({"float[0,2,3] a, float[0,3,4] b", "y = MatMul(a, b)"});
 }
 
+TEST_P(Kernels, ProductsWithConstantWeightsAndLongBatches) {
+  for (const auto& [m, k, n] : {std::tuple(1, 3, 2), {13, 801, 147}, {401, 19, 35}}) {
+    for (const bool transposed : {false, true}) {
+      Graph graph = parse({str("float[{},{}] x, float[{},{}] w, float[{}] b", m, k,
+                               transposed ? n : k, transposed ? k : n, n),
+                           str("y = solder.Linear<transposed = {:d}>(x, w, b)", transposed)});
+      Tensors inputs = generate_inputs(graph);
+      const Tensors right = Executor(graph, make_device("cpu", {.threads = 1})).run(inputs);
+      graph.replace_all_uses(graph.find("w"), graph.add_initializer("constant", inputs.at("w")));
+      EXPECT_TRUE(agree(right, Executor(graph, device).run(inputs), {2e-5, 1e-6}));
+    }
+  }
+  check({"float[3301,7] x, float[7,19] w, float[19] b", "y = solder.Linear(x, w, b)"});
+}
+
 TEST_P(Kernels, FusedBlocksAtAwkwardSizes) {
   for (const Ints& s : std::vector<Ints>{{0, 3, 5},
                                          {1, 5, 1},

@@ -114,7 +114,7 @@ TEST(RaiseRmsNorm, TakesWideningCastsAndAComputedScale) {
   };
   EXPECT_EQ(rms("float", 1, 1), "Neg RMSNormalization");
   EXPECT_EQ(rms("float16", 1, 10), "Neg RMSNormalization");
-  EXPECT_EQ(rms("float", 10, 1), "Cast Neg RMSNormalization");
+  EXPECT_EQ(rms("float", 10, 1), "Cast Expand RMSNormalization Cast Neg Mul");
 }
 
 std::string layer_norm(const std::string& axes, const std::string& rest) {

@@ -2,7 +2,7 @@
 
 #include "solder/ir/file.h"
 #include "solder/runtime/data.h"
-#include "support/support.h"
+#include "support/devices.h"
 
 namespace solder::test {
 namespace {
@@ -24,6 +24,32 @@ TEST(Executor, PlansAgainWhenShapesOrShapeValuesChange) {
   EXPECT_TRUE(run({1, 2, 3}, 2) == floats({-1, -2}));
   EXPECT_TRUE(run({4, 5, 6}, 1) == floats({-4}));
   EXPECT_TRUE(run({7, 8}, 1) == floats({-7}));
+}
+
+class CountsPlans final : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+  Kernel record(std::vector<Kernel> kernels) override {
+    ++plans;
+    return ForwardingDevice::record(std::move(kernels));
+  }
+  int plans = 0;
+};
+
+TEST(Executor, KeepsItsLastFewPlans) {
+  const auto device = std::make_shared<CountsPlans>(make_device("cpu"));
+  Executor executor(parse({"float[N] x", "y = Neg(x)"}), device);
+  const auto plans_after = [&](std::initializer_list<size_t> sizes) {
+    for (const size_t size : sizes) {
+      const double value = device->plans + 1.0;
+      EXPECT_TRUE(executor.run({{"x", floats(std::vector(size, value))}}).at("y") ==
+                  floats(std::vector(size, -value)));
+    }
+    return device->plans;
+  };
+  EXPECT_EQ(plans_after({1, 2, 3, 1, 3, 2}), 3);
+  EXPECT_EQ(plans_after({4, 5, 6, 7, 8, 9, 2}), 9);
+  EXPECT_EQ(plans_after({1}), 10);
 }
 
 TEST(Executor, ReturnsToADefaultThatIsNoLongerOverridden) {

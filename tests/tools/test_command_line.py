@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,15 @@ def test_optimize_reports_and_a_second_run_changes_nothing():
     said = solder("optimize", "once.onnx", "-o", "twice.onnx").stdout
     assert "verified: largest difference 0 " in said
     assert Path("twice.onnx").read_bytes() == Path("once.onnx").read_bytes()
+
+
+def test_bench_profiles_each_op_and_writes_a_trace():
+    report = solder_json("bench", BERT, "--repeat", 2, "--profile", "--trace", "trace.json")
+    calls = {row["op"]: row["calls"] for row in report["profile"]}
+    assert calls["FusedAttention"] == 2 and sum(calls.values()) == report["optimized"]["kernels"]
+    assert sum(row["share"] for row in report["profile"]) == pytest.approx(1)
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert sum(event["ph"] == "X" and event["tid"] == 1 for event in events) == sum(calls.values())
 
 
 def test_passes_can_be_chosen_and_skipped():

@@ -70,6 +70,31 @@ def test_functions_are_inlined_and_subgraphs_follow_the_opset():
     assert_close(run_onnxruntime("out.onnx", inputs), {"y": np.array([[4], [10]], "f")})
 
 
+@pytest.mark.parametrize(("opset", "target"), [(12, "solder"), (17, "onnx")])
+def test_inlining_keeps_a_functions_default_attributes(opset, target):
+    model = write(
+        f"""g (float[2] x) => (float[2] y) {{ y = own.Bend(x) }}
+        <domain: "own", opset_import: ["" : {opset}]>
+        Bend <slope: float = 0.5> (v) => (r) {{ r = LeakyRelu<alpha: float = @slope>(v) }}""",
+        opset,
+    )
+    solder("optimize", model, "-o", "out.onnx", "--target", target)
+    for run in (run_onnxruntime, run_solder):
+        assert_close(run("out.onnx", {"x": np.array([-4, 4], "f")}), {"y": np.array([-2.0, 4])})
+
+
+def test_a_norm_with_a_wider_scale_keeps_its_casts():
+    model = write(
+        """g (float16[2,4] x, float[4] w) => (float[2,4] y) <float e = {0.1}, int64[1] k = {1}> {
+        c = Cast<to = 1>(x) q = Mul(c, c) m = ReduceMean(q, k) p = Add(m, e) d = Sqrt(p)
+        u = Div(c, d) y = Mul(u, w) }""",
+        23,
+    )
+    solder("optimize", model, "-o", "out.onnx")
+    assert ops_in("out.onnx") == {"Cast", "RMSNormalization"}
+    onnx.checker.check_model("out.onnx", full_check=True)
+
+
 def test_what_a_target_cannot_take_is_refused():
     model = write("g (float[2] x) => (float[2] y) { y = own.Op(x) }")
     assert "own.Op" in solder("optimize", model, "-o", "o", "--target", "onnx", status=2).stderr

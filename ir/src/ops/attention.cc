@@ -56,9 +56,10 @@ Scored score(const Attention& a, const Exprs& x) {
   }
   const Expr q = by_head(qkv[0], a.heads);
   const Expr k = transposed(shared_among(by_head(qkv[1], a.kv_heads), q));
-  // Unscaled 16-bit products could overflow.
-  const bool scales_first = is_half(q->dtype()) && std::abs(a.scale) < 1;
-  Expr scores = matmul(scales_first ? q * a.scale : q, k);
+  // Unscaled 16-bit products could overflow, and the whole scale could underflow.
+  const bool scales_first = is_half(q->dtype()) && a.scale > 0 && a.scale < 1;
+  Expr scores =
+      scales_first ? matmul(q * std::sqrt(a.scale), k * std::sqrt(a.scale)) : matmul(q, k);
   if (!scales_first && a.scale != 1) scores = scores * a.scale;
   const Expr keep = x[Attention::keep];
   if (keep && !a.fills_last) scores = where(keep, scores, q.scalar(a.fill));

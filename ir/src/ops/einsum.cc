@@ -58,9 +58,10 @@ Term simplified(Term term, const std::string& needed) {
 Expr as_rows(const Term& term, const std::string& layout, const std::string& summed) {
   const std::string kept = those(layout, [&](char label) { return has(term.labels, label); });
   Expr x = term.arranged(kept + summed).x;
-  Ints sizes(kept.size());
-  sizes.push_back(-1);
-  if (summed.size() != 1) x = reshape(x, sizes);
+  Expr depth = x.ints({1});
+  for (int64_t axis = std::ssize(kept); axis < x.rank(); ++axis)
+    depth = depth * sizes_of(x, axis, axis + 1);
+  if (summed.size() != 1) x = emit("Reshape", {x, concat({x.ints(Ints(kept.size())), depth})});
   Ints missing;
   for (int64_t axis = 0; axis < std::ssize(layout); ++axis) {
     if (!has(kept, layout[axis])) missing.push_back(axis);
@@ -68,8 +69,20 @@ Expr as_rows(const Term& term, const std::string& layout, const std::string& sum
   return unsqueeze(x, missing);
 }
 
-Term contracted(const Term& a, const Term& b, const std::string& needed) {
+Term contracted(Term a, Term b, const std::string& needed) {
   const std::string summed = those(a.labels, [&](char label) { return !has(needed, label); });
+  // A product does not broadcast along the axis that it sums over.
+  for (const char label : summed) {
+    const auto axis = [&](const Term& term) {
+      return static_cast<int64_t>(term.labels.find(label));
+    };
+    if (a.x.type().dim(axis(a)) == b.x.type().dim(axis(b))) continue;
+    for (const auto& [one, other] : {std::pair(&a, &b), {&b, &a}}) {
+      const Expr size = sizes_of(other->x, axis(*other), axis(*other) + 1);
+      one->x = emit("Expand",
+                    {one->x, concat({size, size.ints(Ints(one->x.rank() - axis(*one) - 1, 1))})});
+    }
+  }
   std::string outer = those(a.labels, [&](char label) { return has(needed, label); }) +
                       those(b.labels, [&](char label) { return !has(a.labels, label); });
   // The last axis that each has to itself is a side of the product. Else a placeholder is.

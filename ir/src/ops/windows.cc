@@ -91,7 +91,13 @@ Dim output_size(const Signature& call, Slide slide, size_t i) {
   const Dim input = input_shape(call)[i + 2];
   const Type* weight = slide == Slide::pooling ? nullptr : &call[1];
   if (weight && !weight->dims()[i + 2].is_static()) return Dim::unknown();
-  if (input.is_static()) return sized_axis(call, slide, i).output;
+  if (input.is_static()) {
+    // Runtimes disagree on the size where it would take negative padding.
+    const WindowAxis w = sized_axis(call, slide, i);
+    const bool is_disputed =
+        slide == Slide::transposed && pads_to_fit(call.attributes) && w.reach() < w.stride;
+    return is_disputed ? Dim::unknown() : w.output;
+  }
   const WindowAxis w = declared_axis(call.attributes, weight, call[0].rank() - 2, i);
   const int64_t growth = pads_to_fit(call.attributes) ? 0 : w.before + w.after + 1 - w.reach();
   if (slide == Slide::convolution ||

@@ -40,6 +40,8 @@ void bind_call(NodeList& nodes, const AttributeMap& given, const Names& absent) 
 std::optional<onnx::FunctionProto> standard_function(const onnx::NodeProto& call, int opset,
                                                      const std::vector<onnx::TypeProto>& types,
                                                      AttributeMap& attributes) {
+  // These two gained their bodies, and nothing else that matters, in opset 16.
+  if (call.op_type() == "LeakyRelu" || call.op_type() == "PRelu") opset = std::max(opset, 16);
   const onnx::OpSchema* schema =
       onnx::OpSchemaRegistry::Schema(call.op_type(), opset, call.domain());
   if (!schema || !call.domain().empty()) return std::nullopt;

@@ -374,8 +374,8 @@ onnx::ModelProto export_model(const Graph& graph, Detached* weights) {
   functions.drop_unused();
   for (const auto& [node, call] : calls) functions.bind(*node, *call);
   const bool is_raised = standard_opset(model) != header.opset;
-  declare_opset(model, header.opset);
   if (header.inlines_functions) inline_functions(model);
+  declare_opset(model, header.opset);
   for (const auto& node : proto.node()) import_opset(model, node.domain(), 1);
   model.set_ir_version(
       std::max(model.ir_version(), lowest_ir_version(model, header.opset, is_raised)));

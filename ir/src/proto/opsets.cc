@@ -23,6 +23,41 @@ onnx::AttributeProto* find_attribute(onnx::NodeProto& node, std::string_view nam
   return found == node.mutable_attribute()->end() ? nullptr : &*found;
 }
 
+// libonnx's inliner ignores the defaults of a function's attributes.
+void pass_defaults(onnx::ModelProto& model) {
+  for_each_node(model, [&](onnx::NodeProto& call) {
+    for (const auto& function : model.functions()) {
+      if (function.name() != call.op_type() || function.domain() != call.domain() ||
+          function.overload() != call.overload())
+        continue;
+      for (const auto& standard : function.attribute_proto()) {
+        const onnx::AttributeProto* given = find_attribute(call, standard.name());
+        if (!given) *call.add_attribute() = standard;
+        const auto may_be_absent = [&](const auto& outer) {
+          return std::ranges::count(outer.attribute(), given->ref_attr_name()) > 0;
+        };
+        if (given && std::ranges::any_of(model.functions(), may_be_absent))
+          fail("passing on attribute '{}' of {}, which has a default, is not supported",
+               standard.name(), function.name());
+      }
+    }
+  });
+}
+
+/// What a call may leave out cannot be respelled in its function.
+void check_optional_operands(const onnx::FunctionProto& function, const NodeList& nodes) {
+  for (onnx::NodeProto node : nodes) {
+    const auto* axes =
+        node.op_type().starts_with("Reduce") ? find_attribute(node, "axes") : nullptr;
+    const bool splits = node.op_type() == "Split" && node.input_size() == 2 &&
+                        std::ranges::count(function.input(), node.input(1)) > 0;
+    if (splits || (axes && !axes->ref_attr_name().empty()))
+      fail("cannot raise the opset of function {}, unless the target inlines it", function.name());
+    for_each_subgraph(
+        node, [&](onnx::GraphProto& graph) { check_optional_operands(function, graph.node()); });
+  }
+}
+
 /// Turns the attribute into a Constant at the end of `nodes`, and input 1.
 void axes_to_input(onnx::NodeProto& node, NodeList& nodes) {
   onnx::NodeProto& constant = *nodes.Add();
@@ -44,8 +79,8 @@ void adapt(onnx::NodeProto& node, NodeList& before, int from, int to) {
   if (changed("RoiAlign", 16))
     put_attribute("coordinate_transformation_mode", "output_half_pixel", node);
   if (changed("Reduce", kAxesAsInput) && find_attribute(node, "axes")) axes_to_input(node, before);
-  if (changed("Split", kAxesAsInput) && node.op_type() == "Split" && node.input_size() == 1 &&
-      !find_attribute(node, "num_outputs"))
+  if (changed("Split", kAxesAsInput) && node.op_type() == "Split" &&
+      (node.input_size() == 1 || node.input(1).empty()) && !find_attribute(node, "num_outputs"))
     put_attribute("num_outputs", node.output_size(), node);
   if (auto* mode = find_attribute(node, "mode");
       changed("GridSample", 20) && mode && mode->s().starts_with("bi"))
@@ -78,6 +113,7 @@ void accept_opset(onnx::ModelProto& model) {
     if (opset == 8 && node.op_type() == "Scan") fail("Scan in opset 8 is not supported");
   });
   try {
+    pass_defaults(model);
     if (!model.functions().empty()) onnx::inliner::InlineLocalFunctions(model);
     onnx::ModelProto converted = onnx::version_conversion::ConvertVersion(model, kOldestOpset);
     *converted.mutable_graph()->mutable_metadata_props() = model.graph().metadata_props();
@@ -96,6 +132,10 @@ void declare_opset(onnx::ModelProto& model, int opset) {
   } else if (opset < old || opset > newest_opset()) {
     fail("cannot change opset {} to {}", old, opset);
   } else {
+    for (const auto& function : model.functions()) {
+      if (function.domain() != kDomain && old < kAxesAsInput && opset >= kAxesAsInput)
+        check_optional_operands(function, function.node());
+    }
     for_each_node_list(model, [&](NodeList& nodes) {
       NodeList adapted;
       for (onnx::NodeProto& node : nodes) {
@@ -116,6 +156,7 @@ void declare_opset(onnx::ModelProto& model, int opset) {
 
 void inline_functions(onnx::ModelProto& model) {
   try {
+    pass_defaults(model);
     if (!model.functions().empty()) onnx::inliner::InlineLocalFunctions(model, true);
   } catch (const std::exception& error) {
     fail("cannot inline its functions: {}", one_line(error.what()));

@@ -161,15 +161,13 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
     const float* after_next = next + strip.a_row_stride;
     const int64_t b_step = strip.next_b_step;
     const char* next_b = strip.next_b + tile * (strip.depth / 4) * b_step;
-    for (; k + 4 * kStep <= end; k += 4 * kStep, next_b += b_step) {
+    while (k + kLine * kStep <= end) {
       prefetch_to_l2(next + k);
-      take(k);
-      if (kStep == 1) prefetch_to_l2(after_next + k);
-      if (kStep != 1) prefetch_to_l2(next + k + 2 * kStep);
-      take(k + kStep);
-      prefetch_to_l2(next_b);
-      take(k + 2 * kStep);
-      take(k + 3 * kStep);
+      prefetch_to_l2(kStep == 1 ? after_next + k : next + k + kLine * kStep / 2);
+      for (int i = 0; b_step != 0 && i < kLine / 4; ++i, next_b += b_step) prefetch_to_l2(next_b);
+      // Unrolled, GCC would interleave the steps and spill the sums.
+      HWY_UNROLL(1)
+      for (const int64_t stop = k + kLine * kStep; k < stop; k += kStep) take(k);
     }
   }
   for (; k < end; k += step) take(k);

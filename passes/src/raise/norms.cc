@@ -30,6 +30,7 @@ Rewrite norm(const Match& m) {
   }
   for (const char* name : {"scale", "shift"}) {
     if (!m[name]) continue;
+    if (m[name]->dtype() != x->dtype()) return decline("its {} is not {}", name, x->dtype());
     inputs.push_back(with_trailing_shape(m[name], row));
     if (!inputs.back())
       return decline("its {} is {}, not one value for each of {}", name, m[name].type(), row);

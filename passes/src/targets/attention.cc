@@ -20,10 +20,9 @@ class Operands {
       const int64_t size = x_[0].type().dim(2).value() / (a.heads + 2 * a.kv_heads);
       qkv = split(x_[0], 2, {a.heads * size, a.kv_heads * size, a.kv_heads * size});
     }
-    // A fill that dwarfs any score does the same when it is added.
+    // A fill is no bias: it also hides a score that is NaN.
     is_plain =
-        node.outputs().size() == 1 && a.ratio == 0 && a.scale > 0 &&
-        (!x_[Attention::keep] || a.fill < -1e30F) &&
+        node.outputs().size() == 1 && a.ratio == 0 && a.scale > 0 && !x_[Attention::keep] &&
         to_ints({heads(0), heads(1), size(0), size(2)}) && heads(1) == heads(2) &&
         (heads(1) != 1 || heads(0) != 0) && heads(0).value() >= heads(1).value() &&
         batch(1) == batch(0) && batch(2) == batch(0) && result_.dim(0) == batch(0) &&
@@ -89,12 +88,7 @@ class Operands {
   Expr total_bias() const {
     Expr sum = x_[Attention::bias];
     if (const Expr second = x_[Attention::second_bias]) sum = sum ? sum + second : second;
-    const Expr keep = x_[Attention::keep];
-    if (!keep) return sum;
-    const Expr fill = x_[0].scalar(a.fill);
-    if (a.fills_last && sum) return emit("Where", {keep, sum, fill});
-    const Expr hiding = emit("Where", {keep, fill.scalar(0), fill});
-    return sum ? hiding + sum : hiding;
+    return sum;
   }
 
   Exprs x_;
