@@ -71,7 +71,7 @@ Values Graph::sources() const {
 
 std::vector<Node*> Graph::nodes() const {
   // Kahn's algorithm, taking the ready node that was listed first.
-  std::unordered_map<const Node*, size_t> waiting;
+  std::vector<size_t> waiting(nodes_.size());
   const auto later = [](const auto& a, const auto& b) { return a.first > b.first; };
   using Ready = std::pair<std::pair<size_t, size_t>, Node*>;
   std::priority_queue<Ready, std::vector<Ready>, decltype(later)> ready;
@@ -83,7 +83,7 @@ std::vector<Node*> Graph::nodes() const {
     const auto computed = std::ranges::count_if(
         node->inputs(), [](const Value* input) { return input && input->producer_; });
     if (computed == 0) arrive(node.get());
-    waiting[node.get()] = computed;
+    waiting[node->index_] = computed;
   }
   std::vector<Node*> order;
   while (!ready.empty()) {
@@ -91,7 +91,8 @@ std::vector<Node*> Graph::nodes() const {
     ready.pop();
     for (const auto& output : order.back()->owned_) {
       for (const Use& use : output->uses_) {
-        if (use.node && --waiting[use.node] == 0) arrive(use.node);
+        if (use.node && use.node->index_ < waiting.size() && --waiting[use.node->index_] == 0)
+          arrive(use.node);
       }
     }
   }
@@ -206,6 +207,7 @@ Node* Graph::add_foreign_node(NodeSpec spec, Foreign foreign) {
 }
 
 Node* Graph::insert(std::unique_ptr<Node> node, std::vector<Type> types) {
+  node->index_ = nodes_.size();
   node->position_ = next_position_++;
   node->use_positions_.resize(node->inputs().size());
   for (size_t i = 0; i < node->inputs().size(); ++i) {
@@ -253,6 +255,7 @@ void Graph::erase(Node* node) {
 
 size_t Graph::release_unused() {
   std::erase_if(nodes_, [](const auto& node) { return node->erased_; });
+  for (size_t i = 0; i < nodes_.size(); ++i) nodes_[i]->index_ = i;
   return std::erase_if(sources_,
                        [](const auto& value) { return value->constant() && value->uses_.empty(); });
 }

@@ -27,16 +27,23 @@ void verify_types(const Node& node) {
 }  // namespace
 
 void Graph::verify() const {
-  std::unordered_set<const Value*> defined;
+  std::unordered_set<const Value*> own_sources;
+  Slots is_visited(nodes_.size());
+  const auto is_defined = [&](const Value* value) {
+    const Node* node = value->producer_;
+    if (!node) return own_sources.contains(value);
+    return node->index_ < nodes_.size() && nodes_[node->index_].get() == node &&
+           is_visited[node->index_];
+  };
   size_t listed_uses = 0;
   size_t real_uses = 0;
   const auto define = [&](const Value* value) {
-    defined.insert(value);
+    if (!value->producer_) own_sources.insert(value);
     listed_uses += value->uses_.size();
   };
   const auto is_linked = [&](const Value* value, Use use, size_t position) {
     ++real_uses;
-    return defined.contains(value) && position < value->uses_.size() &&
+    return is_defined(value) && position < value->uses_.size() &&
            value->uses_[position].node == use.node && value->uses_[position].index == use.index;
   };
 
@@ -49,6 +56,7 @@ void Graph::verify() const {
         fail("input {} of {} is not a value of this graph", i, *node);
       }
     }
+    is_visited[node->index_] = true;
     for (const auto& output : node->owned_) define(output.get());
     if (node->def_) verify_types(*node);
   }

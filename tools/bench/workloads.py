@@ -13,6 +13,8 @@ from torch.nn import GELU, Dropout, LayerNorm, Linear, ModuleList, Sequential
 Built = tuple[Any, dict[str, Any]]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RATE = 1e-4
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 
 def module_of(parts: Any, forward: Callable[..., Any]) -> Any:

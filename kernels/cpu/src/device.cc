@@ -32,13 +32,13 @@ class CpuDevice final : public Device {
   explicit CpuDevice(const CpuOptions& options)
       : machine_{choose_target(options.vector_target),
                  options.threads > 0 ? options.threads : omp_get_max_threads(), &weights_} {
+    add_block_kernels(table_, make_block_steps(machine_));
     const Kernels kernels(table_, machine_);
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_row_kernels(kernels);
     add_attention_kernels(kernels);
     add_window_kernels(kernels);
-    add_block_kernels(table_, make_block_steps(machine_));
   }
 
   std::string name() const override { return "cpu"; }

@@ -72,7 +72,7 @@ Gemm::Blocking Gemm::choose_blocking() const {
     // With few rows a block of b is soon done with, so the next one shares the cache with it.
     const bool streams = p_.m <= kFewRows;
     const int64_t columns = columns_within(l2_floats() * (streams ? 3 : 6) / 10, depth);
-    const int64_t wanted = threads == 1 ? 1 : std::min(most_tasks, threads * (streams ? 2 : 16));
+    const int64_t wanted = threads == 1 ? 1 : std::min(most_tasks, threads * (streams ? 8 : 16));
     const int64_t task_columns = block_size(p_.n, wanted, columns);
     const int64_t row_tasks =
         ceil_div(streams ? threads : wanted, std::max<int64_t>(ceil_div(p_.n, task_columns), 1));

@@ -19,8 +19,8 @@ inline constexpr Words kWords;
 inline constexpr hn::Rebind<uint8_t, Floats> kBytes;
 
 /// `DropoutRule::words` for `count` groups from `first` on, rounded up to whole vectors.
-inline void draw(const DropoutRule& rule, const RandomState& state, uint64_t first, int64_t count,
-                 uint32_t* words) {
+HWY_FLATTEN inline void draw(const DropoutRule& rule, const RandomState& state, uint64_t first,
+                             int64_t count, uint32_t* words) {
 #if HWY_TARGET == HWY_SCALAR
   for (int64_t i = 0; i < count; ++i)
     std::copy_n(rule.words(state, first + i).word, 4, words + 4 * i);
@@ -124,7 +124,8 @@ HWY_INLINE void mask_and_add(const Epilogue& epilogue, const Segment s, const fl
   });
 }
 
-inline void finish(const Epilogue& e, const Segment& segment, const float* from, float* to) {
+HWY_FLATTEN inline void finish(const Epilogue& e, const Segment& segment, const float* from,
+                               float* to) {
   constexpr int64_t kChunk = 768;
   HWY_ALIGN uint32_t words[kChunk + 8 * kLanes];
   for (int64_t done = 0; done < segment.count; done += kChunk) {
@@ -147,8 +148,8 @@ inline void finish(const Epilogue& e, const Segment& segment, const float* from,
   }
 }
 
-inline void apply_gate(const float* gate, int64_t count, float* active, float* slope,
-                       float* gate_slope) {
+HWY_FLATTEN inline void apply_gate(const float* gate, int64_t count, float* active, float* slope,
+                                   float* gate_slope) {
   for_vectors(count, [&](auto at) HWY_ATTR {
     const V g = at.load(gate);
     const V a = at.load(active);

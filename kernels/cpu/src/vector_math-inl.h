@@ -23,6 +23,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using V = hn::Vec<Floats>;
 inline constexpr Floats kFloats;
+inline constexpr hn::RebindToSigned<Floats> kIntegers;
+inline constexpr double kLn2High = 0.693359375;  // So short that its multiples are exact.
 inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE V splat(double value) { return hn::Set(kFloats, static_cast<float>(value)); }
@@ -81,10 +83,45 @@ HWY_INLINE V polynomial(V x, double highest, Rest... rest) {
 }
 
 HWY_INLINE V keep_nan(V x, V result) { return hn::IfThenElse(hn::IsNaN(x), x, result); }
-HWY_INLINE V exp(V x) { return keep_nan(x, hn::Exp(kFloats, hn::Min(x, splat(89)))); }
-HWY_INLINE V tanh(V x) { return keep_nan(x, hn::Tanh(kFloats, x)); }
+
+/// exp(x) = 2·half_power·(1 + fraction), for x in [-87.6, 89]. Below -87 that is 0.
+struct Exponential {
+  V half_power, fraction;
+
+  HWY_INLINE explicit Exponential(V x) {
+    constexpr double kRounder = 0x1.8p23 + 126;  // Leaves a biased exponent in the lowest bits.
+    const V biased = hn::MulAdd(x, splat(std::numbers::log2e), splat(kRounder));
+    const V n = biased - splat(kRounder);
+    const V r =
+        hn::NegMulAdd(n, splat(std::numbers::ln2 - kLn2High), hn::NegMulAdd(n, splat(kLn2High), x));
+    half_power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, biased)));
+    fraction = hn::MulAdd(
+        r * r, polynomial(r, 0.00139336837, 0.00836320335, 0.0416664646, 0.166665768, 0.5), r);
+  }
+};
+
+// These keep NaN.
+HWY_INLINE V at_least(V x, double bound) {
+  return hn::IfThenElse(x < splat(bound), splat(bound), x);
+}
+HWY_INLINE V at_most(V x, double bound) {
+  return hn::IfThenElse(x > splat(bound), splat(bound), x);
+}
+
+/// For x up to 89.
+HWY_INLINE V bounded_exp(V x) {
+  const Exponential e(at_least(x, -87.6));
+  return e.half_power * hn::MulAdd(e.fraction, splat(2), splat(2));
+}
+HWY_INLINE V exp(V x) { return bounded_exp(at_most(x, 89)); }
+
+HWY_INLINE V tanh(V x) {
+  const Exponential e(at_most(hn::Abs(x + x), 20));
+  const V half_expm1 = hn::MulAdd(e.half_power, e.fraction, e.half_power - splat(0.5));
+  return hn::CopySignToAbs(half_expm1 / (half_expm1 + splat(1)), x);
+}
 HWY_INLINE V cosh(V x) {
-  const V power = hn::Exp(kFloats, hn::Abs(x));
+  const V power = bounded_exp(hn::Abs(x));
   return hn::MulAdd(splat(0.5), power, splat(0.5) / power);
 }
 HWY_INLINE V sigmoid(V x) { return splat(1) / (splat(1) + exp(hn::Neg(x))); }
@@ -112,7 +149,7 @@ HWY_INLINE V normal_tail(V x, V bell) {
 
 HWY_INLINE V erf(V x) {
   const V square = x * x;
-  const V tail = normal_tail(x * splat(std::numbers::sqrt2), exp(hn::Neg(square)));
+  const V tail = normal_tail(x * splat(std::numbers::sqrt2), bounded_exp(hn::Neg(square)));
   const V far = hn::CopySignToAbs(hn::NegMulAdd(splat(2), tail, splat(1)), x);
   // Near 0 that difference cancels, so the Taylor series takes over.
   const V near =
@@ -144,7 +181,6 @@ HWY_INLINE void polynomials(const V (&x)[kCount], V (&y)[kCount], double highest
 
 template <int kCount>
 HWY_INLINE void gelus(const V (&x)[kCount], Activated (&y)[kCount]) {
-  constexpr hn::RebindToSigned<Floats> kIntegers;
   constexpr double kRounder = 0x1.8p23 + 127;  // Leaves a biased exponent in the lowest bits.
   // exp(-x²/2) = 2ⁿ·exp(-r/2), where n = -127 stands for 0.
   V r[kCount], power[kCount], bell[kCount], tail[kCount];
@@ -152,8 +188,8 @@ HWY_INLINE void gelus(const V (&x)[kCount], Activated (&y)[kCount]) {
     const V square = hn::Min(x[i] * x[i], splat(176));
     const V biased = hn::MulAdd(square, splat(-std::numbers::log2e / 2), splat(kRounder));
     const V n = biased - splat(kRounder);
-    r[i] = hn::MulAdd(n, splat(2 * (std::numbers::ln2 - 0.693359375)),
-                      hn::MulAdd(n, splat(2 * 0.693359375), square));
+    r[i] = hn::MulAdd(n, splat(2 * (std::numbers::ln2 - kLn2High)),
+                      hn::MulAdd(n, splat(2 * kLn2High), square));
     power[i] = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, biased)));
   });
   polynomials(r, bell, 1.0 / 46080, -1.0 / 3840, 1.0 / 384, -1.0 / 48, 1.0 / 8, -1.0 / 2, 1);

@@ -11,7 +11,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace solder::cpu::HWY_NAMESPACE {
 
-inline double sum(const float* x, int64_t count) {
+HWY_FLATTEN inline double sum(const float* x, int64_t count) {
   return total(count, [&](auto at) HWY_ATTR { return at.load(x); });
 }
 
@@ -37,7 +37,7 @@ struct Standardizer {
   HWY_INLINE V operator()(V x) const { return (x - guess - correction) * inverse; }
 };
 
-inline void layer_norm(const NormRow& row, const float* shift, float* y) {
+HWY_FLATTEN inline void layer_norm(const NormRow& row, const float* shift, float* y) {
   const Standardizer unit(row);
   for_vectors(row.count, [&](auto at) HWY_ATTR {
     at.store(
@@ -46,8 +46,9 @@ inline void layer_norm(const NormRow& row, const float* shift, float* y) {
 }
 
 // With u the standardized row and g = dy·scale: dx = (g - mean(g) - u·mean(g·u)) / deviation.
-inline void layer_norm_grad(const NormRow& row, const float* dy, const float* addend,
-                            float addend_scale, float* dx, float* dscale, float* dshift) {
+HWY_FLATTEN inline void layer_norm_grad(const NormRow& row, const float* dy, const float* addend,
+                                        float addend_scale, float* dx, float* dscale,
+                                        float* dshift) {
   const Standardizer unit(row);
   const auto n = static_cast<double>(row.count);
   const auto g = [&](auto at) HWY_ATTR { return at.load(dy) * at.load(row.scale); };
@@ -65,24 +66,24 @@ inline void layer_norm_grad(const NormRow& row, const float* dy, const float* ad
   });
 }
 
-inline void softmax(const float* x, int64_t count, float* y) {
+HWY_FLATTEN inline void softmax(const float* x, int64_t count, float* y) {
   V top = splat(-HUGE_VAL);
   for_vectors(count, [&](auto at) HWY_ATTR { top = hn::Max(top, at.within(at.load(x), top)); });
   top = hn::MaxOfLanes(kFloats, top);
   const V inverse = splat(1 / total(count, [&](auto at) HWY_ATTR {
-                            const V power = exp(at.load(x) - top);
+                            const V power = bounded_exp(at.load(x) - top);
                             at.store(power, y);
                             return power;
                           }));
   for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(y) * inverse, y); });
 }
 
-inline void softmax_grad(const float* y, int64_t count, float* d) {
+HWY_FLATTEN inline void softmax_grad(const float* y, int64_t count, float* d) {
   const V mean = splat(total(count, [&](auto at) HWY_ATTR { return at.load(d) * at.load(y); }));
   for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(y) * (at.load(d) - mean), d); });
 }
 
-inline void unary(Unary op, const float* x, int64_t count, float* y) {
+HWY_FLATTEN inline void unary(Unary op, const float* x, int64_t count, float* y) {
   const auto map = [&](auto f) HWY_ATTR {
     for_vectors(count, [&](auto at) HWY_ATTR { at.store(f(at.load(x)), y); });
   };
@@ -121,8 +122,8 @@ inline void unary(Unary op, const float* x, int64_t count, float* y) {
   }
 }
 
-inline void binary(Binary op, const float* a, int64_t a_step, const float* b, int64_t b_step,
-                   int64_t count, float* y) {
+HWY_FLATTEN inline void binary(Binary op, const float* a, int64_t a_step, const float* b,
+                               int64_t b_step, int64_t count, float* y) {
   const auto map = [&](auto f) HWY_ATTR {
     for_vectors(count, [&](auto at) HWY_ATTR {
       at.store(
@@ -142,8 +143,8 @@ inline void binary(Binary op, const float* a, int64_t a_step, const float* b, in
   }
 }
 
-inline void activation_grad(Activation activation, const float* dy, const float* x, int64_t count,
-                            float* dx) {
+HWY_FLATTEN inline void activation_grad(Activation activation, const float* dy, const float* x,
+                                        int64_t count, float* dx) {
   with_activation(activation, [&](auto kind) HWY_ATTR {
     for_vectors(count, [&](auto at) HWY_ATTR {
       at.store(
@@ -153,14 +154,15 @@ inline void activation_grad(Activation activation, const float* dy, const float*
   });
 }
 
-inline void sgd(const float* w, const float* g, float rate, int64_t count, float* next) {
+HWY_FLATTEN inline void sgd(const float* w, const float* g, float rate, int64_t count,
+                            float* next) {
   for_vectors(count, [&](auto at) HWY_ATTR {
     at.store(hn::NegMulAdd(splat(rate), at.load(g), at.load(w)), next);
   });
 }
 
-inline void adamw(const AdamWStep& step, const float* g, const float* const* state, int64_t count,
-                  float* const* next) {
+HWY_FLATTEN inline void adamw(const AdamWStep& step, const float* g, const float* const* state,
+                              int64_t count, float* const* next) {
   const AdamWStep s = step;
   for_vectors(count, [&](auto at) HWY_ATTR {
     const V gradient = at.load(g);

@@ -116,6 +116,7 @@ class Node {
   Values outputs_;
   std::vector<std::unique_ptr<Value>> owned_;
   std::vector<size_t> use_positions_;  // Of each input, in its value's use list.
+  size_t index_ = 0;                   // In the graph's list.
   size_t position_ = 0;                // Orders nodes where their edges leave a choice.
   size_t depth_ = 0;                   // Greater than that of every producer.
   bool erased_ = false;
