@@ -1,4 +1,4 @@
-"""Optimize the hub's models with Solder and its peers: compare_optimizers.py SOLDER FOLDER [NAME...]
+"""Optimize the hub's models with each tool: compare_optimizers.py SOLDER FOLDER [NAME...]
 
 Prints the table of docs/models.md. Every result runs in ONNX Runtime with its optimizer off, and
 Solder's also on its own executor.

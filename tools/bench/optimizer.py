@@ -45,9 +45,10 @@ def stack(nodes: int, path: Path) -> Path:
         "q{0} = MatMul(k{0}, w) r{0} = Add(q{0}, s) x{1} = Add(r{0}, x{0}) "
     )
     count = nodes // 10
+    body = "".join(block.format(i, i + 1) for i in range(count))
     text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float[B,2] x0) => (float[B,2] x{count})
         <float[2] s = {{1, 2}}, float[2,2] w = {{1, 2, 3, 4}}, float root = {{1.41421356}},
-        float one = {{1}}, float half = {{0.5}}> {{ {"".join(block.format(i, i + 1) for i in range(count))} }}"""
+        float one = {{1}}, float half = {{0.5}}> {{ {body} }}"""
     onnx.save(onnx.parser.parse_model(text), path)
     return path
 
@@ -66,7 +67,7 @@ def run_costs(bert: Path) -> None:
 
 
 def run_ort_target(models: dict[str, tuple[Path, str]], threads: int) -> None:
-    """`models` has each one's file, and its kind as ONNX Runtime's transformer optimizer names it."""
+    """`models` has each one's file, and its kind in ONNX Runtime's transformer optimizer."""
     from onnxruntime.transformers.optimizer import optimize_model
 
     rows = []
