@@ -48,7 +48,7 @@ std::optional<Shape> cached_lengths(const Graph& graph) {
           !node->output()->type().shape)
         continue;
       const int64_t axis = node->attributes().integer("axis");
-      const Shape lengths = {node->input(0)->type().dim(axis), node->input(1)->type().dim(axis)};
+      Shape lengths = {node->input(0)->type().dim(axis), node->input(1)->type().dim(axis)};
       if (is_float(input->dtype()) && !lengths[0].name().empty() &&
           (lengths[1].is_static() || !lengths[1].name().empty()))
         return lengths;

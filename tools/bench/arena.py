@@ -93,7 +93,7 @@ def require_close(got: Any, right: Any, who: str) -> None:
 
 
 def solder(*arguments: object) -> str:
-    command = [ROOT / "build/bin/solder", *map(str, arguments), "--json"]
+    command = [str(word) for word in (ROOT / "build/bin/solder", *arguments, "--json")]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

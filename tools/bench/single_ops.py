@@ -9,8 +9,8 @@ import onnx
 from arena import Contest, print_table
 
 Sizes = tuple[int, ...]
-X = {"x": (1024, 2048)}
-IMAGE = {"x": (2, 32, 112, 112)}
+X: dict[str, Sizes] = {"x": (1024, 2048)}
+IMAGE: dict[str, Sizes] = {"x": (2, 32, 112, 112)}
 UNARY = (
     "Exp Erf Sigmoid Sqrt Log Floor Ceil Round Cos Cosh Tanh Sin Sinh Acos Asin Atan Softmax Relu"
 )

@@ -90,7 +90,7 @@ class AttentionKernel {
     }
     const int64_t heads = q_.batch * q_.count;
     const int64_t strips = (q_.rows + kStripRows - 1) / kStripRows;
-    const int64_t pieces = std::min(strips, (2 * machine_.threads + heads - 1) / heads);
+    const int64_t pieces = std::min(strips, (int64_t{2} * machine_.threads + heads - 1) / heads);
     const int64_t floats = packed_size(q_.columns, k_.rows) + packed_size(k_.rows, v_.columns) +
                            padded(kStripRows * k_.rows);
     const Epilogue dropout{.dropout = rule_};

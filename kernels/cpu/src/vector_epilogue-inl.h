@@ -63,8 +63,9 @@ HWY_FLATTEN inline void draw(const DropoutRule& rule, const RandomState& state, 
       });
     }
     each<kSets>([&](int i) HWY_ATTR {
-      hn::StoreInterleaved2(joined(x[i][0], x[i][1]), joined(x[i][2], x[i][3]), kPairs,
-                            reinterpret_cast<uint64_t*>(words + 4 * group + i * 2 * kLanes));
+      hn::StoreInterleaved2(
+          joined(x[i][0], x[i][1]), joined(x[i][2], x[i][3]), kPairs,
+          reinterpret_cast<uint64_t*>(words + 4 * group + int64_t{2} * i * kLanes));
     });
   }
 #endif

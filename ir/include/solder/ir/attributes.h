@@ -54,7 +54,7 @@ class Attributes {
     return *value;
   }
   template <class T>
-  T get_or(std::string_view name, T absent) const {
+  T get_or(std::string_view name, const T& absent) const {
     return has(name) ? get<T>(name) : absent;
   }
   int64_t integer(std::string_view name) const { return get<int64_t>(name); }
