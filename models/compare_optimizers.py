@@ -27,6 +27,9 @@ def session_of(model: Path, level: Any = Level.ORT_DISABLE_ALL, save_to: str = "
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = level, 4
     options.optimized_model_filepath = save_to
+    # Otherwise its result would refer to the original's external data.
+    key = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(key, "peer.data")
     return ort.InferenceSession(model, options)
 
 

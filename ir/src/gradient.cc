@@ -39,6 +39,9 @@ Exprs add_twin(Builder& builder, Node& node, Slots wanted, GradientTerms& terms)
   if (const auto& saved = node.def()->saved) {
     for (const size_t slot : saved(node.attributes())) graph.require_output(&node, slot);
   }
+  for (const size_t slot : node.def()->backward_states) {
+    if (node.input(slot)) wanted[slot] = true;
+  }
   GradCall call{{builder(node.inputs()), node.attributes(), std::move(wanted)},
                 builder(node.outputs())};
   for (const Expr& y : call.y) {
@@ -84,7 +87,8 @@ bool mirrors(const Node& grad, const Node& forward) {
 bool carries_gradient(const Node& node, size_t i) {
   const OpDef* def = node.def();
   return may_be_float(node.input(i)) && std::ranges::any_of(node.outputs(), may_be_float) &&
-         !(def && (contains(def->static_inputs, i) || contains(def->type_inputs, i)));
+         !(def && (contains(def->static_inputs, i) || contains(def->type_inputs, i) ||
+                   contains(def->state_inputs, i)));
 }
 
 Exprs emit_grad(const std::string& op, const GradCall& call) {

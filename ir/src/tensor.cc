@@ -41,6 +41,31 @@ uint16_t narrow_bfloat16(float value) {
   return (word + 0x7fff + ((word >> 16) & 1)) >> 16;
 }
 
+struct Float8 {
+  int fraction_bits, bias, last_finite;
+
+  static Float8 of(DType dtype) {
+    return dtype == DType::float8e4m3 ? Float8{3, 7, 0x7e} : Float8{2, 15, 0x7b};
+  }
+
+  double widen(uint8_t code) const {
+    const int size = code & 0x7f;
+    const int exponent = std::max(size >> fraction_bits, 1);
+    double value =
+        std::ldexp(size - ((exponent - 1) << fraction_bits), exponent - bias - fraction_bits);
+    if (size > last_finite) value = size == 0x7c ? HUGE_VAL : std::nan("");
+    return code & 0x80 ? -value : value;
+  }
+  uint8_t narrow(double value) const {
+    if (std::isnan(value)) return 0x7f;
+    const double size = std::min(std::abs(value), widen(last_finite));
+    const int exponent = size == 0 ? 1 : std::max(std::ilogb(size) + bias, 1);
+    const auto steps =
+        static_cast<int>(std::nearbyint(std::ldexp(size, bias + fraction_bits - exponent)));
+    return (std::signbit(value) ? 0x80 : 0) | (((exponent - 1) << fraction_bits) + steps);
+  }
+};
+
 // A plain cast would be undefined for NaN and for floats out of range.
 template <class To, class From>
 To convert(From value) {
@@ -77,6 +102,18 @@ bool is_float(DType dtype) {
   return dtype == float32 || dtype == float64 || dtype == float16 || dtype == bfloat16;
 }
 
+double largest(DType dtype) {
+  switch (dtype) {
+    case DType::float8e4m3: return 448;
+    case DType::float8e5m2: return 57344;
+    case DType::float16: return 65504;
+    case DType::bfloat16: return 0x1.fep127;
+    case DType::float32: return std::numeric_limits<float>::max();
+    case DType::float64: return std::numeric_limits<double>::max();
+    default: fail("{} is not a floating-point type", dtype);
+  }
+}
+
 bool is_integral(DType dtype) {
   using enum DType;
   return (dtype >= uint8 && dtype <= int64) || dtype == boolean || dtype == uint32 ||
@@ -90,6 +127,8 @@ T read_element(const void* data, DType dtype, int64_t index) {
     case DType::float64: return convert<T>(get<double>(data, index));
     case DType::float16: return convert<T>(static_cast<float>(get<_Float16>(data, index)));
     case DType::bfloat16: return convert<T>(widen_bfloat16(get<uint16_t>(data, index)));
+    case DType::float8e4m3:
+    case DType::float8e5m2: return convert<T>(Float8::of(dtype).widen(get<uint8_t>(data, index)));
     case DType::boolean: return get<uint8_t>(data, index) != 0;
     case DType::uint8: return convert<T>(get<uint8_t>(data, index));
     case DType::int8: return convert<T>(get<int8_t>(data, index));
@@ -111,6 +150,9 @@ void write_element(void* data, DType dtype, int64_t index, T value) {
     case DType::float16: return put<_Float16>(data, index, static_cast<double>(value));
     case DType::bfloat16:
       return put<uint16_t>(data, index, narrow_bfloat16(static_cast<float>(value)));
+    case DType::float8e4m3:
+    case DType::float8e5m2:
+      return put<uint8_t>(data, index, Float8::of(dtype).narrow(static_cast<double>(value)));
     case DType::boolean: return put<uint8_t>(data, index, value != 0);
     case DType::uint8:
     case DType::int8: return put<uint8_t>(data, index, value);

@@ -9,3 +9,5 @@ target_link_libraries(solder_cpu
   PRIVATE solder::reference DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
 # Only the multiply-adds that the source spells are fused, so a product rounds alike in every loop.
 target_compile_options(solder_cpu PRIVATE -ffp-contract=off)
+# It includes itself, once for each instruction set.
+set_source_files_properties(src/vector_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -4,39 +4,166 @@
 #include <algorithm>
 
 #include "block_layout.h"
+#include "operands.h"
+#include "solder/ir/scaling.h"
 
 namespace solder {
 namespace {
 
-RowNorm norm_of(KernelContext& context, const BlockLayout& block, int64_t columns) {
-  return {context.input<float>(block.x(block.scale)),
-          {},
-          block.epsilon,
-          block.rows,
-          columns,
-          block.centres};
-}
+/// What the two directions share.
+class Stages {
+ protected:
+  Stages(const BlockSteps& steps, KernelContext& context)
+      : steps_(steps), context_(context), block_(context), operands_(steps, context) {}
+
+  In input(size_t slot) { return operands_.input(block_.x(slot)); }
+  Out output(size_t slot) { return operands_.output(slot); }
+  RowNorm norm_of(int64_t columns) {
+    return {input(block_.scale), {}, block_.epsilon, block_.rows, columns, block_.centres};
+  }
+
+  bool is_fp8(const Block::Stage& stage) const {
+    return context_.node().input(block_.x(stage.scalings));
+  }
+  /// `which` of the stage's scalings: 0 for x, 1 for w, 2 for dy. `next` is an output slot.
+  Quantized quantize(const Block::Stage& stage, size_t which, size_t next, Quantizing q) {
+    const size_t slot = block_.x(stage.scalings + which);
+    const ScalingRecipe recipe = ScalingRecipe::of(context_.attributes());
+    q.dtype = which == 2 ? DType::float8e5m2 : DType::float8e4m3;
+    q.rule = {static_cast<float>(largest(q.dtype)),
+              static_cast<int>(context_.input_sizes(slot)[0] - Scaling::kHistory),
+              static_cast<int>(recipe.margin), recipe.power_of_two};
+    q.state = context_.input<float>(slot);
+    q.next_state = context_.output<float>(next);
+    Quantized result;
+    kernels_.push_back(steps_.quantize(context_, q, result));
+    return result;
+  }
+  Quantized quantize_weight(const Block::Stage& stage, size_t next, bool sums_rows) {
+    const Ints sizes = context_.input_sizes(block_.x(stage.weight));
+    return quantize(stage, 1, next,
+                    {.x = input(stage.weight),
+                     .rows = sizes[0],
+                     .columns = sizes[1],
+                     .sums_columns = !sums_rows,
+                     .sums_rows = sums_rows});
+  }
+
+  const BlockSteps& steps_;
+  KernelContext& context_;
+  BlockLayout block_;
+  Operands operands_;
+  std::vector<Kernel> kernels_;
+};
+
+/// Builds a forward kernel.
+class Forward : Stages {
+ public:
+  Forward(const BlockSteps& steps, KernelContext& context) : Stages(steps, context), h_(input(0)) {}
+
+  Kernel build() && {
+    const Out y = operands_.output_or_scratch(0, block_.rows * block_.output_width);
+    if (block_.norm == NormPlace::pre) {
+      const Out inner = operands_.output_or_scratch(block_.inner, block_.rows * block_.input_width);
+      kernels_.push_back(steps_.norm(norm_with_shift(block_.input_width), h_, inner));
+      h_ = inner;
+    }
+    if (block_.expand)
+      expand(block_.project
+                 ? operands_.output_or_scratch(block_.hidden, block_.rows * block_.hidden_width)
+                 : y);
+    if (block_.project) project(y);
+    return operands_.around(kernels_);
+  }
+
+ private:
+  void expand(Out hidden) {
+    Outlet to = outlet(block_.expand, hidden);
+    to.epilogue.activation = block_.activation;
+    to.epilogue.slope = output(block_.slope);
+    if (block_.gate == Gate::none) {
+      multiply(block_.expand, to);
+    } else {
+      const Out z =
+          operands_.output_or_scratch(block_.slope, 2 * block_.rows * block_.hidden_width);
+      multiply(block_.expand, {z, {.bias = std::exchange(to.epilogue.bias, {})}});
+      kernels_.push_back(steps_.gate(
+          {z, hidden, to.epilogue, block_.gate == Gate::first, block_.rows, block_.hidden_width}));
+    }
+    h_ = hidden;
+  }
+
+  void project(Out y) {
+    const Block::Stage& stage = block_.project;
+    const bool is_post = block_.norm == NormPlace::post;
+    const bool saves_sum = is_post && context_.node().output(block_.inner);
+    Outlet to = outlet(stage, saves_sum ? output(block_.inner) : y);
+    to.epilogue.addend = input(block_.residual);
+    to.epilogue.scale = block_.branch_scale;
+    to.epilogue.addend_scale = block_.residual_scale;
+    to.epilogue.mask = context_.output<uint8_t>(block_.mask);
+    if (is_post && !is_fp8(stage)) {
+      kernels_.push_back(steps_.product_and_norm(context_, product_of(stage), h_,
+                                                 operands_.weight(stage.weight), to,
+                                                 norm_with_shift(block_.output_width), y));
+      return;
+    }
+    multiply(stage, to);
+    if (is_post) kernels_.push_back(steps_.norm(norm_with_shift(block_.output_width), to.y, y));
+  }
+
+  void multiply(const Block::Stage& stage, const Outlet& to) {
+    const Product p = product_of(stage);
+    if (!is_fp8(stage)) {
+      kernels_.push_back(steps_.product(context_, p, h_, operands_.weight(stage.weight), to));
+      return;
+    }
+    const Quantized x = quantize(stage, 0, stage.next_scalings,
+                                 {.x = h_, .rows = p.m, .columns = p.k, .sums_columns = true});
+    const Quantized w = quantize_weight(stage, stage.next_scalings + 1, !stage.transposed);
+    kernels_.push_back(steps_.quantized_product(context_, p, x, w, to));
+  }
+
+  Product product_of(const Block::Stage& stage) const {
+    const auto [in, out] = block_.widths(stage);
+    return {block_.rows, out, in, false, stage.transposed};
+  }
+  Outlet outlet(const Block::Stage& stage, Out y) {
+    return {y,
+            {.bias = input(stage.bias),
+             .random = stage.drops ? context_.random() : Buffer<const RandomState>(),
+             .dropout = DropoutRule::of(stage.ratio, stage.stream)}};
+  }
+  RowNorm norm_with_shift(int64_t columns) {
+    RowNorm norm = norm_of(columns);
+    norm.shift = input(block_.shift);
+    return norm;
+  }
+
+  In h_;  // The value so far.
+};
 
 /// Builds a backward kernel, stage by stage from the block's output to its input.
-class Backward {
+class Backward : Stages {
  public:
   Backward(const BlockSteps& steps, KernelContext& context)
-      : steps_(steps), context_(context), block_(context), d_(context.input<float>(0)) {}
+      : Stages(steps, context), d_(operands_.input(0)) {}
 
   Kernel build() && {
     Out bias = enter();
     if (block_.expand && block_.project) {
       weight_gradient(block_.project, saved(block_.hidden), bias);
-      if (!wants_any({0, block_.expand.weight, block_.expand.bias}) && !wants_pre_norm())
-        return in_sequence(kernels_);
+      if (!wants_any({0, block_.expand.weight, block_.expand.bias, block_.expand.scalings + 2}) &&
+          !wants_pre_norm())
+        return operands_.around(kernels_);
       bias = output(block_.expand.bias);
-      Outlet to{context_.scratch_after<float>(block_.y(block_.hidden))};
+      Outlet to{operands_.scratch_after(block_.y(block_.hidden))};
       if (block_.gate == Gate::none)
         to = {to.y, {.factor = saved(block_.slope)}, std::exchange(bias, {})};
       input_gradient(block_.project, to);
     }
     if (block_.gate != Gate::none) {
-      const Out dz = context_.scratch<float>(2 * block_.rows * block_.hidden_width);
+      const Out dz = operands_.scratch(2 * block_.rows * block_.hidden_width);
       kernels_.push_back(
           steps_.gate_gradient(block_.rows, block_.hidden_width, d_, saved(block_.slope), dz));
       d_ = dz;
@@ -46,7 +173,7 @@ class Backward {
 
     const In residual = block_.residual == 0 ? d_residual_ : In();
     if (wants_pre_norm()) {
-      const Out dx = context_.output_or_scratch<float>(0, block_.rows * block_.input_width);
+      const Out dx = operands_.output_or_scratch(0, block_.rows * block_.input_width);
       input_gradient(first, {dx});
       norm_gradient(block_.input_width, input(0), residual, dx, {});
     } else if (wants_any({0})) {
@@ -58,7 +185,7 @@ class Backward {
       kernels_.push_back(steps_.pass(context_, block_.rows, block_.output_width, d_residual_,
                                      {own, {.scale = block_.residual_scale}}));
     }
-    return in_sequence(kernels_);
+    return operands_.around(kernels_);
   }
 
  private:
@@ -75,11 +202,11 @@ class Backward {
       to.epilogue.saved_mask = context_.input<uint8_t>(block_.y(block_.mask));
       to.epilogue.dropout = DropoutRule::of(last.ratio, last.stream);
     }
-    if (!to.epilogue.is_empty()) to.y = context_.scratch<float>(block_.rows * width);
+    if (!to.epilogue.is_empty()) to.y = operands_.scratch(block_.rows * width);
 
     const bool makes_pass = to.y || block_.norm == NormPlace::post;
     if (block_.norm == NormPlace::post) {
-      const Out d_sum = context_.output_or_scratch<float>(
+      const Out d_sum = operands_.output_or_scratch(
           block_.residual == 0 ? Block::kNone : block_.residual, block_.rows * width);
       norm_gradient(width, saved(block_.inner), {}, d_sum, to);
     } else if (to.y) {
@@ -96,7 +223,21 @@ class Backward {
     const In a = stage.transposed ? d_ : x;
     const In b = stage.transposed ? x : d_;
     const Out dw = output(stage.weight);
-    if (dw && db) {
+    if (is_fp8(stage)) {
+      // The forward pass rounded x with the same state, so rounding it again gives the same codes.
+      dy_ = quantize(stage, 2, stage.scalings + 2,
+                     {.x = d_,
+                      .rows = p.k,
+                      .columns = out,
+                      .sums_columns = true,
+                      .sums_rows = static_cast<bool>(dw)});
+      if (db) kernels_.push_back(steps_.pass(context_, block_.rows, out, d_, {.column_sums = db}));
+      if (!dw) return;
+      const Quantized rounded =
+          quantize(stage, 0, Block::kNone, {.x = x, .rows = p.k, .columns = in, .sums_rows = true});
+      kernels_.push_back(steps_.quantized_product(context_, p, stage.transposed ? dy_ : rounded,
+                                                  stage.transposed ? rounded : dy_, {dw}));
+    } else if (dw && db) {
       kernels_.push_back(
           steps_.weight_and_bias_gradient(context_, p, a, b, dw, stage.transposed, db));
     } else if (dw) {
@@ -108,15 +249,21 @@ class Backward {
 
   void input_gradient(const Block::Stage& stage, const Outlet& to) {
     const auto [in, out] = block_.widths(stage);
-    kernels_.push_back(steps_.product(context_, {block_.rows, in, out, false, !stage.transposed},
-                                      d_, input(stage.weight), to));
+    const Product p{block_.rows, in, out, false, !stage.transposed};
+    if (is_fp8(stage)) {
+      const Quantized w = quantize_weight(stage, Block::kNone, stage.transposed);
+      kernels_.push_back(steps_.quantized_product(context_, p, dy_, w, to));
+    } else {
+      kernels_.push_back(
+          steps_.product(context_, p, d_, operands_.weight(block_.x(stage.weight)), to));
+    }
     d_ = to.y;
   }
 
   void norm_gradient(int64_t columns, In x, In addend, Out dx, const Outlet& then) {
-    kernels_.push_back(steps_.norm_gradient(
-        context_, {norm_of(context_, block_, columns), x, d_, addend, dx, output(block_.scale),
-                   output(block_.shift), then, block_.residual_scale}));
+    kernels_.push_back(
+        steps_.norm_gradient(context_, {norm_of(columns), x, d_, addend, dx, output(block_.scale),
+                                        output(block_.shift), then, block_.residual_scale}));
     d_ = dx;
   }
 
@@ -126,14 +273,12 @@ class Backward {
   bool wants_pre_norm() const {
     return block_.norm == NormPlace::pre && wants_any({0, block_.scale, block_.shift});
   }
-  In input(size_t slot) { return context_.input<float>(block_.x(slot)); }
-  In saved(size_t slot) { return context_.input<float>(block_.y(slot)); }
-  Out output(size_t slot) { return context_.output<float>(slot); }
+  In saved(size_t slot) {
+    context_.input_type(block_.y(slot));  // Throws if the file lacks it.
+    return operands_.input(block_.y(slot));
+  }
 
-  const BlockSteps& steps_;
-  KernelContext& context_;
-  BlockLayout block_;
-  std::vector<Kernel> kernels_;
+  Quantized dy_;   // `d_`, as the last FP8 stage rounded it.
   In d_;           // The gradient so far.
   In d_residual_;  // The gradient of the sum with the residual.
 };
@@ -141,63 +286,7 @@ class Backward {
 }  // namespace
 
 Kernel block_forward(const BlockSteps& steps, KernelContext& context) {
-  const BlockLayout block(context);
-  const auto norm = [&](int64_t columns) {
-    RowNorm result = norm_of(context, block, columns);
-    result.shift = context.optional_input<float>(block.shift);
-    return result;
-  };
-  const auto product = [&](const Block::Stage& stage) {
-    const auto [in, out] = block.widths(stage);
-    return Product{block.rows, out, in, false, stage.transposed};
-  };
-  const auto outlet = [&](const Block::Stage& stage, Out y) {
-    return Outlet{y,
-                  {.bias = context.optional_input<float>(stage.bias),
-                   .random = stage.drops ? context.random() : Buffer<const RandomState>(),
-                   .dropout = DropoutRule::of(stage.ratio, stage.stream)}};
-  };
-
-  std::vector<Kernel> kernels;
-  In h = context.input<float>(0);
-  const Out y = context.output_or_scratch<float>(0, block.rows * block.output_width);
-  if (block.norm == NormPlace::pre) {
-    const Out inner = context.output_or_scratch<float>(block.inner, block.rows * block.input_width);
-    kernels.push_back(steps.norm(norm(block.input_width), h, inner));
-    h = inner;
-  }
-  if (block.expand) {
-    const int64_t count = block.rows * block.hidden_width;
-    const Out hidden = block.project ? context.output_or_scratch<float>(block.hidden, count) : y;
-    Outlet to = outlet(block.expand, hidden);
-    to.epilogue.activation = block.activation;
-    to.epilogue.slope = context.output<float>(block.slope);
-    const In w = context.input<float>(block.expand.weight);
-    if (block.gate == Gate::none) {
-      kernels.push_back(steps.product(context, product(block.expand), h, w, to));
-    } else {
-      const Out z = context.output_or_scratch<float>(block.slope, 2 * count);
-      kernels.push_back(steps.product(context, product(block.expand), h, w,
-                                      {z, {.bias = std::exchange(to.epilogue.bias, {})}}));
-      kernels.push_back(steps.gate(
-          {z, hidden, to.epilogue, block.gate == Gate::first, block.rows, block.hidden_width}));
-    }
-    h = hidden;
-  }
-  if (block.project) {
-    const bool is_post = block.norm == NormPlace::post;
-    const bool saves_sum = is_post && context.node().output(block.inner);
-    Outlet to = outlet(block.project, saves_sum ? context.output<float>(block.inner) : y);
-    to.epilogue.addend = context.optional_input<float>(block.residual);
-    to.epilogue.scale = block.branch_scale;
-    to.epilogue.addend_scale = block.residual_scale;
-    to.epilogue.mask = context.output<uint8_t>(block.mask);
-    const Product p = product(block.project);
-    const In w = context.input<float>(block.project.weight);
-    kernels.push_back(is_post ? steps.product_and_norm(context, p, h, w, to, norm(p.n), y)
-                              : steps.product(context, p, h, w, to));
-  }
-  return in_sequence(std::move(kernels));
+  return Forward(steps, context).build();
 }
 
 Kernel block_backward(const BlockSteps& steps, KernelContext& context) {

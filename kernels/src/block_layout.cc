@@ -8,8 +8,7 @@ namespace {
 
 Block block_of(const Node& node) {
   const std::string& op = is_grad(node) ? node.def()->forward->name : node.op();
-  if (op != "Linear") return Block::of(op, node.attributes());
-  return {.project = {.weight = 1, .bias = 2, .transposed = node.attributes().flag("transposed")}};
+  return Block::of(op, node.attributes());
 }
 
 }  // namespace

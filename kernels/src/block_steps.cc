@@ -2,52 +2,64 @@
 #include "solder/kernels/block_steps.h"
 
 #include "block_kernels.h"
+#include "operands.h"
 #include "solder/ir/gradient.h"
 
 namespace solder {
 namespace {
 
 Kernel matmul(const BlockSteps& steps, KernelContext& context) {
-  return steps.product(context, Product::of_matmul(context.input_sizes(0), context.input_sizes(1)),
-                       context.input<float>(0), context.input<float>(1), {context.output<float>()});
+  Operands x(steps, context);
+  return x.around(
+      {steps.product(context, Product::of_matmul(context.input_sizes(0), context.input_sizes(1)),
+                     x.input(0), x.weight(1), {x.output()})});
 }
 
-std::optional<RowNorm> norm_at(KernelContext& context, size_t first) {
-  const std::optional<AxisSplit> x = norm_split(context, first);
-  if (!x) return std::nullopt;
-  return RowNorm{context.input<float>(first + 1),
+Kernel convert(const BlockSteps& steps, KernelContext& context) {
+  if (!is_float(context.input_type(0).dtype) || !is_float(context.output_type().dtype)) return {};
+  return steps.convert(context.input<float>(0), context.output<float>(),
+                       element_count(context.output_sizes()));
+}
+
+std::optional<RowNorm> norm_at(KernelContext& context, Operands& x, size_t first) {
+  const std::optional<AxisSplit> split = norm_split(context, first);
+  if (!split) return std::nullopt;
+  return RowNorm{x.input(first + 1),
                  {},
                  context.attributes().real("epsilon"),
-                 x->outer,
-                 x->length,
+                 split->outer,
+                 split->length,
                  context.node().op().starts_with("Layer")};
 }
 
 Kernel layer_norm(const BlockSteps& steps, KernelContext& context) {
-  std::optional<RowNorm> norm = norm_at(context, 0);
+  Operands x(steps, context);
+  std::optional<RowNorm> norm = norm_at(context, x, 0);
   if (!norm || context.node().output(1) || context.node().output(2)) return {};
-  norm->shift = context.optional_input<float>(2);
-  return steps.norm(*norm, context.input<float>(0), context.output<float>());
+  norm->shift = x.input(2);
+  return x.around({steps.norm(*norm, x.input(0), x.output())});
 }
 
 Kernel layer_norm_grad(const BlockSteps& steps, KernelContext& context) {
+  Operands x(steps, context);
   const size_t first = GradLayout::of(context.node()).x();
-  const std::optional<RowNorm> norm = norm_at(context, first);
+  const std::optional<RowNorm> norm = norm_at(context, x, first);
   if (!norm) return {};
-  return steps.norm_gradient(context,
-                             {.norm = *norm,
-                              .x = context.input<float>(first),
-                              .dy = context.input<float>(0),
-                              .dx = context.output_or_scratch<float>(0, norm->rows * norm->columns),
-                              .dscale = context.output<float>(1),
-                              .dshift = context.output<float>(2)});
+  return x.around(
+      {steps.norm_gradient(context, {.norm = *norm,
+                                     .x = x.input(first),
+                                     .dy = x.input(0),
+                                     .dx = x.output_or_scratch(0, norm->rows * norm->columns),
+                                     .dscale = x.output(1),
+                                     .dshift = x.output(2)})});
 }
 
 /// Output 0 = epilogue(input 0).
 Kernel flat_pass(const BlockSteps& steps, KernelContext& context, const EpilogueBuffers& epilogue) {
+  Operands x(steps, context);
   const int64_t count = element_count(context.input_sizes(0));
-  return steps.pass(context, 1, count, context.input<float>(0),
-                    {context.output_or_scratch<float>(0, count), epilogue});
+  return x.around(
+      {steps.pass(context, 1, count, x.input(0), {x.output_or_scratch(0, count), epilogue})});
 }
 
 Kernel activation(const BlockSteps& steps, KernelContext& context) {
@@ -90,15 +102,17 @@ Kernel BlockSteps::weight_and_bias_gradient(KernelContext& context, const Produc
 void add_block_kernels(KernelTable& table, const std::shared_ptr<const BlockSteps>& steps) {
   const auto add = [&](const std::string& op, Kernel (*make)(const BlockSteps&, KernelContext&)) {
     table.add(op, [steps, make](KernelContext& context) {
-      return context.is_float32() ? make(*steps, context) : Kernel();
+      return context.node().input(0) && context.fits_float32() ? make(*steps, context) : Kernel();
     });
   };
-  for (const std::string op : {"Linear", "FusedLinearActivation", "FusedLinearResidual",
-                               "FusedLinearResidualNorm", "FusedFeedForward"}) {
+  for (const std::string op :
+       {"Linear", "Fp8Linear", "FusedLinearActivation", "FusedLinearResidual",
+        "FusedLinearResidualNorm", "FusedFeedForward"}) {
     add(op, block_forward);
     add(op + "Grad", block_backward);
   }
   add("MatMul", matmul);
+  if (!steps->takes_halves()) add("Cast", convert);
   add("LayerNormalization", layer_norm);
   add("LayerNormalizationGrad", layer_norm_grad);
   add("RMSNormalization", layer_norm);

@@ -6,6 +6,22 @@
 
 namespace solder {
 
+namespace {
+
+bool has_only_floats(const Node& node, bool or_halves) {
+  bool any = false;
+  for (const Values* operands : {&node.inputs(), &node.outputs()}) {
+    for (const Value* value : *operands) {
+      if (!value || is_integral(value->dtype())) continue;
+      if (value->dtype() != DType::float32 && !(or_halves && is_half(value->dtype()))) return false;
+      any = true;
+    }
+  }
+  return any;
+}
+
+}  // namespace
+
 Kernel in_sequence(std::vector<Kernel> kernels) {
   return [kernels = std::move(kernels)] {
     for (const Kernel& kernel : kernels) kernel();
@@ -22,17 +38,8 @@ const Type& KernelContext::output_type(size_t slot) const {
   return node_->output(slot)->type();
 }
 
-bool KernelContext::is_float32() const {
-  bool any = false;
-  for (const Values* operands : {&node_->inputs(), &node_->outputs()}) {
-    for (const Value* value : *operands) {
-      if (!value || is_integral(value->dtype())) continue;
-      if (value->dtype() != DType::float32) return false;
-      any = true;
-    }
-  }
-  return any;
-}
+bool KernelContext::is_float32() const { return has_only_floats(*node_, false); }
+bool KernelContext::fits_float32() const { return has_only_floats(*node_, true); }
 
 const Tensor* KernelContext::constant_in(Buffer<const float> input) const {
   for (const Binding& binding : bindings_) {
@@ -58,8 +65,8 @@ void* const* KernelContext::bind(Role role, size_t slot, size_t bytes) {
   return &binding.address;
 }
 
-void* const* KernelContext::bind_operand(Role role, size_t slot, const Value* value) {
-  return value ? bind(role, slot, byte_size(value->dtype(), value->type().sizes())) : nullptr;
+void* const* KernelContext::bind_operand(Role role, size_t slot, const Value& value) {
+  return bind(role, slot, byte_size(value.dtype(), value.type().sizes()));
 }
 
 Kernel KernelTable::compile(KernelContext& context) const {
@@ -102,7 +109,8 @@ std::optional<AdamWBuffers> adamw_buffers(KernelContext& context) {
       .settings = {a.real("beta1"), a.real("beta2"), a.real("epsilon"), a.real("weight_decay")},
       .g = context.input<float>(1),
       .rate = context.input<float>(4),
-      .step = context.input<int64_t>(5)};
+      .step = context.input<int64_t>(5),
+      .applies = context.optional_input<uint8_t>(6)};
   for (const auto& [k, slot] : {std::pair(0, 0), {1, 2}, {2, 3}}) {
     x.state[k] = context.input<float>(slot);
     x.next[k] = context.output<float>(k);

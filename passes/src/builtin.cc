@@ -1,5 +1,6 @@
 // The built-in passes, and the registry that holds them.
 #include "builtin.h"
+#include "solder/passes/precision.h"
 
 namespace solder {
 namespace {
@@ -31,6 +32,8 @@ Registry& pass_registry() {
                             fused_elementwise}) {
       default_registry().add(make());
     }
+    default_registry().add(mixed_precision());
+    default_registry().add(fp8_linear());
     return default_registry();
   }();
   return registry;

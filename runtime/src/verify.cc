@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "inputs.h"
+#include "solder/ir/op.h"
+#include "solder/ir/scaling.h"
 
 namespace solder {
 namespace {
@@ -12,26 +14,60 @@ Difference mismatch(const std::string& output, std::string how) {
   return {output, INFINITY, 0, std::move(how)};
 }
 
+double largest_finite(const Tensor& tensor) {
+  double most = 0;
+  for (int64_t i = 0, count = is_float(tensor.dtype()) ? tensor.size() : 0; i < count; ++i) {
+    if (const double size = std::abs(tensor.at(i)); std::isfinite(size))
+      most = std::max(most, size);
+  }
+  return most;
+}
+
+/// What a gradient or a state has in common with its like. Any other output is a kind of its own.
+std::string kind_of(const std::string& output) {
+  for (const char* suffix : {".grad", ".adamw.m.next", ".adamw.v.next", ".next"}) {
+    if (output.ends_with(suffix)) return suffix;
+  }
+  return output;
+}
+
+/// AdamW takes a whole step in the direction of any gradient, even one that is all rounding noise.
+/// So a weight is compared only where its first moment, which is compared too, stands out from
+/// that.
+struct Moment {
+  const Tensor* tensor = nullptr;
+  double noise = 0;
+
+  bool decides(int64_t i) const { return !tensor || !(std::abs(tensor->at(i)) <= noise); }
+};
+
 Difference compare_tensors(const std::string& name, const Tensor& expected, const Tensor& actual,
-                           const Tolerance& tolerance) {
+                           double allowed, const Moment& moment) {
   if (expected.dtype() != actual.dtype() || expected.sizes() != actual.sizes()) {
     return mismatch(name, str("is {}, not {}", Type::of(actual), Type::of(expected)));
   }
   if (!is_float(expected.dtype()))
     return expected == actual ? Difference{name} : mismatch(name, "has other values");
-  Difference difference{name};
-  double scale = 0;
+  Difference difference{name, 0, allowed};
+  double errors[2] = {};  // Sums of magnitudes, and of squares.
+  double sizes[2] = {};
   for (int64_t i = 0, count = expected.size(); i < count; ++i) {
     const double right = expected.at(i);
     const double got = actual.at(i);
     if (std::isfinite(right) && std::isfinite(got)) {
-      scale = std::max(scale, std::abs(right));
+      if (!moment.decides(i)) continue;
+      errors[0] += std::abs(got - right);
+      errors[1] += (got - right) * (got - right);
+      sizes[0] += std::abs(right);
+      sizes[1] += right * right;
       difference.largest = std::max(difference.largest, std::abs(got - right));
     } else if (got != right && !(std::isnan(got) && std::isnan(right))) {
       return mismatch(name, str("has {} for {} at element {}", got, right, i));
     }
   }
-  difference.allowed = tolerance.relative * scale + tolerance.absolute;
+  const auto ratio = [&](int k) { return errors[k] / (sizes[k] > 0 ? sizes[k] : 1); };
+  difference.relative_absolute = ratio(0);
+  difference.relative_l2 = std::sqrt(ratio(1));
   return difference;
 }
 
@@ -52,35 +88,66 @@ const std::string* find_all_nan(const Tensors& outputs) {
   return nullptr;
 }
 
+double precision_of(const Graph& graph) {
+  const auto has = [&](bool (*is_type)(DType)) {
+    return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
+      const auto is = [&](const Value* value) { return value && is_type(value->dtype()); };
+      return std::ranges::any_of(node->inputs(), is) || std::ranges::any_of(node->outputs(), is);
+    });
+  };
+  const auto is_fp8_state = [](const Value* input) {
+    return input->name().ends_with(".fp8.input");
+  };
+  if (has(is_float8) || std::ranges::any_of(graph.inputs(), is_fp8_state)) return 0.25;
+  return has(is_half) ? 2e-2 : Tolerance{}.relative;
+}
+
 }  // namespace
 
 Tolerance Tolerance::of(const Graph& a, const Graph& b) {
-  const auto is_narrow = [](const Value* value) { return value && is_half(value->dtype()); };
-  const auto has_narrow = [&](const Node* node) {
-    return std::ranges::any_of(node->inputs(), is_narrow) ||
-           std::ranges::any_of(node->outputs(), is_narrow);
-  };
-  const bool narrow =
-      std::ranges::any_of(a.nodes(), has_narrow) || std::ranges::any_of(b.nodes(), has_narrow);
-  return narrow ? Tolerance{2e-2} : Tolerance{};
+  const double first = precision_of(a);
+  const double second = precision_of(b);
+  return {.relative = std::max(first, second), .across_precisions = first != second};
 }
 
 std::string to_string(const Difference& difference) {
   if (!difference.mismatch.empty())
     return str("output '{}' {}", difference.output, difference.mismatch);
-  return str("largest difference {:.3g} in '{}' (allowed {:.3g})", difference.largest,
-             difference.output, difference.allowed);
+  return str(
+      "largest difference {:.3g} in '{}' (allowed {:.3g}); relative L2 error {:.2g}, absolute "
+      "{:.2g}",
+      difference.largest, difference.output, difference.allowed, difference.relative_l2,
+      difference.relative_absolute);
 }
 
 Difference compare(const Tensors& expected, const Tensors& actual, const Tolerance& tolerance) {
+  const auto kind = [&](const std::string& name) {
+    return tolerance.across_precisions ? kind_of(name) : name;
+  };
+  std::map<std::string, double> scales;
+  for (const auto& [name, tensor] : expected)
+    scales[kind(name)] = std::max(scales[kind(name)], largest_finite(tensor));
+  const auto allowed = [&](const std::string& name) {
+    return tolerance.relative * scales[kind(name)] + tolerance.absolute;
+  };
+  Tensors others = actual;
+  if (tolerance.across_precisions) unscale_weights(others);
+
   Difference worst;
   for (const auto& [name, tensor] : expected) {
-    const auto found = actual.find(name);
-    if (found == actual.end()) return mismatch(name, "is missing");
-    worst = worse(worst, compare_tensors(name, tensor, found->second, tolerance));
+    const auto found = others.find(name);
+    if (found == others.end()) return mismatch(name, "is missing");
+    Moment moment;
+    const auto first = name.ends_with(".next")
+                           ? expected.find(name.substr(0, name.rfind('.')) + ".adamw.m.next")
+                           : expected.end();
+    if (first != expected.end() && first->second.sizes() == tensor.sizes())
+      moment = {&first->second, allowed(first->first)};
+    worst = worse(worst, compare_tensors(name, tensor, found->second, allowed(name), moment));
   }
-  for (const auto& [name, tensor] : actual) {
-    if (!expected.contains(name)) return mismatch(name, "is extra");
+  for (const auto& [name, tensor] : others) {
+    if (!expected.contains(name) && !(tolerance.across_precisions && name.ends_with(".next")))
+      return mismatch(name, "is extra");
   }
   return worst;
 }

@@ -58,6 +58,16 @@ TEST(CudaDevice, UsesTf32OnlyWhenAllowed) {
   EXPECT_TRUE(agree(exact, rounded, {1e-2, 0}));
 }
 
+TEST(CudaDevice, RefusesFp8OnAnOlderGpu) {
+  const Graph graph = parse(
+      {"float[2,2] x", R"(y = solder.Fp8Linear(x, x, "", s, s, s))", "float[3] s = {1, 1, 0}"});
+  const ScopedVariable older("SOLDER_EMULATED_CAPABILITY", "86");
+  EXPECT_TRUE(
+      fails_with("FP8 needs compute capability 8.9, and emulator has 8.6", [&] { run_on(graph); }));
+  const ScopedVariable newer("SOLDER_EMULATED_CAPABILITY", "89");
+  EXPECT_EQ(run_on(graph).size(), 1U);
+}
+
 TEST(CudaDevice, WarnsOfAnOpThatRunsOnTheHost) {
   const Text text{
       "float[3,4] x",

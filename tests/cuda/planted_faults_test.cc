@@ -53,7 +53,9 @@ TEST(PlantedFault, EachMissingBarrier) {
       {"float[70,9,8] x", "y = ReduceSum(x, a)", "int64[1] a = {1}"},
       {"float[70,16,17] x", "y = Transpose<perm = [0, 2, 1]>(x)"},
       {"float[400] x, float r", "e = Exp(x) y, m, v = solder.AdamW(x, x, x, e, r, t)",
-       "int64 t = {2}", "y, m, v"}};
+       "int64 t = {2}", "y, m, v"},
+      {"float[1,99] x, float[99,97] w", R"(y = solder.Fp8Linear(x, w, "", s, s, s))",
+       "float[3] s = {1, 1, 1}"}};
   const auto all_pass = [&] {
     return std::ranges::all_of(std::vector{"forward", "reversed", "shuffled"},
                                [&](const char* order) {

@@ -21,7 +21,7 @@ void fill(Fill args) { args.to[threadIdx.x] = args.value; }
 
 class StandIns : public testing::Test {
  protected:
-  static constexpr size_t kCount = 256;
+  static constexpr size_t kCount = 512;
 
   static std::shared_ptr<float> allocate() {
     void* address = nullptr;
@@ -41,30 +41,43 @@ class StandIns : public testing::Test {
   }
 
   struct Matmul {
-    int64_t ld = 4;
-    cudaDataType type = CUDA_R_32F;
+    int64_t size = 4;
+    int64_t ld = size;
+    cudaDataType a = CUDA_R_32F;
+    cudaDataType b = a;
+    cudaDataType d = CUDA_R_32F;
+    int32_t transa = CUBLAS_OP_T;
     int offset = 0;
+    int scale_offset = -1;
   };
-  /// Of two [4,4] matrices.
+  /// Of two square matrices.
   cublasStatus_t multiply(const Matmul& m) const {
     const auto handle = make_owned("", cublasLtDestroy, cublasLtCreate);
     const auto op = make_owned("", cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate,
                                CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    const auto a =
-        make_owned("", cublasLtMatrixLayoutDestroy, cublasLtMatrixLayoutCreate, m.type, 4, 4, m.ld);
-    const auto d = make_owned("", cublasLtMatrixLayoutDestroy, cublasLtMatrixLayoutCreate,
-                              CUDA_R_32F, 4, 4, 4);
+    cublasLtMatmulDescSetAttribute(op.get(), CUBLASLT_MATMUL_DESC_TRANSA, &m.transa,
+                                   sizeof m.transa);
+    const float* scale = m.scale_offset < 0 ? nullptr : memory.get() + m.scale_offset;
+    cublasLtMatmulDescSetAttribute(op.get(), CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                                   static_cast<void*>(&scale), sizeof scale);
+    const auto layout = [&](cudaDataType type, int64_t ld) {
+      return make_owned("", cublasLtMatrixLayoutDestroy, cublasLtMatrixLayoutCreate, type, m.size,
+                        m.size, ld);
+    };
+    const auto a = layout(m.a, m.ld);
+    const auto b = layout(m.b, m.size);
+    const auto d = layout(m.d, m.size);
     const auto wish =
         make_owned("", cublasLtMatmulPreferenceDestroy, cublasLtMatmulPreferenceCreate);
     cublasLtMatmulHeuristicResult_t result{};
     int count = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-        handle.get(), op.get(), a.get(), d.get(), d.get(), d.get(), wish.get(), 1, &result, &count);
+        handle.get(), op.get(), a.get(), b.get(), d.get(), d.get(), wish.get(), 1, &result, &count);
     if (status != CUBLAS_STATUS_SUCCESS) return status;
     const float one = 1;
     float* const x = memory.get();
-    return cublasLtMatmul(handle.get(), op.get(), &one, x + m.offset, a.get(), x, d.get(), &one, x,
-                          d.get(), x + 64, d.get(), &result.algo, nullptr, 0, stream.get());
+    return cublasLtMatmul(handle.get(), op.get(), &one, x + m.offset, a.get(), x, b.get(), &one, x,
+                          d.get(), x + kCount / 2, d.get(), &result.algo, nullptr, 0, stream.get());
   }
 
   cuda::Owned<cudaStream_t> stream =
@@ -119,8 +132,27 @@ TEST_F(StandIns, ACaptureForbidsAllocatingAndWaiting) {
 TEST_F(StandIns, ProductsHaveRules) {
   EXPECT_EQ(multiply({}), CUBLAS_STATUS_SUCCESS);
   EXPECT_EQ(multiply({.ld = 3}), CUBLAS_STATUS_INVALID_VALUE);
-  EXPECT_EQ(multiply({.type = CUDA_R_16F}), CUBLAS_STATUS_NOT_SUPPORTED);
+  EXPECT_EQ(multiply({.a = CUDA_R_16F}), CUBLAS_STATUS_SUCCESS);
+  EXPECT_EQ(multiply({.a = CUDA_R_16F, .b = CUDA_R_32F}), CUBLAS_STATUS_NOT_SUPPORTED);
+  EXPECT_EQ(multiply({.a = CUDA_R_16F, .d = CUDA_R_16BF}), CUBLAS_STATUS_NOT_SUPPORTED);
+  EXPECT_EQ(multiply({.scale_offset = 0}), CUBLAS_STATUS_INVALID_VALUE);
   EXPECT_EQ(multiply({.offset = 1}), CUBLAS_STATUS_NOT_SUPPORTED);
+}
+
+TEST_F(StandIns, Fp8ProductsHaveMore) {
+  constexpr Matmul kFine{.size = 16, .a = CUDA_R_8F_E4M3, .b = CUDA_R_8F_E5M2, .scale_offset = 4};
+  EXPECT_EQ(multiply(kFine), CUBLAS_STATUS_SUCCESS);
+  for (void (*spoil)(Matmul&) :
+       {+[](Matmul& m) { m.size = 8; }, +[](Matmul& m) { m.ld = 24; },
+        +[](Matmul& m) { m.a = CUDA_R_8F_E5M2; }, +[](Matmul& m) { m.b = CUDA_R_16F; },
+        +[](Matmul& m) { m.d = CUDA_R_8F_E4M3; }, +[](Matmul& m) { m.transa = CUBLAS_OP_N; },
+        +[](Matmul& m) { m.scale_offset = 1; }}) {
+    Matmul spoiled = kFine;
+    spoil(spoiled);
+    EXPECT_EQ(multiply(spoiled), CUBLAS_STATUS_NOT_SUPPORTED);
+  }
+  const ScopedVariable older("SOLDER_EMULATED_CAPABILITY", "80");
+  EXPECT_EQ(multiply(kFine), CUBLAS_STATUS_NOT_SUPPORTED);
 }
 
 }  // namespace

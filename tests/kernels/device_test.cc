@@ -7,19 +7,12 @@
 namespace solder::test {
 namespace {
 
-class Kernels : public testing::TestWithParam<std::string> {
+class Kernels : public OnDevice {
  protected:
-  void SetUp() override {
-    device = device_named(GetParam());
-    if (!device) GTEST_SKIP() << "this machine has no such device";
-  }
-
   void check(const Text& text) const {
     SCOPED_TRACE(text.inputs + " | " + text.nodes);
     EXPECT_TRUE(matches_reference(text, device));
   }
-
-  std::shared_ptr<Device> device;
 };
 
 TEST_P(Kernels, EveryOp) {

@@ -10,6 +10,17 @@ std::shared_ptr<Device> device_named(const std::string& name);
 /// Each device that is judged against the reference.
 std::vector<std::string> fast_devices();
 
+/// The base of tests whose parameter names a device.
+class OnDevice : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    device = device_named(GetParam());
+    if (!device) GTEST_SKIP() << "this machine has no such device";
+  }
+
+  std::shared_ptr<Device> device;
+};
+
 /// Whether the device gives the reference's results: forward alone, and with every gradient.
 testing::AssertionResult matches_reference(const Text& text, const std::shared_ptr<Device>& device);
 

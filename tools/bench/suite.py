@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import optimizer
+import precision
 import single_ops
 import torch
 from arena import ROOT, Contest, print_table, require_close, solder
@@ -23,7 +24,7 @@ KINDS = {
     "compile": "torch.compile",
     "ort": "ONNX Runtime",
 }
-PARTS = [*WORKLOADS, "ops", "optimizer", "ort-target"]
+PARTS = [*WORKLOADS, "ops", "optimizer", "ort-target", "precision"]
 
 
 def check_training(name: str, folder: Path) -> None:
@@ -79,7 +80,6 @@ def bandwidth(threads: int) -> float:
 
 
 def draw(ratios: dict[str, float], path: Path) -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "solder"})
     figure, axes = plt.subplots(figsize=(8, 1 + 0.35 * len(ratios)), layout="constrained")
     titles = [WORKLOADS[name].title for name in ratios]
     axes.bar_label(
@@ -140,13 +140,14 @@ def main() -> None:
     parser.add_argument(
         "--all-peers", action="store_true", help="PyTorch even where it sets no target"
     )
-    parser.add_argument("--chart", type=Path, default=FOLDER / "speed.svg")
+    parser.add_argument("--charts", type=Path, default=FOLDER, help="the folder for them")
     options = parser.parse_args()
     parts = options.parts or PARTS
     warnings.simplefilter("ignore")
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "solder"})
     FOLDER.mkdir(parents=True, exist_ok=True)
     if names := [name for name in WORKLOADS if name in parts]:
-        run_models(names, options.threads, options.all_peers, options.chart)
+        run_models(names, options.threads, options.all_peers, options.charts / "speed.svg")
     if "ops" in parts:
         single_ops.run(FOLDER, options.threads, options.device)
     if "optimizer" in parts:
@@ -155,6 +156,8 @@ def main() -> None:
         kinds = {"bert-1": "bert", "minilm": "bert", "distilgpt2": "gpt2"}
         models = {WORKLOADS[name].title: (prepared(name), kind) for name, kind in kinds.items()}
         optimizer.run_ort_target(models, options.threads)
+    if "precision" in parts:
+        precision.run(options.charts / "precision.svg")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,13 @@ struct Arguments {
   bool no_verify = false;
   bool no_optimize = false;
 
+  std::string precision = "fp32";
+  std::optional<int> fp8_window;
+  std::optional<int> fp8_margin;
+  bool fp8_power_of_two = false;
+  std::vector<std::string> fp8_exclude;
+  std::string fp8_master;
+
   std::string loss;
   std::vector<std::string> parameters;
   std::string optimizer;

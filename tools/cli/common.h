@@ -39,6 +39,9 @@ Tensors data_of(const Arguments& arguments, const Graph& graph);
 /// Runs the passes that the arguments choose: by default, the usual ones.
 std::vector<PassReport> optimize(Graph& graph, const Arguments& arguments);
 
+/// Runs the passes that `--precision` asks for, if any.
+std::vector<PassReport> convert(Graph& graph, const Arguments& arguments);
+
 double median_of(std::vector<double> values);
 /// Times `repeat` more steps kernel by kernel, and prints a row for each op.
 void report_profile(Console& console, Executor& executor, int repeat);

@@ -81,6 +81,27 @@ class Grammar {
         ->check(CLI::Range(1, 1024).description(""));
     seed();
   }
+  void precision() {
+    option("--precision", a_.precision, "NAME",
+           "Convert a float32 model: fp16, bf16, fp8 for its linear layers, or bf16+fp8")
+        ->check(CLI::IsMember({"fp32", "fp16", "bf16", "fp8", "bf16+fp8"}).description(""))
+        ->capture_default_str();
+    option("--fp8-window", a_.fp8_window, "N", "Steps of amax history (default: 16)");
+    option("--fp8-margin", a_.fp8_margin, "N", "Powers of two of headroom (default: 0)");
+    flag("--fp8-power-of-two", a_.fp8_power_of_two, "Round each scale down to a power of two");
+    list("--fp8-exclude", a_.fp8_exclude, "GLOB,...",
+         "Layers to leave out, by weight, bias or node");
+    option("--fp8-master", a_.fp8_master, "NAME", "Weights in fp32 (default) or scaled fp16")
+        ->check(CLI::IsMember({"fp32", "fp16"}).description(""));
+  }
+  void tolerances() {
+    option("--rtol", a_.rtol, "R",
+           "Tolerance relative to the largest expected value (default: 1e-4; 2e-2 in 16 bits; 0.25 "
+           "in FP8)")
+        ->check(CLI::NonNegativeNumber.description(""));
+    option("--atol", a_.atol, "A", "Absolute tolerance (default: 1e-6)")
+        ->check(CLI::NonNegativeNumber.description(""));
+  }
   void gradient(const char* optimizer_summary) {
     option("--loss", a_.loss, "NAME",
            "The scalar to minimize (default: the output 'loss', or the only scalar one)");
@@ -105,6 +126,8 @@ class Grammar {
     option("--opset", a_.opset, "N", "Raise the model's opset")
         ->check(CLI::PositiveNumber.description(""));
     list("--shape", a_.shapes, "NAME=AxB", "Pin an input's dynamic axes to these sizes");
+    precision();
+    tolerances();
     device();
 
     command("verify", "Run two models as they are and compare their outputs", verify_command);
@@ -112,11 +135,7 @@ class Grammar {
     option("B", a_.other_model, "", "The model to check")->required();
     option("--inputs", a_.data, "DATA", "Inputs; any that are missing are generated");
     count("--steps", a_.steps, 1, "Steps to compare; a graph with an optimizer trains");
-    option("--rtol", a_.rtol, "R",
-           "Tolerance relative to the largest expected value (default: 1e-4; 2e-2 in 16 bits)")
-        ->check(CLI::NonNegativeNumber.description(""));
-    option("--atol", a_.atol, "A", "Absolute tolerance (default: 1e-6)")
-        ->check(CLI::NonNegativeNumber.description(""));
+    tolerances();
     shapes();
     device();
   }
@@ -136,6 +155,7 @@ class Grammar {
     gradient("The optimizer (default: sgd)");
     output("Where to write MODEL with the trained weights");
     flag("--no-optimize", a_.no_optimize, "Train the graph unfused");
+    precision();
     device();
   }
 
@@ -144,7 +164,8 @@ class Grammar {
     model();
     option("--inputs", a_.data, "DATA", "The model's inputs")->required();
     output("An .npz file, or else a folder for output_K.pb files")->required();
-    flag("--no-optimize", a_.no_optimize, "Run the graph as it is");
+    flag("--no-optimize", a_.no_optimize, "Run the graph unfused");
+    precision();
     device();
 
     command("bench", "Time a model, optimized and as it is", bench_command);
@@ -154,6 +175,7 @@ class Grammar {
     count("--repeat", a_.repeat, 1, "Timed runs");
     flag("--profile", a_.profile, "Also time each op of the optimized graph");
     option("--trace", a_.trace, "FILE", "Write both graphs' kernels as a Chrome or Perfetto trace");
+    precision();
     shapes();
     device();
   }

@@ -46,8 +46,17 @@ void report_verdict(Console& console, const Verdict& verdict) {
   console["verification"] = {{"status", difference.agrees() ? "agree" : "differ"},
                              {"output", difference.output},
                              {"largest_difference", difference.largest},
-                             {"allowed", difference.allowed}};
+                             {"allowed", difference.allowed},
+                             {"relative_l2", difference.relative_l2},
+                             {"relative_absolute", difference.relative_absolute}};
   console.say("{}: {}", difference.agrees() ? "verified" : "the results differ", difference);
+}
+
+Tolerance tolerance_of(const Arguments& arguments, const Graph& a, const Graph& b) {
+  Tolerance tolerance = Tolerance::of(a, b);
+  tolerance.relative = arguments.rtol.value_or(tolerance.relative);
+  tolerance.absolute = arguments.atol.value_or(tolerance.absolute);
+  return tolerance;
 }
 
 }  // namespace
@@ -61,13 +70,20 @@ Exit optimize_command(const Arguments& arguments) {
   const size_t nodes_before = graph.node_count();
   // The copy keeps every weight alive, even one that a pass replaces.
   const std::optional<Graph> original = device ? std::optional(graph) : std::nullopt;
-  const std::vector<PassReport> reports = optimize(graph, arguments);
+  std::vector<PassReport> reports = optimize(graph, arguments);
+  const auto check = [&](const Tolerance& tolerance) {
+    return verify(*original, graph, device, {.seed = arguments.seed, .tolerance = tolerance});
+  };
+  // A narrow type's tolerance would hide a wrong fusion, so those are checked first.
+  Verdict verdict{.reason = "--no-verify"};
+  if (original && arguments.precision != "fp32") verdict = check(Tolerance::of(*original, graph));
+  std::ranges::move(convert(graph, arguments), std::back_inserter(reports));
   const std::map<std::string, size_t> ops = op_counts(graph);
   const std::map<std::string, Target> targets = {
       {"solder", Target::solder}, {"onnx", Target::onnx}, {"ort", Target::ort}};
   retarget(graph, targets.at(arguments.target), arguments.opset);
-  const Verdict verdict = original ? verify(*original, graph, device, {.seed = arguments.seed})
-                                   : Verdict{.reason = "--no-verify"};
+  if (original && verdict.kind != Verdict::Kind::differ)
+    verdict = check(tolerance_of(arguments, *original, graph));
 
   console.say("  {:<26}{:>8}{:>12}", "pass", "rewrites", "time");
   report_passes(console, reports);
@@ -91,9 +107,7 @@ Exit verify_command(const Arguments& arguments) {
   const Graph b = load_model(arguments.other_model);
   VerifyOptions options{data_of(arguments, a), sizes_of(arguments), arguments.seed,
                         arguments.steps};
-  const Tolerance usual = Tolerance::of(a, b);
-  options.tolerance = {arguments.rtol.value_or(usual.relative),
-                       arguments.atol.value_or(usual.absolute)};
+  options.tolerance = tolerance_of(arguments, a, b);
   for (const Node* node : b.nodes()) {
     if (!node->def()) fail("cannot verify {}: {} is not supported", arguments.other_model, *node);
   }

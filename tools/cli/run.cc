@@ -51,6 +51,7 @@ Exit run_command(const Arguments& arguments) {
   Graph graph = load_model(arguments.model);
   const Tensors inputs = data_of(arguments, graph);
   if (!arguments.no_optimize) optimize(graph, arguments);
+  convert(graph, arguments);
   const Tensors outputs = Executor(graph, device, {arguments.seed}).run(inputs);
   save_outputs(outputs, arguments.output, graph);
   for (const auto& [name, tensor] : outputs) {
@@ -64,11 +65,13 @@ Exit run_command(const Arguments& arguments) {
 Exit bench_command(const Arguments& arguments) {
   Console console(arguments);
   const auto device = device_of(arguments);
-  const Graph original = load_model(arguments.model);
+  Graph original = load_model(arguments.model);
   const Tensors inputs =
       generate_inputs(original, sizes_of(arguments), arguments.seed, data_of(arguments, original));
   Graph optimized = original;
   optimize(optimized, arguments);
+  convert(optimized, arguments);
+  convert(original, arguments);
 
   const ExecutorOptions options{arguments.seed, true};
   std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, options)},

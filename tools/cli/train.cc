@@ -1,8 +1,10 @@
 // solder grad, solder train.
 #include <cmath>
 
+#include <algorithm>
 #include "common.h"
 #include "solder/ir/io.h"
+#include "solder/ir/scaling.h"
 #include "solder/passes/training.h"
 
 namespace solder::cli {
@@ -24,7 +26,11 @@ void add_gradients(Graph& graph, const Arguments& arguments, Console& console) {
 
 /// Completes whatever `graph` still lacks of a training graph.
 void make_trainable(Graph& graph, const Arguments& arguments, Console& console) {
-  const bool has_optimizer = !state_of(graph).empty();
+  const auto is_scaling = [](const auto& state) {
+    return state.first->name().find(".fp8.") != std::string::npos;
+  };
+  const bool has_optimizer =
+      differentiated_inputs(graph).empty() && !std::ranges::all_of(state_of(graph), is_scaling);
   if (has_optimizer && (!arguments.optimizer.empty() || arguments.learning_rate)) {
     fail("{} has its own optimizer, so --optimizer and --lr do not apply", arguments.model);
   }
@@ -34,6 +40,17 @@ void make_trainable(Graph& graph, const Arguments& arguments, Console& console) 
     fail("{} is a training graph already, so --params does not apply", arguments.model);
   }
   if (!has_optimizer) add_optimizer(graph, optimizer_of(arguments));
+}
+
+/// Gives `model` as much of the trained graph's state as it has a place for.
+void store_state(Graph& model, const Graph& trained, const Tensors& outputs) {
+  Tensors real = outputs;
+  unscale_weights(real);
+  for (const auto& [state, next] : state_of(trained)) {
+    const std::string& name = trained.outputs()[next].name;
+    if (Value* place = model.find(state->name()))
+      model.store(place, (place->dtype() == state->dtype() ? outputs : real).at(name));
+  }
 }
 
 }  // namespace
@@ -66,6 +83,7 @@ Exit train_command(const Arguments& arguments) {
   Graph graph = model;
   make_trainable(graph, arguments, console);
   if (!arguments.no_optimize) optimize(graph, arguments);
+  convert(graph, arguments);
 
   Executor executor(graph, device, {arguments.seed, true});
   executor.set_inputs(data);
@@ -77,11 +95,15 @@ Exit train_command(const Arguments& arguments) {
     losses.push_back(value);
     console.say("step {}: loss {:.7g}", step, value);
   }
+  if (graph.find("loss_scale")) {
+    const int64_t skipped = executor.output("loss_scale.skipped_steps.next").int_at(0);
+    console["loss_scale"] = executor.output("loss_scale.next").at(0);
+    console["skipped_steps"] = skipped;
+    console.say("loss scale {}; {} skipped for overflow", executor.output("loss_scale.next").at(0),
+                counted(skipped, "step"));
+  }
   if (!arguments.output.empty()) {
-    for (const auto& [state, next] : state_of(graph)) {
-      if (Value* weight = model.find(state->name()))
-        model.store(weight, executor.output(graph.outputs()[next].name));
-    }
+    store_state(model, graph, executor.outputs());
     save_model(model, arguments.output);
     console.say("wrote {}", arguments.output);
   }

@@ -126,7 +126,7 @@ class Run:
     def sanitizer(self, tool: str) -> tuple[str, str]:
         if self.emulated or not shutil.which("compute-sanitizer", path=self.env["PATH"]):
             return "skipped", "needs a GPU and compute-sanitizer"
-        pattern = "*EveryOp/cuda:*Moves/cuda:Small*/cuda*res1_drop11_tenth"
+        pattern = "*EveryOp/cuda:*Moves/cuda:*Narrow*/cuda:Small*/cuda*res1_drop11_tenth"
         return self.tests(pattern, "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
 
     def solder(self, *arguments: object) -> Any:
@@ -153,7 +153,8 @@ class Run:
         if not (self.scratch / f"{shape}.onnx").exists():
             self.solder("example", "feedforward", "--shape", f"x={shape}", "-o", "model.onnx")
             self.solder("grad", "model.onnx", "--optimizer", "sgd", "-o", f"{shape}.onnx")
-        flags = ["--device", "cuda", "--repeat", "10", *(["--tf32"] if precision == "tf32" else [])]
+        flags = ["--device", "cuda", "--repeat", "10"]
+        flags += ["--tf32"] if precision == "tf32" else ["--precision", precision]
         result = self.solder("bench", f"{shape}.onnx", *flags)
         fused = self.fused_ms[shape, precision] = result["optimized"]["median_ms"]
         ratio = result["speedup"]
@@ -178,8 +179,9 @@ class Run:
         for tool in ("memcheck", "racecheck"):
             self.attempt(f"compute-sanitizer {tool}", partial(self.sanitizer, tool))
         shapes = ["2x4x16"] if self.emulated else ["2x768x768", "4x4096x4096"]
-        steps = [(shape, precision) for precision in ("fp32", "tf32") for shape in shapes]
-        for shape, precision in steps:
+        steps = [(shape, precision) for precision in ("fp32", "tf32", "bf16") for shape in shapes]
+        narrow = [(shape, precision) for precision in ("fp16", "bf16+fp8") for shape in shapes]
+        for shape, precision in steps + narrow:
             self.attempt(f"{shape} {precision}: fused", partial(self.step, shape, precision))
         for name, kernel in {"copy": COPY, **KERNELS}.items():
             self.attempt(name, partial(self.bandwidth, kernel))

@@ -1,6 +1,6 @@
 """Time the regression model's training step in PyTorch: torch_step.py DEVICE SIZES MODE PRECISION
 
-MODE is eager or compile, and PRECISION fp32 or tf32. Prints the median in milliseconds.
+MODE is eager or compile, and PRECISION fp32, tf32 or bf16. Prints the median in milliseconds.
 """
 
 import statistics
@@ -29,8 +29,9 @@ def main() -> None:
     ).to(device)
 
     def loss(x: Any) -> Any:
-        h = first(x)
-        return last(block(h) + h).mean()
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            h = first(x)
+            return last(block(h) + h).float().mean()
 
     forward = torch.compile(loss) if mode == "compile" else loss
     optimizer = torch.optim.SGD(layers.parameters(), lr=0.001)

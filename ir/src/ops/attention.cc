@@ -1,6 +1,7 @@
 // FusedAttention, and the standard's Attention and RotaryEmbedding.
 #include <cmath>
 
+#include <algorithm>
 #include "grad_op.h"
 #include "ops/common.h"
 #include "solder/ir/fused_ops.h"
@@ -60,13 +61,18 @@ Scored score(const Attention& a, const Exprs& x) {
   const bool scales_first = is_half(q->dtype()) && a.scale > 0 && a.scale < 1;
   Expr scores =
       scales_first ? matmul(q * std::sqrt(a.scale), k * std::sqrt(a.scale)) : matmul(q, k);
-  if (!scales_first && a.scale != 1) scores = scores * a.scale;
   const Expr keep = x[Attention::keep];
-  if (keep && !a.fills_last) scores = where(keep, scores, q.scalar(a.fill));
-  for (const Expr& bias : {x[Attention::bias], x[Attention::second_bias]}) {
-    if (bias) scores = scores + bias;
+  const Exprs biases = {x[Attention::bias], x[Attention::second_bias]};
+  const auto is_float32 = [](Expr bias) { return bias && bias->dtype() == DType::float32; };
+  const bool fill_fits =
+      !std::isfinite(a.fill) || !is_half(q->dtype()) || std::abs(a.fill) <= largest(q->dtype());
+  if (std::ranges::any_of(biases, is_float32) || (keep && !fill_fits)) scores = widened(scores);
+  if (!scales_first && a.scale != 1) scores = scores * a.scale;
+  if (keep && !a.fills_last) scores = where(keep, scores, scores.scalar(a.fill));
+  for (const Expr& bias : biases) {
+    if (bias) scores = scores + (is_float32(scores) ? widened(bias) : bias);
   }
-  if (keep && a.fills_last) scores = where(keep, scores, q.scalar(a.fill));
+  if (keep && a.fills_last) scores = where(keep, scores, scores.scalar(a.fill));
   if (scores.rank() != 4) fail("its scores are {}", scores.type());
   return {scores, shared_among(by_head(qkv[2], a.kv_heads), q)};
 }
@@ -76,7 +82,8 @@ Expr guarded(const Attention& a, Expr weights) {
 }
 
 Expr attend(const Attention& a, Expr weights, Expr v) {
-  return a.merges_heads ? merged_heads(matmul(weights, v)) : matmul(weights, v);
+  const Expr y = matmul(cast(weights, v->dtype()), v);
+  return a.merges_heads ? merged_heads(y) : y;
 }
 
 Exprs decompose_fused_attention(const Call& c) {
@@ -100,7 +107,7 @@ Exprs fused_attention_gradient(const GradCall& c) {
   const std::vector<Node*> before = builder.added();
   const Expr weights = c.y[Attention::weights];
   Expr kept = guarded(a, weights);
-  if (a.ratio != 0) kept = kept * cast(c.y[Attention::mask], v->dtype()) * (1 / (1.0 - a.ratio));
+  if (a.ratio != 0) kept = kept * cast(c.y[Attention::mask], kept->dtype()) * (1 / (1.0 - a.ratio));
   GradientTerms terms = {{attend(a, kept, v).value(), {c.dy[0]}}};
   const std::vector<Node*> after(builder.added().begin() + std::ssize(before),
                                  builder.added().end());
@@ -164,7 +171,7 @@ Exprs decompose_attention(const Call& c) {
       static_cast<DType>(given.get_or("softmax_precision", static_cast<int64_t>(q->dtype())));
   const Expr weights = cast(emit("Softmax", {cast(biased, precision)}), q->dtype());
   const Exprs stages = {raw, capped, biased, weights};
-  return {cast(attend(a, cast(weights, v->dtype()), shared_v), q->dtype()), k, v,
+  return {cast(attend(a, weights, shared_v), q->dtype()), k, v,
           stages[wrap_axis(given.integer("qk_matmul_output_mode"), 4)]};
 }
 
@@ -200,34 +207,34 @@ Exprs decompose_rotary_embedding(const Call& c) {
 }  // namespace
 
 void register_attention(Registry& registry) {
-  register_op(registry,
-              {.name = "FusedAttention",
-               .since = OpDef::kNotStandard,
-               .inputs = {"q", "k?", "v?", "bias?", "second_bias?", "keep?"},
-               .outputs = {"y", "weights?", "mask?"},
-               .defaults = {{"scale", 1.0},
-                            {"fill", 0.0},
-                            {"fills_last", 0},
-                            {"guards_nan", 0},
-                            {"merges_heads", 0},
-                            {"heads", 0},
-                            {"kv_heads", 0}},
-               .infer =
-                   [](const Signature& call) {
-                     if (const DType dtype = common_dtype(call, 0, Attention::second_bias);
-                         !is_float(dtype))
-                       fail("it cannot take {}", dtype);
-                     return infer_by_decomposing(call, decompose_fused_attention, 3);
-                   },
-               .decompose = decompose_fused_attention,
-               .gradient = fused_attention_gradient,
-               .saved =
-                   [](const Attributes& attributes) {
-                     std::vector<size_t> slots = {Attention::weights};
-                     if (Attention::of(attributes).ratio != 0) slots.push_back(Attention::mask);
-                     return slots;
-                   },
-               .streams = seeds_of_ratios});
+  register_op(registry, {.name = "FusedAttention",
+                         .since = OpDef::kNotStandard,
+                         .inputs = {"q", "k?", "v?", "bias?", "second_bias?", "keep?"},
+                         .outputs = {"y", "weights?", "mask?"},
+                         .defaults = {{"scale", 1.0},
+                                      {"fill", 0.0},
+                                      {"fills_last", 0},
+                                      {"guards_nan", 0},
+                                      {"merges_heads", 0},
+                                      {"heads", 0},
+                                      {"kv_heads", 0}},
+                         .infer =
+                             [](const Signature& call) {
+                               if (const DType dtype = common_dtype(call, 0, Attention::v);
+                                   !is_float(dtype))
+                                 fail("it cannot take {}", dtype);
+                               return infer_by_decomposing(call, decompose_fused_attention, 3);
+                             },
+                         .decompose = decompose_fused_attention,
+                         .gradient = fused_attention_gradient,
+                         .saved =
+                             [](const Attributes& attributes) {
+                               std::vector<size_t> slots = {Attention::weights};
+                               if (Attention::of(attributes).ratio != 0)
+                                 slots.push_back(Attention::mask);
+                               return slots;
+                             },
+                         .streams = seeds_of_ratios});
   register_composite(
       registry, {.name = "Attention",
                  .since = 23,

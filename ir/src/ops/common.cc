@@ -24,6 +24,7 @@ void register_builtin_ops(Registry& registry) {
   ops::register_chain(registry);
   ops::register_quantization(registry);
   ops::register_onnxruntime(registry);
+  ops::register_scaled(registry);
 }
 
 Registry& default_registry() {

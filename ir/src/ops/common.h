@@ -25,6 +25,7 @@ void register_attention(Registry& registry);
 void register_chain(Registry& registry);
 void register_quantization(Registry& registry);
 void register_onnxruntime(Registry& registry);
+void register_scaled(Registry& registry);
 
 using Decompose = std::function<Exprs(const Call&)>;
 /// The types that a decomposition gives.
@@ -51,6 +52,10 @@ std::vector<std::string> seeds_of_ratios(const Signature& call);
 
 /// The type of Linear(x, w, b), where `b` may be null.
 Type linear_type(const Type& x, const Type& w, const Type* b, bool transposed);
+
+/// Checks the three states of an FP8 layer, from input `first` on. Returns the types of the first
+/// two.
+Types fp8_state_types(const Signature& call, size_t first);
 
 /// `first`, `first + 1`, ... up to but not including `last`.
 Ints axis_range(int64_t first, int64_t last);

@@ -3,6 +3,7 @@
 
 #include "ops/common.h"
 #include "solder/ir/fused_ops.h"
+#include "solder/ir/scaling.h"
 
 namespace solder {
 namespace {
@@ -15,9 +16,12 @@ Enum choice(const Attributes& attributes, const char* name, const std::vector<st
 }
 
 /// A stage has dropout if it has a ratio. Its attributes end in `suffix`.
-Block::Stage read_stage(const Attributes& attributes, size_t weight, const std::string& suffix) {
+Block::Stage read_stage(const Attributes& attributes, size_t weight, const std::string& suffix,
+                        size_t scalings, size_t next_scalings) {
   Block::Stage stage{weight, weight + 1, attributes.flag("transposed" + suffix),
                      attributes.has("ratio" + suffix)};
+  stage.scalings = scalings;
+  stage.next_scalings = next_scalings;
   if (!stage.drops) return stage;
   stage.ratio = attributes.real("ratio" + suffix);
   if (!(stage.ratio >= 0 && stage.ratio < 1))
@@ -34,14 +38,25 @@ Activation activation_in(const Attributes& attributes) {
           attributes.real("alpha")};
 }
 
+bool Block::describes(std::string_view op) {
+  return op == "Linear" || op == "Fp8Linear" ||
+         (!op.ends_with("Grad") && (op == "FusedFeedForward" || op.starts_with("FusedLinear")));
+}
+
 Block Block::of(std::string_view op, const Attributes& attributes) {
   Block block;
+  if (op.ends_with("Linear")) {
+    block.project = {1, 2, attributes.flag("transposed")};
+    block.project.scalings = 3;
+    block.project.next_scalings = 1;
+    return block;
+  }
   if (!op.starts_with("FusedLinearResidual")) {
     block.activation = activation_in(attributes);
     block.gate = choice<Gate>(attributes, "gate", {"none", "first", "second"});
   }
   if (op == "FusedLinearActivation") {
-    block.expand = read_stage(attributes, 1, "");
+    block.expand = read_stage(attributes, 1, "", 3, 2);
     block.slope = 1;
     return block;
   }
@@ -52,16 +67,17 @@ Block Block::of(std::string_view op, const Attributes& attributes) {
     block.centres = choice<int>(attributes, "norm_kind", {"layer", "rms"}) == 0;
   }
   if (op != "FusedFeedForward") {
-    block.project = read_stage(attributes, 1, "");
-    block.norm = op == "FusedLinearResidual" ? NormPlace::none : NormPlace::post;
+    const bool has_norm = op != "FusedLinearResidual";
+    block.project = read_stage(attributes, 1, "", has_norm ? 6 : 4, has_norm ? 3 : 2);
+    block.norm = has_norm ? NormPlace::post : NormPlace::none;
     block.residual = 3;
     block.scale = 4;
     block.shift = 5;
     block.mask = 1;
     block.inner = 2;
   } else {
-    block.expand = read_stage(attributes, 1, "1");
-    block.project = read_stage(attributes, 3, "2");
+    block.expand = read_stage(attributes, 1, "1", 7, 5);
+    block.project = read_stage(attributes, 3, "2", 10, 7);
     block.norm = choice<NormPlace>(attributes, "norm", {"none", "pre", "post"});
     block.residual = attributes.flag("residual") ? 0 : kNone;
     block.scale = 5;
@@ -92,12 +108,17 @@ void put(std::vector<T>& list, size_t slot, T item) {
 }
 
 Types infer_block(const Block& block, const Signature& call, size_t outputs) {
-  if (const DType dtype = common_dtype(call); !is_float(dtype)) fail("it cannot take {}", dtype);
+  const size_t states = std::min(block.expand.scalings, block.project.scalings);
+  if (const DType dtype = common_dtype(call, 0, states - 1); !is_float(dtype))
+    fail("it cannot take {}", dtype);
   Types types(outputs);
   Type h = call[0].without_contents();
   const auto linear = [&](const Block::Stage& stage) {
     h = linear_type(h, call[stage.weight], call.value(stage.bias) ? &call[stage.bias] : nullptr,
                     stage.transposed);
+    if (call.value(stage.scalings) || call.value(stage.scalings + 1) ||
+        call.value(stage.scalings + 2))
+      std::ranges::copy(fp8_state_types(call, stage.scalings), &types[stage.next_scalings]);
   };
   const auto norm = [&] {
     if (!call.value(block.scale)) fail("its norm has no scale");
@@ -135,13 +156,25 @@ struct Step {
   Exprs backward(Expr dy, Exprs y = {}) const {
     Slots wanted(x.size(), op != "Dropout");
     wanted[0] = true;
+    if (op == "Fp8Linear") wanted[3] = wanted[4] = false;
     return emit_grad(op, {{x, attributes, wanted}, std::move(y), {dy}});
   }
 };
 
-Step linear_step(const Block::Stage& stage, const Exprs& inputs, Expr x) {
-  return {
-      "Linear", {x, inputs[stage.weight], inputs[stage.bias]}, {{"transposed", stage.transposed}}};
+Step linear_step(const Block::Stage& stage, const Call& c, Expr x) {
+  Step step{"Linear", {x, c.x[stage.weight], c.x[stage.bias]}, {{"transposed", stage.transposed}}};
+  if (!c.x[stage.scalings]) return step;
+  step.op = "Fp8Linear";
+  for (size_t i = 0; i < 3; ++i) step.x.push_back(c.x[stage.scalings + i]);
+  ScalingRecipe::of(c.attributes).write(step.attributes);
+  return step;
+}
+
+/// Puts the next states of an FP8 layer in `y`.
+Expr linear_forward(const Block::Stage& stage, const Call& c, Expr x, Exprs& y) {
+  const Exprs results = linear_step(stage, c, x).forward(Slots(c.x[stage.scalings] ? 3 : 1, true));
+  std::copy(results.begin() + 1, results.end(), &y[stage.next_scalings]);
+  return results[0];
 }
 
 Step dropout_step(const Block::Stage& stage, Expr x) {
@@ -170,9 +203,9 @@ Step norm_step(const Block& block, const Exprs& inputs, Expr x) {
 
 Expr scaled(Expr x, float factor) { return factor == 1 ? x : x * factor; }
 
-/// The result of the `expand` stage, and its slope.
-std::pair<Expr, Expr> expand_forward(const Block& block, const Exprs& inputs, Expr x) {
-  Exprs halves = linear_step(block.expand, inputs, x).forward();
+/// The result of the `expand` stage, and its slope, from that of its linear layer.
+std::pair<Expr, Expr> expand_forward(const Block& block, Expr z) {
+  Exprs halves = {z};
   if (block.gate != Gate::none) halves = emit("Split", halves, {{"axis", -1}}, {true, true});
   if (block.gate == Gate::first) std::swap(halves[0], halves[1]);
   const Step activation = activation_step(block.activation, halves[0]);
@@ -196,11 +229,11 @@ Exprs block_forward(const Block& block, const Call& c) {
   if (block.norm == NormPlace::pre) h = y[block.inner] = norm_step(block, c.x, h).forward()[0];
   if (block.expand) {
     Expr slope;
-    std::tie(h, slope) = expand_forward(block, c.x, h);
+    std::tie(h, slope) = expand_forward(block, linear_forward(block.expand, c, h, y));
     put(y, block.hidden, h);
     put(y, block.slope, slope);
   }
-  if (block.project) h = linear_step(block.project, c.x, h).forward()[0];
+  if (block.project) h = linear_forward(block.project, c, h, y);
   if (block.project.drops) {
     const Exprs dropped = dropout_step(block.project, h).forward({true, true});
     h = dropped[0];
@@ -221,9 +254,10 @@ Exprs block_backward(const Block& block, const GradCall& c) {
     d = gradients[0];
     dx[factor] = gradients[1];
     dx[addend] = at(gradients, 2);
+    return gradients;
   };
   const auto through_linear = [&](const Block::Stage& stage, Expr x) {
-    through(linear_step(stage, c.x, x), stage.weight, stage.bias);
+    dx[stage.scalings + 2] = at(through(linear_step(stage, c, x), stage.weight, stage.bias), 5);
   };
   const auto through_norm = [&](Expr x) {
     through(norm_step(block, c.x, x), block.scale, block.shift);
@@ -248,6 +282,15 @@ void register_block(Registry& registry, OpDef def) {
   const auto block = [name = def.name](const Attributes& attributes) {
     return Block::of(name, attributes);
   };
+  for (const std::string stage :
+       def.name == "FusedFeedForward" ? std::vector{"1", "2"} : std::vector{""}) {
+    for (const std::string operand : {"x", "w", "dy"}) {
+      def.state_inputs.push_back(def.inputs.size());
+      def.inputs.push_back(str("{}_scaling{}?", operand, stage));
+      if (operand != "dy") def.outputs.push_back("next_" + def.inputs.back());
+    }
+    def.backward_states.push_back(def.state_inputs.back());
+  }
   def.since = OpDef::kNotStandard;
   def.infer = [block, outputs = def.outputs.size()](const Signature& call) {
     return infer_block(block(call.attributes), call, outputs);

@@ -1,4 +1,4 @@
-// Parameter updates, as PyTorch defines them.
+// Parameter updates, as PyTorch defines them. Where `applies` is false, all stays as it is.
 #include "ops/common.h"
 
 namespace solder::ops {
@@ -9,6 +9,10 @@ Types infer_update(const Signature& call, size_t count) {
   for (size_t i = 1; i < count; ++i) require_type(call, i, call[0]);
   require_type(call, count, {call[0].dtype, Shape{}});
   return Types(count - 1, call[0].without_contents());
+}
+
+Expr updated(const Call& c, size_t state, Expr next) {
+  return c.x.back() ? where(c.x.back(), next, c.x[state]) : next;
 }
 
 Exprs decompose_adamw(const Call& c) {
@@ -26,30 +30,37 @@ Exprs decompose_adamw(const Call& c) {
   const Expr v = beta2 * c.x[3] + (1 - beta2) * g * g;
   const Expr spread = emit("Sqrt", {v / correction(beta2)}) + c.attributes.real("epsilon");
   const Expr decayed = w * (1 - rate * c.attributes.real("weight_decay"));
-  return {decayed - rate / correction(beta1) * m / spread, m, v};
+  return {updated(c, 0, decayed - rate / correction(beta1) * m / spread), updated(c, 2, m),
+          updated(c, 3, v)};
 }
 
 }  // namespace
 
 void register_optimizers(Registry& registry) {
-  register_op(registry,
-              {.name = "SGD",
-               .since = OpDef::kNotStandard,
-               .inputs = {"w", "g", "rate"},
-               .outputs = {"next_w"},
-               .infer = [](const Signature& call) { return infer_update(call, 2); },
-               .decompose = [](const Call& c) { return Exprs{c.x[0] - c.x[2] * c.x[1]}; }});
+  register_op(
+      registry,
+      {.name = "SGD",
+       .since = OpDef::kNotStandard,
+       .inputs = {"w", "g", "rate", "applies?"},
+       .outputs = {"next_w"},
+       .infer =
+           [](const Signature& call) {
+             require_type(call, 3, {DType::boolean, Shape{}});
+             return infer_update(call, 2);
+           },
+       .decompose = [](const Call& c) { return Exprs{updated(c, 0, c.x[0] - c.x[2] * c.x[1])}; }});
   // `step` counts from 1.
   register_op(
       registry,
       {.name = "AdamW",
        .since = OpDef::kNotStandard,
-       .inputs = {"w", "g", "m", "v", "rate", "step"},
+       .inputs = {"w", "g", "m", "v", "rate", "step", "applies?"},
        .outputs = {"next_w", "next_m", "next_v"},
        .defaults = {{"beta1", 0.9}, {"beta2", 0.999}, {"epsilon", 1e-8}, {"weight_decay", 0.01}},
        .infer =
            [](const Signature& call) {
              require_type(call, 5, {DType::int64, Shape{}});
+             require_type(call, 6, {DType::boolean, Shape{}});
              return infer_update(call, 4);
            },
        .decompose = decompose_adamw});

@@ -1,5 +1,6 @@
 // The steps of a block on the CPU. Whatever follows a step is done while its rows are in cache.
 #include "gemm.h"
+#include "walks.h"
 
 namespace solder::cpu {
 namespace {
@@ -41,6 +42,46 @@ NormRow row_of(const RowNorm& norm, In x, int64_t row) {
 class Steps final : public BlockSteps {
  public:
   explicit Steps(const Machine& machine) : machine_(machine) {}
+
+  bool takes_halves() const override { return false; }
+
+  Kernel convert(In x, Out y, int64_t count) const override {
+    if (is_half(x.dtype()) == is_half(y.dtype())) return {};
+    return flat(machine_, {count}, [=, &vector = *machine_.vector](int64_t first, int64_t length) {
+      if (is_half(x.dtype())) {
+        vector.widen(x.dtype(), reinterpret_cast<const uint16_t*>(x.get()) + first, length,
+                     y.get() + first);
+      } else {
+        vector.narrow(y.dtype(), x.get() + first, length,
+                      reinterpret_cast<uint16_t*>(y.get()) + first);
+      }
+    });
+  }
+
+  /// The result is in float32, with the values that float8 codes and their scale stand for.
+  Kernel quantize(KernelContext& context, const Quantizing& q, Quantized& result) const override {
+    const int64_t count = q.rows * q.columns;
+    const Out y = context.scratch<float>(count);
+    result = {y};
+    return [=, machine = machine_, parts = context.scratch<float>(machine_.threads)] {
+      std::fill_n(parts.get(), machine.threads, 0.0F);
+      machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t part) {
+        parts.get()[part] = machine.vector->amax(q.x.get() + begin, end - begin);
+      });
+      const float amax = machine.vector->amax(parts.get(), machine.threads);
+      machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t) {
+        machine.vector->round_to_float8(
+            q.dtype, q.x.get() + begin, q.rule.scale(q.state.get(), amax),
+            q.rule.inverse(q.state.get(), amax), end - begin, y.get() + begin);
+      });
+      if (q.next_state) q.rule.update(q.state.get(), amax, q.next_state.get());
+    };
+  }
+
+  Kernel quantized_product(KernelContext& context, const Product& p, const Quantized& a,
+                           const Quantized& b, const Outlet& to) const override {
+    return product(context, p, a.plain, b.plain, to);
+  }
 
   Kernel product(KernelContext& context, const Product& p, In a, In b,
                  const Outlet& to) const override {

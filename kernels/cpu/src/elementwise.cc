@@ -98,14 +98,19 @@ Kernel activation_grad(const Machine& machine, KernelContext& context) {
       });
 }
 
+void keep(const float* state, int64_t count, float* next) {
+  if (next != state) std::copy_n(state, count, next);
+}
+
 Kernel sgd(const Machine& machine, KernelContext& context) {
   context.allow_in_place(0, 0);
-  return flat(
-      machine, context.output_sizes(),
-      [=, w = context.input<float>(0), g = context.input<float>(1), rate = context.input<float>(2),
-       next = context.output<float>()](int64_t i, int64_t count) {
-        machine.vector->sgd(w.get() + i, g.get() + i, *rate.get(), count, next.get() + i);
-      });
+  return flat(machine, context.output_sizes(),
+              [=, w = context.input<float>(0), g = context.input<float>(1),
+               rate = context.input<float>(2), applies = context.optional_input<uint8_t>(3),
+               next = context.output<float>()](int64_t i, int64_t count) {
+                if (applies && !*applies.get()) return keep(w.get() + i, count, next.get() + i);
+                machine.vector->sgd(w.get() + i, g.get() + i, *rate.get(), count, next.get() + i);
+              });
 }
 
 Kernel adamw(const Machine& machine, KernelContext& context) {
@@ -114,6 +119,10 @@ Kernel adamw(const Machine& machine, KernelContext& context) {
   return flat(machine, context.output_sizes(), [machine, x = *found](int64_t i, int64_t count) {
     const std::array from = {x.state[0].get() + i, x.state[1].get() + i, x.state[2].get() + i};
     const std::array to = {x.next[0].get() + i, x.next[1].get() + i, x.next[2].get() + i};
+    if (x.applies && !*x.applies.get()) {
+      for (size_t k = 0; k < from.size(); ++k) keep(from[k], count, to[k]);
+      return;
+    }
     machine.vector->adamw(x.settings.at(*x.rate.get(), *x.step.get()), x.g.get() + i, from.data(),
                           count, to.data());
   });

@@ -27,7 +27,7 @@ int64_t l2_floats() {
 
 Gemm::Packing Gemm::choose_packing(const Tensor* constant) const {
   if (p_.a_transposed || element_count(p_.batch.sizes) != 1) return Packing::by_task;
-  if (constant) return Packing::once;
+  if (constant && !is_half(b_.dtype())) return Packing::once;
   return p_.k * p_.n <= l2_floats() * 3 / 5 && p_.m >= 32 * kStripRows ? Packing::each_run
                                                                        : Packing::by_task;
 }
@@ -129,7 +129,7 @@ Gemm::Gemm(const Machine& machine, KernelContext& context, const Product& proble
   constant_ =
       machine.weights->get(weight, str("panels {} {} {}", p_.k, p_.n, p_.b_transposed), [&] {
         Memory memory = allocate_on_host(whole * sizeof(float));
-        pack_all(static_cast<const float*>(weight.data()), static_cast<float*>(memory.get()));
+        pack_all(weight.data(), static_cast<float*>(memory.get()));
         return memory;
       });
 }
@@ -171,20 +171,26 @@ int64_t Gemm::packed_offset(int64_t first, int64_t column) const {
          column * std::min(block_.depth, p_.k - first);
 }
 
-void Gemm::pack_block(const float* b, const Block& block, float* packed) const {
-  machine_.vector->pack_panels(
-      b + (p_.b_transposed ? block.column * p_.k + block.first : block.first * p_.n + block.column),
-      p_.b_transposed ? p_.k : p_.n, p_.b_transposed, block.depth, block.columns, packed);
+void Gemm::pack_block(const void* b, int64_t offset, const Block& block, float* packed) const {
+  offset += p_.b_transposed ? block.column * p_.k + block.first : block.first * p_.n + block.column;
+  const int64_t stride = p_.b_transposed ? p_.k : p_.n;
+  if (is_half(b_.dtype())) {
+    machine_.vector->pack_half_panels(b_.dtype(), static_cast<const uint16_t*>(b) + offset, stride,
+                                      p_.b_transposed, block.depth, block.columns, packed);
+  } else {
+    machine_.vector->pack_panels(static_cast<const float*>(b) + offset, stride, p_.b_transposed,
+                                 block.depth, block.columns, packed);
+  }
 }
 
-void Gemm::pack_all(const float* b, float* packed) const {
+void Gemm::pack_all(const void* b, float* packed) const {
   const int64_t width = machine_.vector->panel_width;
   machine_.for_ranges(ceil_div(p_.n, width), width * p_.k,
                       [&](int64_t begin, int64_t end, int64_t) {
                         for (int64_t first = 0; first < p_.k; first += block_.depth) {
                           for (int64_t column = begin * width, last = std::min(end * width, p_.n);
                                column < last; column += block_.columns)
-                            pack_block(b,
+                            pack_block(b, 0,
                                        {first, std::min(block_.depth, p_.k - first), column,
                                         std::min(block_.columns, last - column)},
                                        packed + packed_offset(first, column));
@@ -213,7 +219,7 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
   const int64_t bottom = std::min(top + block_.task_rows, m);
   const int64_t item = task / block_.column_tasks / block_.row_tasks;
   const float* const a = a_.get() + offset_of(item, batch.sizes, batch.strides[0]);
-  const float* const b = b_.get() + offset_of(item, batch.sizes, batch.strides[1]);
+  const int64_t b_offset = offset_of(item, batch.sizes, batch.strides[1]);
   const auto* const shared =
       packing_ == Packing::once ? static_cast<const float*>(constant_.get()) : workspace_.get();
   const bool splits_depth = block_.depth_tasks > 1;
@@ -276,7 +282,7 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
       const Block block{from, depth, column, std::min(block_.columns, right - column)};
       if (packing_ == Packing::by_task) {
         float* const panels = workspace_.get() + thread * block_.depth * block_.columns;
-        pack_block(b, block, panels);
+        pack_block(b_.get(), b_offset, block, panels);
         sweep(block, panels, nullptr);
         continue;
       }

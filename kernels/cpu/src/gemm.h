@@ -4,7 +4,8 @@
 
 namespace solder::cpu {
 
-/// c[m,n] = epilogue(a[m,k] · b[k,n]) for dense matrices, or for a batch of them.
+/// c[m,n] = epilogue(a[m,k] · b[k,n]) for dense matrices, or for a batch of them. A 16-bit b stays
+/// so in memory, and widens as each run packs it.
 ///
 /// A thread takes one packed block of b, sized for the L2 cache, and sweeps strips of a past it.
 /// Each strip of c gets its epilogue right after its last product, while it is in the L1 cache.
@@ -34,8 +35,9 @@ class Gemm {
   Packing choose_packing(const Tensor* constant) const;
   Blocking choose_blocking() const;
   int64_t packed_offset(int64_t first, int64_t column) const;
-  void pack_block(const float* b, const Block& block, float* packed) const;
-  void pack_all(const float* b, float* packed) const;
+  /// `offset` finds the matrix in its batch.
+  void pack_block(const void* b, int64_t offset, const Block& block, float* packed) const;
+  void pack_all(const void* b, float* packed) const;
   void pack_transposed(int64_t first, int64_t depth, int64_t row, int64_t rows,
                        float* packed) const;
   void run_task(int64_t task, int64_t first, int64_t last, int thread) const;

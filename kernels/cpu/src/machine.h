@@ -68,15 +68,16 @@ class ColumnSums {
   int64_t columns_;
 };
 
-/// Adds float32 kernels to a table.
+/// Adds kernels to a table, by default for float32.
 class Kernels {
  public:
   Kernels(KernelTable& table, const Machine& machine) : table_(table), machine_(machine) {}
 
   template <class Make>
-  void add(const std::string& op, Make make) const {
-    table_.add(op, [machine = machine_, make](KernelContext& context) {
-      return context.is_float32() ? Kernel(make(machine, context)) : Kernel();
+  void add(const std::string& op, Make make,
+           bool (KernelContext::*takes)() const = &KernelContext::is_float32) const {
+    table_.add(op, [machine = machine_, make, takes](KernelContext& context) {
+      return (context.*takes)() ? Kernel(make(machine, context)) : Kernel();
     });
   }
 

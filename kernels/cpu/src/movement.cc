@@ -1,4 +1,4 @@
-// Kernels that move, pick and choose float32 elements.
+// Kernels that move, pick and choose floating-point elements.
 #include "solder/ir/gradient.h"
 #include "walks.h"
 
@@ -51,10 +51,11 @@ Kernel transpose_tiles(const Machine& machine, const Move& move, In x, Out y) {
   };
 }
 
-Kernel copy_runs(const Machine& machine, const Move& move, In x, Out y) {
+template <class T>
+Kernel copy_runs(const Machine& machine, const Move& move, Buffer<const T> x, Buffer<T> y) {
   return strided(machine, move.loops, [=, first = move.from, place = move.to](const Run& run) {
-    const float* from = x.get() + first + run.offsets[0];
-    float* to = y.get() + place + run.offsets[1];
+    const T* from = x.get() + first + run.offsets[0];
+    T* to = y.get() + place + run.offsets[1];
     if (run.steps[0] == 1 && run.steps[1] == 1) {
       std::copy_n(from, run.count, to);
     } else {
@@ -66,6 +67,11 @@ Kernel copy_runs(const Machine& machine, const Move& move, In x, Out y) {
 Kernel move_elements(const Machine& machine, KernelContext& context) {
   std::vector<Kernel> parts;
   for (const Move& move : moves_of(context)) {
+    if (!context.is_float32()) {
+      parts.push_back(copy_runs(machine, move, context.input<uint16_t>(move.input),
+                                context.output<uint16_t>(move.output)));
+      continue;
+    }
     const In x = context.input<float>(move.input);
     const Out y = context.output<float>(move.output);
     if (!parts.emplace_back(transpose_tiles(machine, move, x, y)))
@@ -99,7 +105,7 @@ Kernel gather_grad(const Machine& machine, KernelContext& context) {
 void add_movement_kernels(const Kernels& kernels) {
   kernels.add("Where", where);
   kernels.add("GatherGrad", gather_grad);
-  for (const char* op : kMoveOps) kernels.add(op, move_elements);
+  for (const char* op : kMoveOps) kernels.add(op, move_elements, &KernelContext::fits_float32);
 }
 
 }  // namespace solder::cpu

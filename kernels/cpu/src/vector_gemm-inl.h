@@ -20,14 +20,16 @@ inline constexpr int kTileVectors = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 2 : 
 inline constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 
 /// to[j][i] = from[i][j] for a square of `kLanes`, by rounds of perfect shuffles.
-HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* to,
+template <class Stored>
+HWY_INLINE void transpose_square(const Stored* from, int64_t from_stride, float* to,
                                  int64_t to_stride) {
   V rows[kLanes];
   HWY_UNROLL(16)
-  for (int i = 0; i < kLanes; ++i) rows[i] = hn::LoadU(kFloats, from + i * from_stride);
+  for (int i = 0; i < kLanes; ++i) rows[i] = Place<true>{i * from_stride}.load(from);
 #if HWY_TARGET != HWY_SCALAR
+  constexpr auto kRounds = static_cast<int>(hwy::CeilLog2(kLanes));
   HWY_UNROLL(4)
-  for (int round = 0; round < static_cast<int>(hwy::CeilLog2(kLanes)); ++round) {
+  for (int round = 0; round < kRounds; ++round) {
     V next[kLanes];
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kLanes / 2; ++i) {
@@ -60,15 +62,16 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
   }
 }
 
-inline void pack_panels(const float* b, int64_t stride, bool transposed, int64_t depth,
-                        int64_t columns, float* packed) {
+template <class Stored>
+void pack_panels(const Stored* b, int64_t stride, bool transposed, int64_t depth, int64_t columns,
+                 float* packed) {
   const auto place = [&](int64_t k, int64_t column) HWY_ATTR {
     return packed + (column / kPanelWidth * depth + k) * kPanelWidth + column % kPanelWidth;
   };
   if (!transposed) {
     constexpr int64_t kAhead = 8;
     for (int64_t k = 0; k < depth; ++k) {
-      const float* ahead = b + std::min(k + kAhead, depth - 1) * stride;
+      const Stored* ahead = b + std::min(k + kAhead, depth - 1) * stride;
       for_vectors(columns, [&](auto at) HWY_ATTR {
         hwy::Prefetch(ahead + at.index);
         hn::StoreU(at.load(b + k * stride), kFloats, place(k, at.index));
@@ -83,9 +86,18 @@ inline void pack_panels(const float* b, int64_t stride, bool transposed, int64_t
     }
     for (; k < depth; ++k) {
       float* row = place(k, j);
-      for (int64_t i = 0; i < kLanes; ++i) row[i] = j + i < columns ? b[(j + i) * stride + k] : 0;
+      for (int64_t i = 0; i < kLanes; ++i)
+        row[i] = j + i < columns ? hn::GetLane(Place<false>{(j + i) * stride + k, 1}.load(b)) : 0;
     }
   }
+}
+
+inline void pack_half_panels(DType dtype, const uint16_t* b, int64_t stride, bool transposed,
+                             int64_t depth, int64_t columns, float* packed) {
+  if (dtype == DType::float16)
+    return pack_panels(reinterpret_cast<const Float16*>(b), stride, transposed, depth, columns,
+                       packed);
+  pack_panels(reinterpret_cast<const Bfloat16*>(b), stride, transposed, depth, columns, packed);
 }
 
 inline void pack_strips(const float* a, int64_t stride, int64_t depth, int64_t rows, float* packed,

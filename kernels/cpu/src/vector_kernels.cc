@@ -14,13 +14,15 @@
 
 #include "vector_epilogue-inl.h"
 #include "vector_gemm-inl.h"
+#include "vector_rounding-inl.h"
 #include "vector_rows-inl.h"
 
 namespace solder::cpu::HWY_NAMESPACE {
 
 inline constexpr VectorKernels kKernels = {
     .panel_width = kPanelWidth,
-    .pack_panels = pack_panels,
+    .pack_panels = pack_panels<float>,
+    .pack_half_panels = pack_half_panels,
     .pack_strips = pack_strips,
     .transpose = transpose,
     .multiply = multiply,
@@ -36,6 +38,10 @@ inline constexpr VectorKernels kKernels = {
     .activation_grad = activation_grad,
     .sgd = sgd,
     .adamw = adamw,
+    .widen = widen,
+    .narrow = narrow,
+    .amax = amax,
+    .round_to_float8 = round_to_float8,
     .burn = burn,
 };
 

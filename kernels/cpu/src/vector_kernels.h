@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "solder/ir/dtype.h"
 #include "solder/kernels/adamw.h"
 #include "solder/kernels/epilogue.h"
 
@@ -63,6 +64,9 @@ struct VectorKernels {
   /// Packs [depth, columns], stored with that row stride or, if transposed, column stride.
   void (*pack_panels)(const float* b, int64_t stride, bool transposed, int64_t depth,
                       int64_t columns, float* packed);
+  /// The same, from float16 or bfloat16.
+  void (*pack_half_panels)(DType dtype, const uint16_t* b, int64_t stride, bool transposed,
+                           int64_t depth, int64_t columns, float* packed);
   /// Packs `rows` columns of a [depth, stride] matrix as strips that lie `strip_stride` apart.
   void (*pack_strips)(const float* a, int64_t stride, int64_t depth, int64_t rows, float* packed,
                       int64_t strip_stride);
@@ -98,6 +102,14 @@ struct VectorKernels {
   /// `state` and `next` hold w, m and v.
   void (*adamw)(const AdamWStep& step, const float* g, const float* const* state, int64_t count,
                 float* const* next);
+
+  void (*widen)(DType dtype, const uint16_t* x, int64_t count, float* y);
+  void (*narrow)(DType dtype, const float* x, int64_t count, uint16_t* y);
+  /// The largest magnitude, or NaN if there is one.
+  float (*amax)(const float* x, int64_t count);
+  /// y = x·scale, rounded to a float8 type, times `inverse`.
+  void (*round_to_float8)(DType dtype, const float* x, float scale, float inverse, int64_t count,
+                          float* y);
 
   /// Does nothing but independent multiply-adds, and returns the number of operations.
   double (*burn)(int64_t rounds);

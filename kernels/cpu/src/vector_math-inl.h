@@ -9,6 +9,7 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <numbers>
@@ -29,6 +30,13 @@ inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE V splat(double value) { return hn::Set(kFloats, static_cast<float>(value)); }
 
+/// The bits of a 16-bit float.
+enum class Float16 : uint16_t {};
+enum class Bfloat16 : uint16_t {};
+/// With no instruction for it, Highway's float16 conversion loses infinity and NaN.
+inline constexpr bool kConvertsFloat16 = (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) ||
+                                         (HWY_ARCH_ARM_A64 && (HWY_TARGET & HWY_ALL_NEON) != 0);
+
 /// One vector's place in a loop: whole, or the loop's last few elements.
 template <bool kWhole>
 struct Place {
@@ -45,6 +53,21 @@ struct Place {
     kWhole ? hn::StoreU(v, d, array + index) : hn::StoreN(v, d, array + index, count);
   }
   HWY_INLINE V load(const float* array) const { return load(kFloats, array); }
+  template <class Half>
+    requires std::is_enum_v<Half>
+  HWY_INLINE V load(const Half* array) const {
+    if constexpr (std::is_same_v<Half, Float16> && !kConvertsFloat16) {
+      float lanes[kLanes] = {};
+      for (size_t i = 0; i < count; ++i) lanes[i] = std::bit_cast<_Float16>(array[index + i]);
+      return hn::LoadU(kFloats, lanes);
+    }
+    const hn::Rebind<uint16_t, Floats> words;
+    const hn::Rebind<
+        std::conditional_t<std::is_same_v<Half, Float16>, hwy::float16_t, hwy::bfloat16_t>, Floats>
+        halves;
+    return hn::PromoteTo(
+        kFloats, hn::BitCast(halves, load(words, reinterpret_cast<const uint16_t*>(array))));
+  }
   HWY_INLINE void store(V v, float* array) const { store(kFloats, v, array); }
   HWY_INLINE V within(V v, V beyond) const {
     return kWhole ? v : hn::IfThenElse(hn::FirstN(kFloats, count), v, beyond);

@@ -7,6 +7,12 @@ namespace {
 
 bool has_work(const Product& p) { return p.m * p.n * p.k * element_count(p.batch.sizes) != 0; }
 
+Finishing finishing(const EpilogueBuffers& e) {
+  return {typed(e.bias),  e.activation,    e.random.get(), e.saved_mask.get(),
+          e.dropout,      typed(e.factor), e.scale,        typed(e.addend),
+          e.addend_scale, typed(e.slope),  e.mask.get()};
+}
+
 float mask_scale(const EpilogueBuffers& e) { return static_cast<float>(e.dropout.scale * e.scale); }
 
 /// ReLU's epilogue would turn NaN into 0. A residual enters before the activation.
@@ -25,10 +31,58 @@ class Steps final : public BlockSteps {
  public:
   explicit Steps(const Gpu& gpu) : gpu_(gpu) {}
 
+  bool takes_halves() const override { return true; }
+
+  /// FP8 products sum along the dense axis of both operands.
+  Kernel quantize(KernelContext& context, const Quantizing& q, Quantized& result) const override {
+    gpu_.require_fp8();
+    const int64_t count = Quantize::padded(q.rows) * Quantize::padded(q.columns);
+    const Out plain = q.sums_columns ? context.scratch(q.dtype, count) : Out();
+    const Out transposed = q.sums_rows ? context.scratch(q.dtype, count) : Out();
+    // In a buffer of its own, since the library needs it on a 16-byte boundary.
+    const Out inverse = context.scratch<float>(1);
+    result = {plain, transposed, inverse};
+    return gpu_.kernel([=, amax = context.scratch<unsigned>(2)] {
+      return Quantize{typed(q.x),
+                      reinterpret_cast<uint8_t*>(plain.get()),
+                      reinterpret_cast<uint8_t*>(transposed.get()),
+                      q.dtype,
+                      q.rule,
+                      q.state.get(),
+                      q.next_state.get(),
+                      inverse.get(),
+                      amax.get(),
+                      q.rows,
+                      q.columns};
+    });
+  }
+
+  /// The library's bias would have to be 16-bit, so our own pass does all that follows.
+  Kernel quantized_product(KernelContext& context, const Product& p, const Quantized& a,
+                           const Quantized& b, const Outlet& to) const override {
+    const Kernel rest = pass(context, p.m, p.n, to.y, to);
+    if (!has_work(p)) return in_sequence({zeros(p, to.y), rest});
+    context.add_flops(p.flops());
+    const Product padded{p.m, Quantize::padded(p.n), Quantize::padded(p.k), false, true};
+    const In left = p.a_transposed ? a.transposed : a.plain;
+    const In right = p.b_transposed ? b.plain : b.transposed;
+    const Out y = padded.n == p.n ? to.y : context.scratch(to.y.dtype(), p.m * padded.n);
+    const Kernel product = [=, gemm = plan(padded, {left.dtype(), right.dtype(), y.dtype()})] {
+      gemm.set_scales(a.inverse_scale.get(), b.inverse_scale.get());
+      gemm(left.get(), right.get(), nullptr, y.get(), nullptr);
+    };
+    if (y == to.y) return in_sequence({product, rest});
+    const Kernel crop = gpu_.kernel([=, rows = *walk_of<3>({{p.m}, {{padded.n}}})] {
+      return Map{Op::copy, {typed(y)}, {}, typed(to.y), rows, p.n};
+    });
+    return in_sequence({product, crop, rest});
+  }
+
   Kernel product(KernelContext& context, const Product& p, In a, In b,
                  const Outlet& to) const override {
     if (const std::optional<Gemm::Ending> ending = ending_for(to); ending && has_work(p)) {
-      if (const std::optional<Gemm> gemm = Gemm::plan(gpu_, p, *ending)) {
+      if (const std::optional<Gemm> gemm =
+              Gemm::plan(gpu_, p, {a.dtype(), b.dtype(), to.y.dtype()}, *ending)) {
         context.add_flops(p.flops());
         return [=, gemm = *gemm] {
           gemm(a.get(), b.get(), to.epilogue.addend.get(), to.y.get(), to.epilogue.bias.get());
@@ -50,7 +104,8 @@ class Steps final : public BlockSteps {
     const auto ending = dy_is_a ? Gemm::Ending::sum_a_rows : Gemm::Ending::sum_b_rows;
     // Some of the library's gradient epilogues have been faulty at depth 1.
     const std::optional<Gemm> gemm =
-        has_work(p) && p.k > 1 ? Gemm::plan(gpu_, p, ending) : std::nullopt;
+        has_work(p) && p.k > 1 ? Gemm::plan(gpu_, p, {a.dtype(), b.dtype(), dw.dtype()}, ending)
+                               : std::nullopt;
     if (!gemm) return BlockSteps::weight_and_bias_gradient(context, p, a, b, dw, dy_is_a, db);
     context.add_flops(p.flops());
     return [=, gemm = *gemm] { gemm(a.get(), b.get(), nullptr, dw.get(), db.get()); };
@@ -62,19 +117,19 @@ class Steps final : public BlockSteps {
     if (!to.column_sums) {
       if (x == In(to.y) && e.is_empty()) return [] {};
       return gpu_.kernel(
-          [=] { return Finish{addresses_of(e), x.get(), to.y.get(), rows, columns}; });
+          [=] { return Finish{finishing(e), typed(x), typed(to.y), rows, columns}; });
     }
     const Out scratch =
         context.shared_scratch<float>(Sum::scratch_for(gpu_.stream(), 1, rows, columns));
     return gpu_.kernel([=] {
-      return Sum{.x = x.get(),
-                 .y = to.column_sums.get(),
+      return Sum{.x = typed(x),
+                 .y = typed(to.column_sums),
                  .scratch = scratch.get(),
                  .outer = 1,
                  .length = rows,
                  .inner = columns,
-                 .scaled = to.y.get(),
-                 .factor = e.factor.get(),
+                 .scaled = typed(to.y),
+                 .factor = typed(e.factor),
                  .mask = e.saved_mask.get(),
                  .mask_scale = mask_scale(e)};
     });
@@ -89,25 +144,25 @@ class Steps final : public BlockSteps {
     const int64_t parts = NormGrad::parts_for(gpu_.stream(), g.norm.rows, columns);
     std::vector<Kernel> steps(1);
     const auto parts_of = [&](Out total) {
-      if (!total || parts == 1) return total;
+      if (!total || (parts == 1 && !is_half(total.dtype()))) return total;
       const Out rows = context.scratch<float>(parts * columns);
       steps.push_back(
-          gpu_.kernel([=] { return Sum{rows.get(), total.get(), nullptr, 1, parts, columns}; }));
+          gpu_.kernel([=] { return Sum{typed(rows), typed(total), nullptr, 1, parts, columns}; }));
       return rows;
     };
     const Out dscale = parts_of(g.dscale);
     const Out dshift = parts_of(g.dshift);
     const Out dbias = parts_of(g.then.column_sums);
     steps[0] = gpu_.kernel([=] {
-      return NormGrad{.x = g.x.get(),
-                      .dy = g.dy.get(),
-                      .scale = g.norm.scale.get(),
-                      .addend = g.addend.get(),
-                      .dx = g.dx.get(),
+      return NormGrad{.x = typed(g.x),
+                      .dy = typed(g.dy),
+                      .scale = typed(g.norm.scale),
+                      .addend = typed(g.addend),
+                      .dx = typed(g.dx),
                       .addend_scale = g.addend_scale,
                       .mask = g.then.epilogue.saved_mask.get(),
                       .mask_scale = mask_scale(g.then.epilogue),
-                      .dropped = g.then.y.get(),
+                      .dropped = typed(g.then.y),
                       .dscale = dscale.get(),
                       .dshift = dshift.get(),
                       .dbias = dbias.get(),
@@ -122,37 +177,45 @@ class Steps final : public BlockSteps {
 
   Kernel gate(const Gating& g) const override {
     return gpu_.kernel([g] {
-      return Gate{addresses_of(g.epilogue), g.z.get(), g.hidden.get(),
-                  g.gate_is_first,          g.rows,    g.columns};
+      return Gate{finishing(g.epilogue), typed(g.z), typed(g.hidden),
+                  g.gate_is_first,       g.rows,     g.columns};
     });
   }
 
   Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const override {
     return gpu_.kernel(
         [=, walk = *walk_of<3>({{rows, 2}, {{columns, 0}, {2 * columns, columns}}})] {
-          return Map{Op::mul, {dh.get(), slope.get()}, {}, dz.get(), walk, columns};
+          return Map{Op::mul, {typed(dh), typed(slope)}, {}, typed(dz), walk, columns};
         });
   }
 
  private:
-  Kernel plain_product(KernelContext& context, const Product& p, In a, In b, Out y) const {
-    if (!has_work(p)) {
-      const size_t bytes = p.m * p.n * element_count(p.batch.sizes) * sizeof(float);
-      return [&gpu = gpu_, y, bytes] { gpu.zero(y.get(), bytes); };
-    }
-    const std::optional<Gemm> gemm = Gemm::plan(gpu_, p, Gemm::Ending::none);
+  Gemm plan(const Product& p, Gemm::Types types) const {
+    std::optional<Gemm> gemm = Gemm::plan(gpu_, p, types, Gemm::Ending::none);
     if (!gemm)
-      fail("cuBLASLt has no algorithm for a product of [{0},{2}] and [{2},{1}]", p.m, p.n, p.k);
+      fail("cuBLASLt has no algorithm for a product of {3}[{0},{2}] and {4}[{2},{1}]", p.m, p.n,
+           p.k, types.a, types.b);
+    return *std::move(gemm);
+  }
+
+  Kernel zeros(const Product& p, Out y) const {
+    const size_t bytes = byte_size(y.dtype(), Ints{p.m, p.n, element_count(p.batch.sizes)});
+    return [&gpu = gpu_, y, bytes] { gpu.zero(y.get(), bytes); };
+  }
+
+  Kernel plain_product(KernelContext& context, const Product& p, In a, In b, Out y) const {
+    if (!has_work(p)) return zeros(p, y);
     context.add_flops(p.flops());
-    return [=, gemm = *gemm] { gemm(a.get(), b.get(), nullptr, y.get(), nullptr); };
+    return [=, gemm = plan(p, {a.dtype(), b.dtype(), y.dtype()})] {
+      gemm(a.get(), b.get(), nullptr, y.get(), nullptr);
+    };
   }
 
   Kernel normalize(const RowNorm& norm, In x, const EpilogueBuffers& before, Out sum, Out y) const {
     return gpu_.kernel([=] {
-      return Norm{addresses_of(before), x.get(),      norm.scale.get(),
-                  norm.shift.get(),     sum.get(),    y.get(),
-                  norm.epsilon,         norm.centres, norm.rows,
-                  norm.columns};
+      return Norm{finishing(before), typed(x),    typed(norm.scale), typed(norm.shift),
+                  typed(sum),        typed(y),    norm.epsilon,      norm.centres,
+                  norm.rows,         norm.columns};
     });
   }
 

@@ -5,6 +5,7 @@
 
 #include "gpu.h"
 
+#include "solder/ir/op.h"
 #include "solder/kernels/constant_cache.h"
 #include "solder/kernels/reference.h"
 
@@ -59,11 +60,36 @@ class StagedOnHost {
   std::vector<Operand> operands_;
 };
 
+/// Whether a 16-bit node is better taken apart as it is than widened: its parts are products for
+/// the tensor cores, or round once.
+bool stays_narrow(const Node& node) {
+  static const std::set<std::string_view> kOps = {"AddGrad",
+                                                  "Attention",
+                                                  "AttentionGrad",
+                                                  "ConcatGrad",
+                                                  "ConvGrad",
+                                                  "Einsum",
+                                                  "EinsumGrad",
+                                                  "FusedAttention",
+                                                  "FusedAttentionGrad",
+                                                  "FusedConvolution",
+                                                  "FusedConvolutionGrad",
+                                                  "Gemm",
+                                                  "GemmGrad",
+                                                  "MatMulGrad",
+                                                  "MulGrad",
+                                                  "ReshapeGrad",
+                                                  "SplitGrad",
+                                                  "TransposeGrad"};
+  return node.input(0) && is_half(node.input(0)->dtype()) && kOps.contains(node.op());
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceOptions& options)
       : warn_(options.warn), gpu_(options.allow_tf32) {
     const Kernels kernels(table_, gpu_);
+
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
@@ -72,6 +98,10 @@ class CudaDevice final : public Device {
   }
 
   std::string name() const override { return "cuda"; }
+  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
+    if (!stays_narrow(node)) return std::nullopt;
+    return decompose(builder, node);
+  }
   Kernel compile(KernelContext& context) override { return table_.compile(context); }
 
   Kernel fall_back(KernelContext& context) override {

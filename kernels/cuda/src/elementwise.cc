@@ -20,24 +20,21 @@ Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x,
   Loops loops{context.output_sizes()};
   for (const Operand& operand : x) loops.strides.push_back(operand.strides);
   loops = loops.merged();
-  const bool is_float32 =
-      dtype == DType::float32 && std::ranges::all_of(x, [](const Operand& operand) {
-        return operand.dtype == DType::float32;
-      });
+  const auto fits = [](DType type) { return type == DType::float32 || is_half(type); };
+  const bool is_real = fits(dtype) && std::ranges::all_of(x, fits, &Operand::dtype);
   x.resize(3);
   const std::optional<Walk<3>> walk = walk_of<3>(loops);
   if (!walk) return {};
 
-  if (is_float32 && op <= Op::max && walk->count > 0) {
+  if (is_real && op <= Op::max && walk->count > 0) {
     Map map{.op = op, .rows = *walk, .columns = loops.sizes.back()};
     map.rows.count /= map.columns;
     --map.rows.rank;
     for (size_t k = 0; k < loops.strides.size(); ++k) map.repeats[k] = loops.strides[k].back() == 0;
     return gpu.kernel([=] {
       Map args = map;
-      for (size_t k = 0; k < x.size(); ++k)
-        args.x[k] = static_cast<const float*>(x[k].buffer.get());
-      args.y = static_cast<float*>(y.get());
+      for (size_t k = 0; k < x.size(); ++k) args.x[k] = {x[k].buffer.get(), x[k].dtype};
+      args.y = {y.get(), dtype};
       return args;
     });
   }
@@ -74,7 +71,7 @@ Kernel activation_grad(const Gpu& gpu, KernelContext& context) {
   return gpu.kernel([kind = activation_of(context.node()), x = activation_operand(context),
                      dy = context.input<float>(0), dx = context.output<float>(),
                      count = element_count(context.output_sizes())] {
-    return ActivationGrad{kind, dy.get(), x.get(), dx.get(), count};
+    return ActivationGrad{kind, typed(dy), typed(x), typed(dx), count};
   });
 }
 
@@ -82,8 +79,9 @@ Kernel sgd(const Gpu& gpu, KernelContext& context) {
   context.allow_in_place(0, 0);
   return gpu.kernel([w = context.input<float>(0), g = context.input<float>(1),
                      rate = context.input<float>(2), next = context.output<float>(),
-                     count = element_count(context.output_sizes()), fault = gpu.fault()] {
-    return Sgd{w.get(), g.get(), rate.get(), next.get(), count, fault};
+                     count = element_count(context.output_sizes()), fault = gpu.fault(),
+                     applies = context.optional_input<uint8_t>(3)] {
+    return Sgd{w.get(), g.get(), rate.get(), next.get(), count, fault, applies.get()};
   });
 }
 
@@ -94,7 +92,8 @@ Kernel adamw(const Gpu& gpu, KernelContext& context) {
       [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault()] {
         return AdamW{x.settings,       x.state[0].get(), x.g.get(),    x.state[1].get(),
                      x.state[2].get(), x.rate.get(),     x.step.get(), x.next[0].get(),
-                     x.next[1].get(),  x.next[2].get(),  count,        fault};
+                     x.next[1].get(),  x.next[2].get(),  count,        fault,
+                     x.applies.get()};
       });
 }
 
@@ -160,12 +159,12 @@ Kernel chain(const Gpu& gpu, KernelContext& context) {
     const auto rows = walk_of<1>(
         {{loops.sizes.begin(), loops.sizes.end() - 1}, {Ints(strides.begin(), strides.end() - 1)}});
     if (!rows) return {};
-    link = {link.op, nullptr, strides.back() == 0, step.operand_is_left, *rows};
+    link = {link.op, {}, strides.back() == 0, step.operand_is_left, *rows};
   }
   return gpu.kernel([args, operands, y = context.output<float>()] {
     Chain bound = args;
-    for (size_t k = 0; k < operands.size(); ++k) bound.links[k].x = operands[k].get();
-    bound.y = y.get();
+    for (size_t k = 0; k < operands.size(); ++k) bound.links[k].x = typed(operands[k]);
+    bound.y = typed(y);
     return bound;
   });
 }
@@ -173,17 +172,17 @@ Kernel chain(const Gpu& gpu, KernelContext& context) {
 }  // namespace
 
 void add_elementwise_kernels(const Kernels& kernels) {
-  kernels.add_float32("FusedElementwise", chain);
-  kernels.add_float32("SwishGrad", activation_grad);
+  kernels.add_real("FusedElementwise", chain);
+  kernels.add_real("SwishGrad", activation_grad);
   for (const auto& [name, op] : kMaps)
     kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return map(gpu, context, op); });
   kernels.add("Mod", [](Gpu& gpu, KernelContext& context) {
     return map(gpu, context, context.attributes().flag("fmod") ? Op::fmod : Op::mod);
   });
-  kernels.add_float32("ReluGrad", activation_grad);
-  kernels.add_float32("GeluGrad", activation_grad);
-  kernels.add_float32("SGD", sgd);
-  kernels.add_float32("AdamW", adamw);
+  kernels.add_real("ReluGrad", activation_grad);
+  kernels.add_real("GeluGrad", activation_grad);
+  kernels.add_real("SGD", sgd, &KernelContext::is_float32);
+  kernels.add_real("AdamW", adamw, &KernelContext::is_float32);
 }
 
 }  // namespace solder::cuda

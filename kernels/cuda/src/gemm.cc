@@ -37,6 +37,16 @@ cublasLtEpilogue_t epilogue_of(Gemm::Ending ending) {
   }
 }
 
+cudaDataType type_of(DType dtype) {
+  switch (dtype) {
+    case DType::float16: return CUDA_R_16F;
+    case DType::bfloat16: return CUDA_R_16BF;
+    case DType::float8e4m3: return CUDA_R_8F_E4M3;
+    case DType::float8e5m2: return CUDA_R_8F_E5M2;
+    default: return CUDA_R_32F;
+  }
+}
+
 /// How many of `count` products go into one call. Some algorithms put the batch on a grid's z axis.
 int32_t batch_per_call(int64_t count) {
   int32_t batch = static_cast<int32_t>(std::min<int64_t>(count, 65535));
@@ -46,43 +56,49 @@ int32_t batch_per_call(int64_t count) {
 
 }  // namespace
 
-std::optional<Gemm> Gemm::plan(const Gpu& gpu, const Product& product, Ending ending) {
-  Gemm gemm(gpu, product, ending);
+std::optional<Gemm> Gemm::plan(const Gpu& gpu, const Product& product, Types types, Ending ending) {
+  Gemm gemm(gpu, product, types, ending);
   if (!gemm.choose_algorithm()) return std::nullopt;
   return gemm;
 }
 
-Gemm::Gemm(const Gpu& gpu, const Product& p, Ending ending)
+Gemm::Gemm(const Gpu& gpu, const Product& p, Types types, Ending ending)
     : gpu_(&gpu),
       calls_(p.batch),
       operation_(make_owned(
           "cublasLtMatmulDescCreate", cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate,
-          gpu.allows_tf32() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F)) {
+          gpu.allows_tf32() && types.a == DType::float32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                         : CUBLAS_COMPUTE_32F,
+          CUDA_R_32F)) {
   for (int64_t& stride : calls_.strides.emplace_back(dense_strides(calls_.sizes)))
     stride *= p.m * p.n;
   calls_ = calls_.merged();
   const int32_t batch = batch_per_call(calls_.sizes.back());
   calls_.sizes.back() /= batch;
 
-  const auto layout = [&](size_t operand, int64_t rows, int64_t columns, bool transposed) {
+  const auto layout = [&](size_t operand, DType dtype, int64_t rows, int64_t columns,
+                          bool transposed) {
     if (transposed) std::swap(rows, columns);
     auto result = make_owned("cublasLtMatrixLayoutCreate", cublasLtMatrixLayoutDestroy,
-                             cublasLtMatrixLayoutCreate, CUDA_R_32F, columns, rows, columns);
+                             cublasLtMatrixLayoutCreate, type_of(dtype), columns, rows, columns);
     int64_t& stride = calls_.strides[operand].back();
     if (batch > 1) {
       set<int32_t>(result, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
       set<int64_t>(result, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride);
     }
     stride *= batch;
+    for (int64_t& step : calls_.strides[operand]) step *= bits(dtype) / 8;
     return result;
   };
-  a_ = layout(0, p.m, p.k, p.a_transposed);
-  b_ = layout(1, p.k, p.n, p.b_transposed);
-  y_ = layout(2, p.m, p.n, false);
+  a_ = layout(0, types.a, p.m, p.k, p.a_transposed);
+  b_ = layout(1, types.b, p.k, p.n, p.b_transposed);
+  y_ = layout(2, types.y, p.m, p.n, false);
   set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_TRANSA, p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_TRANSB, p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<uint32_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(ending));
-  // The query reads only this pointer's alignment, which all buffers share.
+  // The query reads only these pointers' alignment, which all buffers share.
+  if (const auto* any = static_cast<const float*>(gpu.workspace()); is_float8(types.a))
+    set_scales(any, any);
   if (ending != Ending::none && ending != Ending::gelu)
     set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gpu.workspace());
 }
@@ -98,7 +114,7 @@ bool Gemm::choose_algorithm() {
     size_t bytes = Device::kAlignment;
     for (size_t axis = 0; axis < calls_.sizes.size(); ++axis) {
       if (calls_.sizes[axis] > 1)
-        bytes = std::gcd(bytes, calls_.strides[operand][axis] * sizeof(float));
+        bytes = std::gcd(bytes, static_cast<size_t>(calls_.strides[operand][axis]));
     }
     return static_cast<uint32_t>(bytes);
   };
@@ -123,19 +139,27 @@ bool Gemm::choose_algorithm() {
   return false;
 }
 
-void Gemm::operator()(const float* a, const float* b, const float* addend, float* y,
-                      const float* vector) const {
+void Gemm::set_scales(const float* of_a, const float* of_b) const {
+  set<const void*>(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_b);
+  set<const void*>(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_a);
+}
+
+void Gemm::operator()(const void* a, const void* b, const void* addend, void* y,
+                      const void* vector) const {
   if (vector) set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector);
   const float alpha = 1;
   const float beta = addend ? 1 : 0;
   for (int64_t call = 0, count = element_count(calls_.sizes); call < count; ++call) {
-    const auto at = [&](size_t operand) {
+    const auto offset = [&](size_t operand) {
       return offset_of(call, calls_.sizes, calls_.strides[operand]);
     };
-    check(cublasLtMatmul(gpu_->blas(), operation_.get(), &alpha, b + at(1), b_.get(), a + at(0),
-                         a_.get(), &beta, (addend ? addend : y) + at(2), y_.get(), y + at(2),
-                         y_.get(), &algorithm_, gpu_->workspace(), gpu_->workspace_bytes(),
-                         gpu_->stream().handle),
+    const auto at = [&](const void* matrix, size_t operand) {
+      return static_cast<const char*>(matrix) + offset(operand);
+    };
+    check(cublasLtMatmul(gpu_->blas(), operation_.get(), &alpha, at(b, 1), b_.get(), at(a, 0),
+                         a_.get(), &beta, at(addend ? addend : y, 2), y_.get(),
+                         static_cast<char*>(y) + offset(2), y_.get(), &algorithm_,
+                         gpu_->workspace(), gpu_->workspace_bytes(), gpu_->stream().handle),
           "cublasLtMatmul");
   }
 }

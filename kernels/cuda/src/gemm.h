@@ -13,20 +13,29 @@ class Gemm {
   /// What the library does with the result. The bias is added before the GELU, which is tanh's.
   enum class Ending : uint8_t { none, bias, gelu, bias_gelu, sum_a_rows, sum_b_rows };
 
+  /// Sums are in float32. In float8, b must be transposed and a must not, and n and k be multiples
+  /// of 16.
+  struct Types {
+    DType a, b, y;
+  };
+
   /// Empty if the library has no algorithm for it. No size may be 0.
-  static std::optional<Gemm> plan(const Gpu& gpu, const Product& product, Ending ending);
+  static std::optional<Gemm> plan(const Gpu& gpu, const Product& product, Types types,
+                                  Ending ending);
 
   /// y = ending(a·b + addend), where `addend` may be null. `vector` is the bias, or receives the
   /// sum along the depth of the product.
-  void operator()(const float* a, const float* b, const float* addend, float* y,
-                  const float* vector) const;
+  void operator()(const void* a, const void* b, const void* addend, void* y,
+                  const void* vector) const;
+  /// For float8 operands, before each call: where the factors are that they are multiplied by.
+  void set_scales(const float* of_a, const float* of_b) const;
 
  private:
-  Gemm(const Gpu& gpu, const Product& product, Ending ending);
+  Gemm(const Gpu& gpu, const Product& product, Types types, Ending ending);
   bool choose_algorithm();
 
   const Gpu* gpu_;
-  Loops calls_;  // The part of a batch that one strided call cannot take. Operands: a, b, y.
+  Loops calls_;  // The part of a batch that one strided call cannot take, in bytes of a, b and y.
   Owned<cublasLtMatmulDesc_t> operation_;
   Owned<cublasLtMatrixLayout_t> a_, b_, y_;
   cublasLtMatmulAlgo_t algorithm_{};

@@ -47,6 +47,14 @@ Gpu::Gpu(bool allow_tf32)
   wait();
 }
 
+void Gpu::require_fp8() const {
+  if (std::pair(properties_.major, properties_.minor) >= std::pair(8, 9)) return;
+  throw DeviceFailure(
+      str("FP8 needs compute capability 8.9, and {} has {}.{}; the cpu device computes the same "
+          "arithmetic",
+          std::string(properties_.name), properties_.major, properties_.minor));
+}
+
 Memory Gpu::allocate(size_t bytes) {
   void* address = nullptr;
   const cudaError_t status = cudaMalloc(&address, std::max<size_t>(bytes, 1));

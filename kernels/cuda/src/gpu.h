@@ -19,6 +19,8 @@ class Gpu {
   Stream stream() const { return {stream_.get(), properties_.multiProcessorCount}; }
   cublasLtHandle_t blas() const { return blas_.get(); }
   bool allows_tf32() const { return allow_tf32_; }
+  /// Throws if this GPU has no FP8 products.
+  void require_fp8() const;
   void* workspace() const { return workspace_.get(); }
   size_t workspace_bytes() const { return (properties_.major >= 9 ? 32 : 4) << 20; }
 
@@ -49,6 +51,9 @@ class Gpu {
   std::vector<std::string> sites_;
 };
 
+inline Source typed(In x) { return {x.get(), x.dtype()}; }
+inline Target typed(Out y) { return {y.get(), y.dtype()}; }
+
 /// The loops in a form that a kernel takes, unless there are too many.
 template <int kOperands>
 std::optional<Walk<kOperands>> walk_of(const Loops& loops) {
@@ -71,10 +76,12 @@ class Kernels {
   void add(const std::string& op, Make make) const {
     table_.add(op, [&gpu = gpu_, make](KernelContext& context) { return make(gpu, context); });
   }
+  /// For floating-point operands, by default of up to 32 bits.
   template <class Make>
-  void add_float32(const std::string& op, Make make) const {
-    add(op, [make](Gpu& gpu, KernelContext& context) {
-      return context.is_float32() ? Kernel(make(gpu, context)) : Kernel();
+  void add_real(const std::string& op, Make make,
+                bool (KernelContext::*takes)() const = &KernelContext::fits_float32) const {
+    add(op, [make, takes](Gpu& gpu, KernelContext& context) {
+      return (context.*takes)() ? Kernel(make(gpu, context)) : Kernel();
     });
   }
 

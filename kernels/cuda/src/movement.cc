@@ -209,7 +209,7 @@ void add_movement_kernels(const Kernels& kernels) {
   mover("GatherND", gather_rows);
   mover("GatherElements", gather_elements);
   kernels.add("ScatterElements", scatter_elements);
-  kernels.add_float32("GatherGrad", gather_grad);
+  kernels.add_real("GatherGrad", gather_grad, &KernelContext::is_float32);
 }
 
 }  // namespace solder::cuda

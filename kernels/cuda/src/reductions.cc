@@ -10,13 +10,13 @@ Kernel sum(const Gpu& gpu, KernelContext& context, AxisSplit s) {
   const int64_t needed = Sum::scratch_for(gpu.stream(), s.outer, s.length, s.inner);
   return gpu.kernel([=, x = context.input<float>(0), y = context.output<float>(),
                      scratch = context.scratch<float>(needed)] {
-    return Sum{x.get(), y.get(), scratch.get(), s.outer, s.length, s.inner, divisor};
+    return Sum{typed(x), typed(y), scratch.get(), s.outer, s.length, s.inner, divisor};
   });
 }
 
 Kernel reduce(const Gpu& gpu, KernelContext& context, Op op) {
   const std::optional<AxisSplit> split = reduction_split(context);
-  if (split && op == Op::add && context.is_float32()) return sum(gpu, context, *split);
+  if (split && op == Op::add && context.fits_float32()) return sum(gpu, context, *split);
 
   const std::optional<Slots> is_reduced = reduced_axes(signature_of(context.node()));
   if (!is_reduced || !has_common_numbers(context.node())) return {};
@@ -57,7 +57,7 @@ Kernel softmax(const Gpu& gpu, KernelContext& context) {
       [s = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis")),
        x = context.input<float>(0), y = context.output<float>(),
        logarithm = context.node().is("LogSoftmax")] {
-        return Softmax{x.get(), y.get(), logarithm, s.outer, s.length, s.inner};
+        return Softmax{typed(x), typed(y), logarithm, s.outer, s.length, s.inner};
       });
 }
 
@@ -73,8 +73,8 @@ void add_reduction_kernels(const Kernels& kernels) {
   }
   kernels.add("CumSum", scan);
   kernels.add("CumProd", scan);
-  kernels.add_float32("Softmax", softmax);
-  kernels.add_float32("LogSoftmax", softmax);
+  kernels.add_real("Softmax", softmax);
+  kernels.add_real("LogSoftmax", softmax);
 }
 
 }  // namespace solder::cuda

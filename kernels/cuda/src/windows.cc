@@ -40,8 +40,8 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
   const Out y = context.output<float>();
   if (const bool is_transposed = context.node().is("ConvTranspose"); is_transposed || depth == 1) {
     return gpu.kernel([=] {
-      return DirectConvolution{x.get(),       w.get(), bias.get(), y.get(), window,
-                               is_transposed, batch,   groups,     depth,   width};
+      return DirectConvolution{typed(x),      typed(w), typed(bias), typed(y), window,
+                               is_transposed, batch,    groups,      depth,    width};
     });
   }
 
@@ -52,9 +52,9 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
   const int64_t k = depth * window.taps;
   const int64_t n = window.outputs;
   if (!std::ranges::all_of(window.axes, is_pointwise)) {
-    const Out unfolded = context.scratch<float>(batch * groups * k * n);
+    const Out unfolded = context.scratch(x.dtype(), batch * groups * k * n);
     steps.push_back(gpu.kernel(
-        [=] { return Unfold{x.get(), unfolded.get(), window, batch * groups * depth}; }));
+        [=] { return Unfold{typed(x), typed(unfolded), window, batch * groups * depth}; }));
     x = unfolded;
   }
   const Product product{.m = width,
@@ -66,7 +66,7 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
     const int64_t filters = groups * width;
     steps.push_back(
         gpu.kernel([=, rows = *walk_of<3>({{batch, filters}, {{filters * n, n}, {0, 1}}})] {
-          return Map{Op::add, {y.get(), bias.get()}, {false, true}, y.get(), rows, n};
+          return Map{Op::add, {typed(y), typed(bias)}, {false, true}, typed(y), rows, n};
         }));
   }
   return in_sequence(std::move(steps));
@@ -82,17 +82,17 @@ Kernel pool(const Gpu& gpu, KernelContext& context) {
   return gpu.kernel([kind, window = *window, x = context.input<float>(0),
                      y = context.output<float>(),
                      planes = AxisSplit::of(context.input_sizes(0), 0, 2).length] {
-    return Pool{kind, x.get(), y.get(), window, planes};
+    return Pool{kind, typed(x), typed(y), window, planes};
   });
 }
 
 }  // namespace
 
 void add_window_kernels(const Kernels& kernels) {
-  kernels.add_float32("Conv", convolve);
-  kernels.add_float32("ConvTranspose", convolve);
-  kernels.add_float32("MaxPool", pool);
-  kernels.add_float32("AveragePool", pool);
+  kernels.add_real("Conv", convolve);
+  kernels.add_real("ConvTranspose", convolve);
+  kernels.add_real("MaxPool", pool);
+  kernels.add_real("AveragePool", pool);
 }
 
 }  // namespace solder::cuda

@@ -59,18 +59,23 @@ template <class T>
 Kernel matmul(KernelContext& context) {
   const auto layout = Product::of_matmul(context.input_sizes(0), context.input_sizes(1));
   context.add_flops(layout.flops());
-  return [layout, a = Reader<T>(context, 0), b = Reader<T>(context, 1), y = Writer(context)] {
+  return [layout, a = Reader<T>(context, 0), b = Reader<T>(context, 1), y = Writer(context),
+          matrix = context.scratch<T>(layout.k * layout.n), row = context.scratch<T>(layout.n)] {
     const auto& [m, n, k, a_transposed, b_transposed, batch] = layout;
+    T* const right = matrix.get();
+    T* const totals = row.get();
     for (int64_t item = 0, count = element_count(batch.sizes); item < count; ++item) {
       const int64_t a0 = offset_of(item, batch.sizes, batch.strides[0]);
       const int64_t b0 = offset_of(item, batch.sizes, batch.strides[1]);
+      for (int64_t i = 0; i < k * n; ++i) right[i] = b[b0 + i];
       for (int64_t i = 0; i < m; ++i) {
-        for (int64_t j = 0; j < n; ++j) {
-          T total = 0;
-          for (int64_t p = 0; p < k; ++p)
-            total = plus(total, times(a[a0 + i * k + p], b[b0 + p * n + j]));
-          y.set((item * m + i) * n + j, total);
+        std::fill_n(totals, n, T{0});
+        for (int64_t p = 0; p < k; ++p) {
+          const T left = a[a0 + i * k + p];
+          for (int64_t j = 0; j < n; ++j)
+            totals[j] = plus(totals[j], times(left, right[p * n + j]));
         }
+        for (int64_t j = 0; j < n; ++j) y.set((item * m + i) * n + j, totals[j]);
       }
     }
   };

@@ -60,7 +60,7 @@ Node* merge_nodes(Graph& graph, Node* first, Node* second) {
   return reason ? nullptr : merged;
 }
 
-void run(Graph& graph, PassReport& report) {
+void merge_duplicates(Graph& graph, PassReport& report) {
   merge_constants(graph, report);
   std::unordered_map<size_t, std::vector<Node*>> seen;
   for (Node* node : graph.nodes()) {
@@ -94,7 +94,7 @@ Pass common_subexpressions() {
             size_t before = 0;
             do {
               before = report.rewrites;
-              run(graph, report);
+              merge_duplicates(graph, report);
               graph.release_unused();
             } while (report.rewrites != before);
             if (report.rewrites > 0) infer_types(graph);

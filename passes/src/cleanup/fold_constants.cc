@@ -97,7 +97,7 @@ bool fold(Graph& graph, Node& node) {
   return true;
 }
 
-void run(Graph& graph, PassReport& report) {
+void fold_all(Graph& graph, PassReport& report) {
   for (bool changed = true; changed;) {
     changed = false;
     report.declined.clear();
@@ -123,7 +123,7 @@ Pass fold_constants() {
   return {"fold_constants",
           "Compute what is constant, unless that makes the file larger",
           {"dead_code"},
-          run};
+          fold_all};
 }
 
 }  // namespace passes

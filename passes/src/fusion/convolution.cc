@@ -12,7 +12,7 @@ Pat convolution(const char* name) {
       .as("conv");
 }
 
-Rewrite fold(const Match& m) {
+Rewrite fold_norm(const Match& m) {
   const Node& conv = m.node("conv");
   for (const char* name : {"w", "scale", "shift", "mean", "variance"}) {
     if (!m[name]->constant()) return decline("{} is not a constant", *m[name].value());
@@ -54,7 +54,7 @@ Pass fold_batch_norm() {
           .with_any("epsilon")
           .with_any("momentum");
   return rule_pass("fold_batch_norm", "Fold BatchNormalization into the convolution before it",
-                   {{"fold_batch_norm", norm, fold}}, cleaning_passes());
+                   {{"fold_batch_norm", norm, fold_norm}}, cleaning_passes());
 }
 
 Pass fused_convolution() {

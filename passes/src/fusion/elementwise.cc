@@ -44,7 +44,7 @@ Expr fuse(Builder& builder, const std::vector<Node*>& chain) {
   return emit("FusedElementwise", builder(inputs), {{"steps", to_string(steps)}});
 }
 
-void run(Graph& graph, PassReport& report) {
+void fuse_chains(Graph& graph, PassReport& report) {
   for (const std::vector<Node*> nodes = graph.nodes(); Node* node : std::views::reverse(nodes)) {
     std::vector<Node*> chain;
     for (Node* step = node;
@@ -61,7 +61,10 @@ void run(Graph& graph, PassReport& report) {
 }  // namespace
 
 Pass fused_elementwise() {
-  return {"fused_elementwise", "Run chains of element-wise ops in one pass over memory", {}, run};
+  return {"fused_elementwise",
+          "Run chains of element-wise ops in one pass over memory",
+          {},
+          fuse_chains};
 }
 
 }  // namespace solder::passes

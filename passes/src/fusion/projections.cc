@@ -36,7 +36,7 @@ Rewrite merged(Builder& builder, const std::vector<Node*>& linears) {
   return rewrite;
 }
 
-void run(Graph& graph, PassReport& report) {
+void merge_all(Graph& graph, PassReport& report) {
   for (const Node* node : graph.nodes()) {
     if (node->erased() || !(node->is("FusedAttention") || node->is("Attention"))) continue;
     std::vector<Node*> linears;
@@ -64,7 +64,7 @@ Pass merge_projections() {
   return {"merge_projections",
           "Run an attention's Q, K and V projections as one product",
           {"fused_attention"},
-          run};
+          merge_all};
 }
 
 }  // namespace solder::passes

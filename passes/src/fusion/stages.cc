@@ -144,7 +144,16 @@ Exprs side_by_side(Builder& builder, const std::vector<const Node*>& linears) {
     if (has_bias && !biases.back())
       biases.back() = w.literal(Tensor(w->dtype(), {width_of(*linear)}));
   }
-  return {concat(weights, is_transposed ? 0 : 1), has_bias ? concat(biases) : Expr()};
+  Exprs merged = {concat(weights, is_transposed ? 0 : 1), has_bias ? concat(biases) : Expr()};
+  // Users can still tell the layers by their names once these are folded.
+  for (size_t i = 0; i < merged.size() && merged[i] && linears.size() > 1; ++i) {
+    std::vector<std::string> names;
+    for (const Node* linear : linears)
+      names.push_back(linear->input(i + 1) ? linear->input(i + 1)->name() : "");
+    std::erase(names, "");
+    builder.graph().rename(merged[i].value(), join(names, "+"));
+  }
+  return merged;
 }
 
 std::vector<std::string> raising_passes() {

@@ -21,7 +21,9 @@ class Operands {
       qkv = split(x_[0], 2, {a.heads * size, a.kv_heads * size, a.kv_heads * size});
     }
     // A fill is no bias: it also hides a score that is NaN.
+    const auto is_mixed = [&](Expr bias) { return bias && bias->dtype() != result_.dtype; };
     is_plain =
+        !is_mixed(x_[Attention::bias]) && !is_mixed(x_[Attention::second_bias]) &&
         node.outputs().size() == 1 && a.ratio == 0 && a.scale > 0 && !x_[Attention::keep] &&
         to_ints({heads(0), heads(1), size(0), size(2)}) && heads(1) == heads(2) &&
         (heads(1) != 1 || heads(0) != 0) && heads(0).value() >= heads(1).value() &&

@@ -34,7 +34,7 @@ Rewrite skip_norm(const Match& m) {
   return rewrite;
 }
 
-Rewrite swish(const Match& m) {
+Rewrite quick_gelu(const Match& m) {
   return m["x"]->dtype() == DType::float32 ? emit("QuickGelu", {m["x"]}, m.root().attributes())
                                            : Rewrite();
 }
@@ -46,7 +46,7 @@ Pass onnxruntime_fusions() {
   return rule_pass("onnxruntime_fusions", "Use ONNX Runtime's own fused ops",
                    {{"gelu", Gelu(x).with_any("approximate"), gelu},
                     {"skip_norm", norm((x + var("skip")).as("sum")), skip_norm},
-                    {"swish", Swish(var("x")).with_any("alpha"), swish}});
+                    {"swish", Swish(var("x")).with_any("alpha"), quick_gelu}});
 }
 
 }  // namespace solder::passes

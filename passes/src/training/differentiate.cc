@@ -5,7 +5,9 @@
 #include <unordered_set>
 
 #include "solder/ir/gradient.h"
+#include "solder/ir/scaling.h"
 #include "solder/passes/training.h"
+#include "training/state.h"
 
 namespace solder {
 namespace {
@@ -37,10 +39,17 @@ Values default_parameters(const Graph& graph, const Value* loss) {
   return parameters;
 }
 
+bool is_state(const Value* value) {
+  return std::ranges::any_of(value->uses(), [](const Use& use) {
+    return use.node && use.node->def() &&
+           std::ranges::count(use.node->def()->state_inputs, use.index) > 0;
+  });
+}
+
 Values chosen_parameters(const Graph& graph, const std::vector<std::string>& globs) {
   Values candidates = graph.sources();
   std::erase_if(candidates, [](const Value* value) {
-    return !is_float(value->dtype()) ||
+    return !is_float(value->dtype()) || is_state(value) ||
            (value->origin() != Origin::initializer && value->origin() != Origin::input);
   });
   std::unordered_set<const Value*> chosen;
@@ -115,12 +124,18 @@ std::vector<std::string> differentiate(Graph& graph, const GradOptions& options)
   Builder builder(result);
   GradientTerms terms;
   terms[loss] = {builder(result.add_literal(Tensor::of(loss->dtype(), loss->type().sizes(), {1})))};
-  backpropagate(builder, result.nodes(), parameters, terms);
+  Values sources;
+  std::ranges::transform(parameters, std::back_inserter(sources), unscaled);
+  backpropagate(builder, result.nodes(), sources, terms);
+  for (Value* input : result.inputs()) {
+    if (is_state(input) && terms.contains(input)) passes::add_next(builder(input), terms[input][0]);
+  }
   for (Value* parameter : parameters) {
     const std::string name = parameter->name() + ".grad";
     if (std::ranges::count(result.outputs(), name, &Graph::Output::name) > 0)
       fail("the model has an output '{}' already", name);
-    result.add_output(name, sum_terms(terms[parameter], builder(parameter)).value());
+    Value* source = unscaled(parameter);
+    result.add_output(name, sum_terms(terms[source], builder(source)).value());
   }
   result.verify();
   std::vector<std::string> names = names_of(parameters);

@@ -1,8 +1,11 @@
 #include <cmath>
 #include <map>
 
+#include "precision/loss_scaling.h"
 #include "solder/ir/builder.h"
+#include "solder/ir/scaling.h"
 #include "solder/passes/training.h"
+#include "training/state.h"
 
 namespace solder {
 namespace {
@@ -38,41 +41,37 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
   if (!std::isfinite(optimizer.learning_rate) || optimizer.learning_rate < 0) {
     fail("learning rate {} is not a number of at least 0", optimizer.learning_rate);
   }
+  using namespace passes;
   Builder builder(graph);
-  const auto add_state = [&](const std::string& name, DType dtype, const Ints& sizes) {
-    Value* state = graph.add_initializer(name, Tensor(dtype, sizes));
-    graph.make_input(state);
-    return builder(state);
-  };
-  const auto add_next = [&](Expr state, Expr next) {
-    graph.add_output(state->name() + ".next", next.value());
-  };
-
   Expr step;
   if (optimizer.kind == Optimizer::Kind::adamw) {
-    const Expr steps_done = add_state("adamw.step", DType::int64, {});
+    const Expr steps_done = add_state(builder, "adamw.step", Tensor(DType::int64, {}));
     add_next(steps_done, step = steps_done + 1);
   }
   for (Value* parameter : parameters) {
-    const Expr w = builder(parameter);
-    const Expr g = builder(graph.find(w->name() + ".grad"));
+    const std::string& name = parameter->name();
+    const Expr w = builder(unscaled(parameter));
+    const Expr g = builder(graph.find(name + ".grad"));
     const Expr rate = w.scalar(optimizer.learning_rate);
     if (step) {
-      const Expr m = add_state(w->name() + ".adamw.m", w->dtype(), w->stored()->sizes());
-      const Expr v = add_state(w->name() + ".adamw.v", w->dtype(), w->stored()->sizes());
+      const Expr m =
+          add_state(builder, name + ".adamw.m", Tensor(w->dtype(), parameter->stored()->sizes()));
+      const Expr v =
+          add_state(builder, name + ".adamw.v", Tensor(w->dtype(), parameter->stored()->sizes()));
       const Attributes settings = {{"beta1", optimizer.beta1},
                                    {"beta2", optimizer.beta2},
                                    {"epsilon", optimizer.epsilon},
                                    {"weight_decay", optimizer.weight_decay}};
       const Exprs next = emit("AdamW", {w, g, m, v, rate, step}, settings, {true, true, true});
-      add_next(w, next[0]);
+      add_next(builder(parameter), next[0]);
       add_next(m, next[1]);
       add_next(v, next[2]);
     } else {
-      add_next(w, emit("SGD", {w, g, rate}));
+      add_next(builder(parameter), emit("SGD", {w, g, rate}));
     }
-    graph.remove_output(w->name() + ".grad");
+    graph.remove_output(name + ".grad");
   }
+  skip_overflowing_steps(graph);
   graph.verify();
 }
 

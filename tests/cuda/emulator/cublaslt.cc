@@ -1,5 +1,5 @@
-// A strict stand-in for cuBLASLt's float32 products. Each algorithm that it offers depends on all
-// that the query promised: the problem, the alignments and the workspace.
+// A strict stand-in for cuBLASLt's float32, 16-bit and FP8 products. Each algorithm that it offers
+// depends on all that the query promised: the problem, the alignments and the workspace.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "emulator.h"
+#include "solder/ir/tensor.h"
 
 namespace solder::emulator {
 namespace {
@@ -25,8 +26,19 @@ struct Layout {
   int64_t batch_stride = 0;
 
   bool operator==(const Layout&) const = default;
+  DType dtype() const {
+    switch (type) {
+      case CUDA_R_32F: return DType::float32;
+      case CUDA_R_16F: return DType::float16;
+      case CUDA_R_16BF: return DType::bfloat16;
+      case CUDA_R_8F_E4M3: return DType::float8e4m3;
+      case CUDA_R_8F_E5M2: return DType::float8e5m2;
+      default: throw Refusal{kUnsupported, "that type is not emulated"};
+    }
+  }
+  int64_t width() const { return bits(dtype()) / 8; }
   size_t bytes() const {
-    return ((batch - 1) * batch_stride + (columns - 1) * ld + rows) * sizeof(float);
+    return ((batch - 1) * batch_stride + (columns - 1) * ld + rows) * width();
   }
 };
 
@@ -36,7 +48,9 @@ struct Operation {
   int32_t transa = CUBLAS_OP_N;
   int32_t transb = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-  float* bias = nullptr;
+  void* bias = nullptr;
+  const float* a_scale = nullptr;
+  const float* b_scale = nullptr;
 
   bool operator==(const Operation&) const = default;
   bool has(cublasLtEpilogue_t part) const { return (epilogue & part) != 0; }
@@ -54,6 +68,8 @@ struct Problem {
 
   bool operator==(const Problem&) const = default;
   int64_t depth() const { return op.transa == CUBLAS_OP_N ? a.columns : a.rows; }
+  bool is_fp8() const { return is_float8(a.dtype()) || is_float8(b.dtype()); }
+  DType bias_type() const { return is_fp8() && d.type == CUDA_R_32F ? DType::bfloat16 : d.dtype(); }
   int64_t bias_length() const {
     if (op.has(CUBLASLT_EPILOGUE_BGRADB)) return d.columns;
     return op.has(CUBLASLT_EPILOGUE_BIAS) || op.has(CUBLASLT_EPILOGUE_BGRADA) ? d.rows : 0;
@@ -87,12 +103,41 @@ void assign(T& field, const void* value, size_t bytes) {
   std::memcpy(static_cast<void*>(&field), value, bytes);
 }
 
-cublasStatus_t call(std::string_view name, const std::function<void()>& body) {
+cublasStatus_t blas_call(std::string_view name, const std::function<void()>& body) {
   return static_cast<cublasStatus_t>(answer(name, CUBLAS_STATUS_INTERNAL_ERROR, body));
 }
 
 size_t alignment_of(const void* address) {
   return size_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(address) | 256);
+}
+
+void check_types(const Problem& p) {
+  const bool is_wide = p.d.type == CUDA_R_32F;
+  const bool inputs_fit = p.is_fp8()
+                              ? is_float8(p.a.dtype()) && is_float8(p.b.dtype()) &&
+                                    (p.a.type == CUDA_R_8F_E4M3 || p.b.type == CUDA_R_8F_E4M3) &&
+                                    (is_wide || is_half(p.d.dtype()))
+                              : p.a.dtype() == p.b.dtype() && (is_wide || p.d.type == p.a.type);
+  const bool compute_fits =
+      p.op.compute == CUBLAS_COMPUTE_32F ||
+      (p.op.compute == CUBLAS_COMPUTE_32F_FAST_TF32 && p.a.type == CUDA_R_32F);
+  require(inputs_fit && p.c.type == p.d.type && compute_fits && p.op.scale == CUDA_R_32F,
+          kUnsupported, "that combination of types is not supported");
+  require(p.is_fp8() || (!p.op.a_scale && !p.op.b_scale), kInvalid,
+          "only FP8 matrices take a scale");
+}
+
+void check_fp8(const Problem& p) {
+  require(capability() >= 89, kUnsupported, "FP8 needs compute capability 8.9");
+  require(p.op.transa == CUBLAS_OP_T && p.op.transb == CUBLAS_OP_N, kUnsupported,
+          "FP8 needs A transposed and B plain");
+  require(p.depth() % 16 == 0 && p.d.rows * p.d.width() % 16 == 0, kUnsupported,
+          "FP8 needs k and a column of C to be multiples of 16 bytes");
+  for (const Layout& x : {p.a, p.b, p.c, p.d})
+    require(x.ld * x.width() % 16 == 0 && x.batch_stride * x.width() % 16 == 0, kUnsupported,
+            "FP8 needs strides that are multiples of 16 bytes");
+  require(alignment_of(p.op.a_scale) >= 16 && alignment_of(p.op.b_scale) >= 16, kUnsupported,
+          "a scale is not on a 16-byte boundary");
 }
 
 Problem checked_problem(void* operation, void* a, void* b, void* c, void* d) {
@@ -104,11 +149,9 @@ Problem checked_problem(void* operation, void* a, void* b, void* c, void* d) {
     require(std::max({x.rows, x.columns, x.ld}) <= INT32_MAX, kUnsupported, "a size exceeds int32");
     require(x.batch == p.d.batch, kInvalid, "the batch counts differ");
     require(x.batch_stride >= 0, kInvalid, "a batch stride is negative");
-    require(x.type == CUDA_R_32F, kUnsupported, "that combination of types is not supported");
   }
-  require((p.op.compute == CUBLAS_COMPUTE_32F || p.op.compute == CUBLAS_COMPUTE_32F_FAST_TF32) &&
-              p.op.scale == CUDA_R_32F,
-          kUnsupported, "that combination of types is not supported");
+  check_types(p);
+  if (p.is_fp8()) check_fp8(p);
   const bool plain_a = p.op.transa == CUBLAS_OP_N;
   const bool plain_b = p.op.transb == CUBLAS_OP_N;
   require((plain_a ? p.a.rows : p.a.columns) == p.d.rows &&
@@ -134,12 +177,15 @@ Problem checked_problem(void* operation, void* a, void* b, void* c, void* d) {
 }
 
 /// One matrix of op(X), with each of its rows adjacent, rounded as the compute type rounds it.
-std::vector<float> gather(const Problem& p, const float* x, const Layout& layout, bool by_rows) {
+std::vector<float> gather(const Problem& p, const void* x, int64_t item, const Layout& layout,
+                          bool by_rows) {
   const uint32_t dropped = p.op.compute == CUBLAS_COMPUTE_32F_FAST_TF32 ? 0x1fff : 0;
+  const DType dtype = layout.dtype();
   std::vector<float> lines(layout.rows * layout.columns);
   for (int64_t column = 0; column < layout.columns; ++column) {
     for (int64_t row = 0; row < layout.rows; ++row) {
-      const auto bits = std::bit_cast<uint32_t>(x[column * layout.ld + row]);
+      const auto bits = std::bit_cast<uint32_t>(static_cast<float>(
+          read_element<double>(x, dtype, item * layout.batch_stride + column * layout.ld + row)));
       lines[by_rows ? row * layout.columns + column : column * layout.rows + row] =
           std::bit_cast<float>((bits + dropped / 2) & ~dropped);
     }
@@ -156,28 +202,32 @@ __attribute__((no_sanitize("address", "undefined"))) double dot(const float* a, 
 
 struct Operands {
   float alpha, beta;
-  const float *a, *b, *c;
-  float* d;
+  const void *a, *b, *c;
+  void* d;
 };
 
 void multiply(const Problem& p, const Operands& x, int64_t item) {
   const int64_t k = p.depth();
-  const auto a = gather(p, x.a + item * p.a.batch_stride, p.a, p.op.transa == CUBLAS_OP_N);
-  const auto b = gather(p, x.b + item * p.b.batch_stride, p.b, p.op.transb != CUBLAS_OP_N);
+  const auto a = gather(p, x.a, item, p.a, p.op.transa == CUBLAS_OP_N);
+  const auto b = gather(p, x.b, item, p.b, p.op.transb != CUBLAS_OP_N);
+  const double alpha =
+      double{x.alpha} * (p.op.a_scale ? *p.op.a_scale : 1) * (p.op.b_scale ? *p.op.b_scale : 1);
+  const DType dtype = p.d.dtype();
   for (int64_t j = 0; j < p.d.columns; ++j) {
     for (int64_t i = 0; i < p.d.rows; ++i) {
-      double z = x.alpha * dot(&a[i * k], &b[j * k], k);
-      if (x.beta != 0) z += x.beta * x.c[item * p.c.batch_stride + j * p.c.ld + i];
-      if (p.op.has(CUBLASLT_EPILOGUE_BIAS)) z += p.op.bias[i];
+      double z = alpha * dot(&a[i * k], &b[j * k], k);
+      if (x.beta != 0)
+        z += x.beta * read_element<double>(x.c, dtype, item * p.c.batch_stride + j * p.c.ld + i);
+      if (p.op.has(CUBLASLT_EPILOGUE_BIAS)) z += read_element<double>(p.op.bias, p.bias_type(), i);
       if (p.op.has(CUBLASLT_EPILOGUE_GELU))
         z *= (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z))) / 2;
-      x.d[item * p.d.batch_stride + j * p.d.ld + i] = static_cast<float>(z);
+      write_element(x.d, dtype, item * p.d.batch_stride + j * p.d.ld + i, z);
     }
   }
   if (!p.op.has(CUBLASLT_EPILOGUE_BGRADA) && !p.op.has(CUBLASLT_EPILOGUE_BGRADB)) return;
   const std::vector<float>& summed = p.op.has(CUBLASLT_EPILOGUE_BGRADA) ? a : b;
   for (int64_t i = 0; i < p.bias_length(); ++i)
-    p.op.bias[i] = static_cast<float>(dot(&summed[i * k], nullptr, k));
+    write_element(p.op.bias, p.bias_type(), i, dot(&summed[i * k], nullptr, k));
 }
 
 void run(const Problem& p, const Operands& x, void* workspace, size_t workspace_bytes) {
@@ -191,7 +241,9 @@ void run(const Problem& p, const Operands& x, void* workspace, size_t workspace_
   use(x.d, p.d.bytes());
   require(!use(x.a, p.a.bytes()) && !use(x.b, p.b.bytes()) &&
               !use(x.c, x.beta == 0 || x.c == x.d ? 0 : p.c.bytes()) &&
-              !use(p.op.bias, p.bias_length() * sizeof(float)) && !use(workspace, workspace_bytes),
+              !use(p.op.bias, p.bias_length() * bits(p.bias_type()) / 8) &&
+              !use(p.op.a_scale, p.op.a_scale ? 4 : 0) &&
+              !use(p.op.b_scale, p.op.b_scale ? 4 : 0) && !use(workspace, workspace_bytes),
           cudaErrorLaunchFailure, "the result of a product overlaps an operand");
   if (workspace_bytes > 0) std::memset(workspace, 0xff, workspace_bytes);
   for (int64_t item = 0; item < p.d.batch; ++item) multiply(p, x, item);
@@ -205,31 +257,31 @@ using namespace solder::emulator;
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return last_reason(); }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     require(!is_capturing(), CUBLAS_STATUS_NOT_INITIALIZED, "a stream is capturing");
     create(handle, Handle{});
   });
 }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
-  return call(__func__, [&] { delete &object<Handle>(handle); });
+  return blas_call(__func__, [&] { delete &object<Handle>(handle); });
 }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
                                           uint64_t rows, uint64_t columns, int64_t ld) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     create(layout, Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), ld});
   });
 }
 
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
-  return call(__func__, [&] { delete &object<Layout>(layout); });
+  return blas_call(__func__, [&] { delete &object<Layout>(layout); });
 }
 
 cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
                                                 cublasLtMatrixLayoutAttribute_t attribute,
                                                 const void* value, size_t bytes) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     auto& x = object<Layout>(layout);
     switch (attribute) {
       case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return assign(x.batch, value, bytes);
@@ -241,22 +293,24 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation,
                                         cublasComputeType_t compute, cudaDataType_t scale) {
-  return call(__func__, [&] { create(operation, Operation{compute, scale}); });
+  return blas_call(__func__, [&] { create(operation, Operation{compute, scale}); });
 }
 
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) {
-  return call(__func__, [&] { delete &object<Operation>(operation); });
+  return blas_call(__func__, [&] { delete &object<Operation>(operation); });
 }
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
                                               cublasLtMatmulDescAttributes_t attribute,
                                               const void* value, size_t bytes) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     auto& x = object<Operation>(operation);
     switch (attribute) {
       case CUBLASLT_MATMUL_DESC_TRANSA: return assign(x.transa, value, bytes);
       case CUBLASLT_MATMUL_DESC_TRANSB: return assign(x.transb, value, bytes);
       case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(x.epilogue, value, bytes);
+      case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return assign(x.a_scale, value, bytes);
+      case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return assign(x.b_scale, value, bytes);
       case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(x.bias, value, bytes);
       default: throw Refusal{kUnsupported, "that attribute is not emulated"};
     }
@@ -264,17 +318,17 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
 }
 
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
-  return call(__func__, [&] { create(preference, Preference{}); });
+  return blas_call(__func__, [&] { create(preference, Preference{}); });
 }
 
 cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
-  return call(__func__, [&] { delete &object<Preference>(preference); });
+  return blas_call(__func__, [&] { delete &object<Preference>(preference); });
 }
 
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
                                                     cublasLtMatmulPreferenceAttributes_t attribute,
                                                     const void* value, size_t bytes) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     auto& x = object<Preference>(preference);
     switch (attribute) {
       case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return assign(x.workspace, value, bytes);
@@ -295,7 +349,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
                                               cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* count) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     require(wanted > 0, kInvalid, "no algorithm was asked for");
     require(!is_capturing(), CUBLAS_STATUS_INTERNAL_ERROR, "a stream is capturing");
     const Algorithm algorithm{checked_problem(operation, a, b, c, d),
@@ -322,7 +376,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
                               cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algo,
                               void* workspace, size_t workspace_bytes, cudaStream_t stream) {
-  return call(__func__, [&] {
+  return blas_call(__func__, [&] {
     const Problem problem = checked_problem(operation, a_layout, b_layout, c_layout, d_layout);
     const std::vector<Algorithm>& known = object<Handle>(handle).algorithms;
     require(algo && algo->data[0] - 1 < known.size(), kInvalid, "that is not an algorithm");
@@ -330,12 +384,16 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     require(alignment_of(problem.op.bias) >= alignment_of(chosen.problem.op.bias), kUnsupported,
             "the bias is less aligned than the query promised");
     chosen.problem.op.bias = problem.op.bias;
+    chosen.problem.op.a_scale = problem.op.a_scale;
+    chosen.problem.op.b_scale = problem.op.b_scale;
     require(chosen.problem == problem, kUnsupported, "the algorithm is for another problem");
 
     const void* matrices[] = {a, b, c, d};
     for (int i = 0; i < 4; ++i) {
       require(matrices[i] && alignment_of(matrices[i]) >= chosen.preference.alignment[i],
               kUnsupported, "a matrix is less aligned than the query promised");
+      require(!problem.is_fp8() || alignment_of(matrices[i]) >= 16, kUnsupported,
+              "FP8 needs matrices on 16-byte boundaries");
     }
     require(c != d || problem.c == problem.d, kInvalid, "C is D, but with another layout");
     const size_t needed = std::min<size_t>(chosen.preference.workspace, 4096);
@@ -343,9 +401,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
             "the workspace is too small, or misaligned");
     require(alpha && beta && !memory::holds(alpha, 0) && !memory::holds(beta, 0), kInvalid,
             "alpha and beta must be on the host");
-    const Operands operands{*static_cast<const float*>(alpha), *static_cast<const float*>(beta),
-                            static_cast<const float*>(a),      static_cast<const float*>(b),
-                            static_cast<const float*>(c),      static_cast<float*>(d)};
+    const Operands operands{
+        *static_cast<const float*>(alpha), *static_cast<const float*>(beta), a, b, c, d};
     enqueue(stream, [=] { run(problem, operands, workspace, needed); });
   });
 }

@@ -26,6 +26,8 @@ const char* last_reason();
 
 /// The environment variable SOLDER_EMULATED_<name>, or an empty string.
 std::string_view setting(const std::string& name);
+/// Ten times the compute capability.
+int capability();
 
 /// Runs `work` at the next synchronisation, or at each launch of the graph being captured.
 void enqueue(cudaStream_t stream, std::function<void()> work);

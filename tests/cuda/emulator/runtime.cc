@@ -76,6 +76,10 @@ int answer(std::string_view name, int planted, const std::function<void()>& body
 
 const char* last_reason() { return reason.c_str(); }
 
+int capability() {
+  return setting("CAPABILITY").empty() ? 90 : std::stoi(std::string(setting("CAPABILITY")));
+}
+
 std::string_view setting(const std::string& name) {
   const char* value = std::getenv(("SOLDER_EMULATED_" + name).c_str());
   return value ? value : "";
@@ -128,7 +132,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return call(__func__, [&] {
     require(device == 0, cudaErrorInvalidDevice, "there is one device");
     // So few multiprocessors that small tests make the kernels loop over their grids.
-    *properties = {.name = "emulator", .major = 9, .multiProcessorCount = 1};
+    *properties = {.name = "emulator",
+                   .major = capability() / 10,
+                   .minor = capability() % 10,
+                   .multiProcessorCount = 1};
   });
 }
 

@@ -80,4 +80,8 @@ inline unsigned atomicCAS(unsigned* address, unsigned expected, unsigned desired
   return old;
 }
 
+inline void atomicMax(unsigned* address, unsigned value) {
+  *address = *address > value ? *address : value;
+}
+
 // NOLINTEND(readability-identifier-naming)

@@ -22,6 +22,8 @@ enum class DType : uint8_t {
   uint32 = 12,
   uint64 = 13,
   bfloat16 = 16,
+  float8e4m3 = 17,
+  float8e5m2 = 19,
 };
 
 /// The name in ONNX's text syntax.
@@ -34,5 +36,11 @@ bool is_float(DType dtype);
 bool is_integral(DType dtype);
 inline bool is_numeric(DType dtype) { return is_float(dtype) || is_integral(dtype); }
 inline bool is_half(DType dtype) { return is_float(dtype) && bits(dtype) == 16; }
+/// These are not numeric: only casts take them.
+inline bool is_float8(DType dtype) {
+  return dtype == DType::float8e4m3 || dtype == DType::float8e5m2;
+}
+/// The largest finite value of a floating-point type, float8 included.
+double largest(DType dtype);
 
 }  // namespace solder

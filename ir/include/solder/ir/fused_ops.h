@@ -38,6 +38,10 @@ struct Block {
     bool drops = false;
     float ratio = 0;
     int64_t stream = 0;
+    /// The first of three input slots, for the scalings of x, w and dy. With those, its products
+    /// are in FP8.
+    size_t scalings = kNone;
+    size_t next_scalings = kNone;  ///< The first of two output slots.
 
     explicit operator bool() const { return weight != kNone; }
   };
@@ -63,7 +67,8 @@ struct Block {
   size_t mask = kNone;    ///< Of `project`.
   size_t inner = kNone;   ///< The inner side of the norm: a pre-norm's result, a post-norm's input.
 
-  /// `op` is FusedFeedForward, or starts with FusedLinear.
+  /// Whether the op is FusedFeedForward, a FusedLinear one, Linear or Fp8Linear.
+  static bool describes(std::string_view op);
   static Block of(std::string_view op, const Attributes& attributes);
 };
 
@@ -72,6 +77,9 @@ struct Block {
 ///
 /// Each of q, k and v is [batch, heads, length, size], or else [batch, length, heads·size]. With no
 /// k and v, q has all three side by side. Several heads of q may share one of k and v.
+///
+/// With 16-bit operands, a float32 bias or a fill beyond their range makes scores and weights
+/// float32.
 struct Attention {
   enum Input : uint8_t { q, k, v, bias, second_bias, keep };
   enum Output : uint8_t { y, weights, mask };  ///< `weights` is the softmax, saved for backward.

@@ -68,6 +68,10 @@ struct OpDef {
   std::vector<size_t> static_inputs;
   /// Inputs that are read only for their type.
   std::vector<size_t> type_inputs;
+  /// Inputs that are state, such as a scale with its history. They get no gradient.
+  std::vector<size_t> state_inputs;
+  /// Those of them that the grad op updates: it gives their next values in place of gradients.
+  std::vector<size_t> backward_states;
   /// If not, a decomposition gives it no grad op.
   bool differentiable = true;
   /// If not, it stays in the file even when its inputs are constants.

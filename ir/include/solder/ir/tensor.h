@@ -15,7 +15,8 @@ namespace solder {
 /// Element `index` of a numeric array, converted to `T`: double or int64_t.
 template <class T>
 T read_element(const void* data, DType dtype, int64_t index);
-/// Floats round to nearest even. A float becomes an integer by truncating, and integers wrap.
+/// Floats round to nearest even, and float8 saturates, even from infinity. A float becomes an
+/// integer by truncating, and integers wrap.
 template <class T>
 void write_element(void* data, DType dtype, int64_t index, T value);
 /// The nearest value that `dtype` can hold.

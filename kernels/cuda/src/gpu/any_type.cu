@@ -149,7 +149,7 @@ __global__ void scatter(const __grid_constant__ AnyScatter a) {
     for (int64_t pick = 0; pick < a.picks; ++pick) {
       const int64_t from = first.of[1] + pick * a.pick_stride;
       const int64_t to = first.of[0] + index_at(a.indices, from, a.size) * a.stride;
-      store(a.y, to, combine(a.op, load<T>(a.updates, from), load<T>({a.y.data, a.y.dtype}, to)));
+      store(a.y, to, combine(a.op, load<T>(a.updates, from), load<T>(a.y, to)));
     }
   });
 }

@@ -4,7 +4,9 @@
 
 #include <cstdint>
 
+#include <type_traits>
 #include "solder/ir/dtype.h"
+#include "solder/ir/scale_rule.h"
 #include "solder/kernels/adamw.h"
 #include "solder/kernels/epilogue.h"
 
@@ -20,6 +22,29 @@ struct Stream {
   cudaStream_t handle = nullptr;
   int multiprocessors = 0;
 };
+
+/// An array whose element type is known only at run time. Outside any_type.cu it is float32,
+/// float16 or bfloat16, and kernels compute in float32.
+struct Source {
+  const void* data = nullptr;
+  DType dtype = DType::undefined;
+
+  constexpr explicit operator bool() const { return data != nullptr; }
+};
+struct Target {
+  void* data = nullptr;
+  DType dtype = DType::undefined;
+
+  constexpr explicit operator bool() const { return data != nullptr; }
+  constexpr operator Source() const {
+    return {data, dtype};
+  }  // NOLINT(google-explicit-constructor)
+};
+
+template <class T>
+using Array = std::conditional_t<std::is_same_v<T, const float>, Source,
+                                 std::conditional_t<std::is_same_v<T, float>, Target, T*>>;
+using Finishing = BasicEpilogue<Array>;
 
 /// A nest of loops, with a stride in each for each operand.
 template <int kOperands>
@@ -54,18 +79,18 @@ struct Indices {
 
 /// y = epilogue(x), where `y` may be `x`.
 struct Finish {
-  Epilogue epilogue;
-  const float* x;
-  float* y;
+  Finishing epilogue;
+  Source x;
+  Target y;
   int64_t rows, columns;
 };
 void launch(Stream stream, Finish args);
 
 /// As `Gating` says.
 struct Gate {
-  Epilogue epilogue;
-  const float* z;
-  float* hidden;
+  Finishing epilogue;
+  Source z;
+  Target hidden;
   bool gate_is_first;
   int64_t rows, columns;
 };
@@ -73,18 +98,20 @@ void launch(Stream stream, const Gate& args);
 
 struct ActivationGrad {
   Activation activation;
-  const float *dy, *x;
-  float* dx;
+  Source dy, x;
+  Target dx;
   int64_t count;
 };
 void launch(Stream stream, const ActivationGrad& args);
 
-/// The optimizers leave their state as it is in a step that met a fault.
+/// The optimizers leave their state as it is in a step that met a fault, or if `applies`, which may
+/// be null, is false.
 struct Sgd {
   const float *w, *g, *rate;
   float* next;
   int64_t count;
   const Fault* fault;
+  const uint8_t* applies;
 };
 void launch(Stream stream, const Sgd& args);
 
@@ -95,6 +122,7 @@ struct AdamW {
   float *next_w, *next_m, *next_v;
   int64_t count;
   const Fault* fault;
+  const uint8_t* applies;
 };
 void launch(Stream stream, const AdamW& args);
 
@@ -108,12 +136,12 @@ enum class Op : uint8_t {
 };
 // clang-format on
 
-/// y = op(x...) in float32. `rows` finds each row of the operands. Absent operands are null.
+/// y = op(x...). `rows` finds each row of the operands. Absent operands are null.
 struct Map {
   Op op;
-  const float* x[3];
+  Source x[3];
   bool repeats[3];  ///< The operand has one element for the whole row.
-  float* y;
+  Target y;
   Walk<3> rows;
   int64_t columns;
 };
@@ -124,14 +152,14 @@ void launch(Stream stream, const Map& args);
 struct Chain {
   struct Link {
     Op op;
-    const float* x;  ///< Null for a unary op.
+    Source x;  ///< Null for a unary op.
     bool repeats, is_left;
     Walk<1> rows;
   };
   static constexpr int kMostLinks = 9;
   Link links[kMostLinks];
   int count;
-  float* y;
+  Target y;
   int64_t columns;
 };
 void launch(Stream stream, const Chain& args);
@@ -140,10 +168,10 @@ void launch(Stream stream, const Chain& args);
 
 /// sum = before(x), with no activation, and y = norm(sum). `x` may be either result.
 struct Norm {
-  Epilogue before;
-  const float *x, *scale, *shift;
-  float* sum;  ///< May be null.
-  float* y;
+  Finishing before;
+  Source x, scale, shift;
+  Target sum;  ///< May be null.
+  Target y;
   float epsilon;
   bool centres;
   int64_t rows, columns;
@@ -153,12 +181,12 @@ void launch(Stream stream, const Norm& args);
 /// dx = the gradient of norm(x) + addend·addend_scale, and dropped = dx · mask · mask_scale.
 /// `dx` may be `dy`. Each of the sums is null or has `parts` rows, which are still to be added.
 struct NormGrad {
-  const float *x, *dy, *scale, *addend;
-  float* dx;
+  Source x, dy, scale, addend;
+  Target dx;
   float addend_scale;
   const uint8_t* mask;  ///< May be null.
   float mask_scale;
-  float* dropped;  ///< May be null.
+  Target dropped;  ///< May be null.
   float *dscale, *dshift;
   float* dbias;  ///< Sums the columns of `dropped`, or else of `dx`.
   float epsilon;
@@ -171,8 +199,8 @@ void launch(Stream stream, const NormGrad& args);
 
 /// Along the middle axis of [outer, length, inner].
 struct Softmax {
-  const float* x;
-  float* y;
+  Source x;
+  Target y;
   bool logarithm;
   int64_t outer, length, inner;
 };
@@ -183,14 +211,14 @@ void launch(Stream stream, const Softmax& args);
 /// Sums the middle axis of [outer, length, inner], and divides. If `scaled` is not null it receives
 /// x · factor · mask · mask_scale, with those that are not null, and that is what is summed.
 struct Sum {
-  const float* x;
-  float* y;
+  Source x;
+  Target y;
   float* scratch;  ///< With none, one launch does it all, which suits a short axis.
   int64_t outer, length, inner;
   float divisor = 1;
 
-  float* scaled = nullptr;
-  const float* factor = nullptr;
+  Target scaled;
+  Source factor;
   const uint8_t* mask = nullptr;
   float mask_scale = 1;
 
@@ -246,8 +274,8 @@ struct Window {
 
 /// y[plane][tap][output] = the element of x[plane] that they meet, or 0.
 struct Unfold {
-  const float* x;
-  float* y;
+  Source x;
+  Target y;
   Window window;
   int64_t planes;
 };
@@ -255,8 +283,8 @@ void launch(Stream stream, const Unfold& args);
 
 /// A thread sums each output. Each group has `depth` input channels and `width` output channels.
 struct DirectConvolution {
-  const float *x, *w, *bias;
-  float* y;
+  Source x, w, bias;
+  Target y;
   Window window;
   bool is_transposed;
   int64_t batch, groups, depth, width;
@@ -266,23 +294,36 @@ void launch(Stream stream, const DirectConvolution& args);
 struct Pool {
   enum class Kind : uint8_t { max, average, average_with_pads };
   Kind kind;
-  const float* x;
-  float* y;
+  Source x;
+  Target y;
   Window window;
   int64_t planes;
 };
 void launch(Stream stream, const Pool& args);
 
-// any_type.cu: one element at a time, in float64 if any input is floating-point, else in int64.
+// quantize.cu
 
-struct Source {
-  const void* data = nullptr;
-  DType dtype = DType::undefined;
+/// Rounds x[rows, columns] to float8. Either result may be null. Each has both of its sizes padded
+/// with zeros to a multiple of `kPadding`.
+struct Quantize {
+  static constexpr int64_t kPadding = 16;
+  static constexpr int64_t padded(int64_t size) {
+    return (size + kPadding - 1) / kPadding * kPadding;
+  }
+
+  Source x;
+  uint8_t *plain, *transposed;
+  DType dtype;
+  ScaleRule rule;
+  const float* state;
+  float* next_state;  ///< May be null.
+  float* inverse_scale;
+  unsigned* amax;  ///< Two words of scratch memory.
+  int64_t rows, columns;
 };
-struct Target {
-  void* data = nullptr;
-  DType dtype = DType::undefined;
-};
+void launch(Stream stream, const Quantize& args);
+
+// any_type.cu: one element at a time, in float64 if any input is floating-point, else in int64.
 
 struct AnyMap {
   Op op;

@@ -1,4 +1,4 @@
-// Float32 kernels in which each element is on its own.
+// Kernels in which each element is on its own.
 #include "arithmetic.cuh"
 #include "quad.cuh"
 
@@ -28,15 +28,15 @@ __device__ __forceinline__ Quad activate(Activation activation, Quad x, Quad& sl
 
 /// The quad of a row that starts at element `first`, in the columns of `at`.
 template <bool kWhole>
-__device__ __forceinline__ Quad operand_at(Place<kWhole> at, const float* x, int64_t first,
+__device__ __forceinline__ Quad operand_at(Place<kWhole> at, Source x, int64_t first,
                                            bool repeats) {
-  if (repeats) return Quad::all(x[first]);
-  return first % 4 == 0 ? at.in_row().load(x + first)
-                        : Place<false>{at.column, at.column, at.count}.load(x + first);
+  if (repeats) return Quad::all(get(x, first));
+  return first % 4 == 0 ? Place<kWhole>{first + at.column, at.column, at.count}.load(x)
+                        : Place<false>{first + at.column, at.column, at.count}.load(x);
 }
 
 __global__ void finish(const __grid_constant__ Finish a) {
-  const Epilogue& e = a.epilogue;
+  const Finishing& e = a.epilogue;
   for_matrix(a.rows, a.columns, [&](auto at, int64_t /*row*/) {
     Quad y = at.load(a.x);
     const Quad factor = e.factor ? at.load(e.factor) : Quad{};
@@ -57,7 +57,7 @@ __global__ void finish(const __grid_constant__ Finish a) {
 
 template <bool kWhole>
 __global__ void gate(const __grid_constant__ Gate a) {
-  const Epilogue& e = a.epilogue;
+  const Finishing& e = a.epilogue;
   for_items(a.rows * quads_in(a.columns), [&](int64_t i) {
     const Division split = divide(i, quads_in(a.columns));
     const int64_t column = 4 * split.remainder;
@@ -91,7 +91,7 @@ __global__ void activation_grad(const __grid_constant__ ActivationGrad a) {
 
 __global__ void sgd(const __grid_constant__ Sgd a) {
   const float rate = *a.rate;
-  const bool skips = a.fault->site != 0;
+  const bool skips = a.fault->site != 0 || (a.applies && !*a.applies);
   for_quads(a.count, [&](auto at) {
     const Quad w = at.load(a.w);
     const Quad g = at.load(a.g);
@@ -104,7 +104,7 @@ __global__ void adamw(const __grid_constant__ AdamW a) {
   if (threadIdx.x == 0) shared_step = a.settings.at(*a.rate, *a.step);
   __syncthreads();
   const AdamWStep s = shared_step;
-  const bool skips = a.fault->site != 0;
+  const bool skips = a.fault->site != 0 || (a.applies && !*a.applies);
   for_quads(a.count, [&](auto at) {
     const Quad g = at.load(a.g);
     Quad w = at.load(a.w);
@@ -123,10 +123,10 @@ __global__ void adamw(const __grid_constant__ AdamW a) {
   });
 }
 
-/// With `kOp` other than `copy`, the op is fixed and the kernel needs far fewer registers.
+/// With `kOp` other than `where`, the op is fixed and the kernel needs far fewer registers.
 template <Op kOp>
 __global__ void map(const __grid_constant__ Map a) {
-  const Op op = kOp == Op::copy ? a.op : kOp;
+  const Op op = kOp == Op::where ? a.op : kOp;
   for_matrix(a.rows.count, a.columns, [&](auto at, int64_t row) {
     const Offsets<3> first(a.rows, row);
     const auto operand = [&](int k) {
@@ -187,8 +187,10 @@ void launch(Stream stream, const AdamW& args) {
 }
 
 void launch(Stream stream, const Map& args) {
-  auto* const kernel =
-      args.op == Op::add ? map<Op::add> : (args.op == Op::mul ? map<Op::mul> : map<Op::copy>);
+  auto* kernel = map<Op::where>;
+  if (args.op == Op::copy) kernel = map<Op::copy>;
+  if (args.op == Op::add) kernel = map<Op::add>;
+  if (args.op == Op::mul) kernel = map<Op::mul>;
   start_items(stream, kernel, args.rows.count * quads_in(args.columns), args);
 }
 

@@ -1,7 +1,7 @@
-// Four floats at a time: a thread's unit of work, and one 16-byte access.
+// Four floats at a time: a thread's unit of work, and one access, of 16 bytes in float32.
 #pragma once
 
-#include "grid.cuh"
+#include "reals.cuh"
 
 namespace solder::cuda {
 
@@ -30,6 +30,10 @@ __device__ __forceinline__ Quad operator*(Quad a, Quad b) {
 __device__ __forceinline__ Quad operator-(Quad a, float b) { return a - Quad::all(b); }
 __device__ __forceinline__ Quad operator*(Quad a, float b) { return a * Quad::all(b); }
 
+struct alignas(8) Halves {
+  uint16_t lane[4];
+};
+
 /// A quad of a mask: one byte for each lane, 1 where the element is kept.
 struct alignas(4) Kept {
   uint8_t lane[4];
@@ -56,6 +60,17 @@ struct Place {
   /// Lanes beyond the end are 0.
   __device__ __forceinline__ Quad load(const float* array) const { return read<Quad>(array); }
   __device__ __forceinline__ Kept load(const uint8_t* array) const { return read<Kept>(array); }
+  __device__ __forceinline__ Quad load(Source x) const {
+    if (x.dtype == DType::float32) return load(static_cast<const float*>(x.data));
+    const auto halves = read<Halves>(static_cast<const uint16_t*>(x.data));
+    return Quad::of([&](int i) { return widen(x.dtype, halves.lane[i]); });
+  }
+  __device__ __forceinline__ void store(Quad x, Target y) const {
+    if (y.dtype == DType::float32) return store(x, static_cast<float*>(y.data));
+    Halves halves;
+    for (int i = 0; i < 4; ++i) halves.lane[i] = narrow(y.dtype, x[i]);
+    store(halves, static_cast<uint16_t*>(y.data));
+  }
   template <class Four, class T>
   __device__ __forceinline__ void store(Four four, T* array) const {
     if constexpr (kWhole) {
@@ -118,7 +133,7 @@ __device__ __forceinline__ Kept draw(const DropoutRule& rule, const RandomState&
 
 /// What an epilogue's dropout multiplies a quad by. Saves the mask that it draws, if asked to.
 template <bool kWhole>
-__device__ __forceinline__ Quad dropout(const Epilogue& e, Place<kWhole> at) {
+__device__ __forceinline__ Quad dropout(const Finishing& e, Place<kWhole> at) {
   const Kept kept = e.random ? draw(e.dropout, *e.random, at) : at.load(e.saved_mask);
   if (e.mask) at.store(kept, e.mask);
   return kept.times(static_cast<float>(e.dropout.scale));

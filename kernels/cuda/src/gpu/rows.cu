@@ -48,12 +48,12 @@ struct Row {
 /// A thread's share of one row of `array`.
 template <int kKept>
 struct Held {
-  const float* array;
+  Source array;
   Quad kept[kKept] = {};
 
   /// Starts all the loads before any of them is needed. A null array is zeros.
   template <bool kWhole>
-  __device__ __forceinline__ Held(const Row<kWhole, kKept>& row, const float* from) : array(from) {
+  __device__ __forceinline__ Held(const Row<kWhole, kKept>& row, Source from) : array(from) {
     if (array) row.each_kept([&](auto at) { kept[at.slot] = at.load(array); });
   }
   template <bool kWhole>
@@ -99,13 +99,13 @@ struct Spread {
 
 template <bool kWhole>
 __global__ void __launch_bounds__(kRowThreads) norm(const __grid_constant__ Norm a) {
-  const Epilogue& e = a.before;
+  const Finishing& e = a.before;
   const auto length = static_cast<float>(a.columns);
   for (int64_t r = blockIdx.x; r < a.rows; r += gridDim.x) {
     const Row<kWhole, kForward> row{r * a.columns, a.columns};
     Held x(row, a.x);
     const Held addend(row, e.addend);
-    float* const sums = a.sum ? a.sum : a.y;
+    const Target sums = a.sum ? a.sum : a.y;
     float total[1] = {};
     row.each([&](auto at) {
       Quad sum = x[at];
@@ -239,10 +239,10 @@ __global__ void softmax_columns(const __grid_constant__ Softmax a) {
     const int64_t last = first + a.length * a.inner;
     float top = -INFINITY;
     double total = 0;
-    for (int64_t i = first; i < last; i += a.inner) top = std::fmax(top, a.x[i]);
-    for (int64_t i = first; i < last; i += a.inner) total += std::exp(a.x[i] - top);
+    for (int64_t i = first; i < last; i += a.inner) top = std::fmax(top, get(a.x, i));
+    for (int64_t i = first; i < last; i += a.inner) total += std::exp(get(a.x, i) - top);
     for (int64_t i = first; i < last; i += a.inner)
-      a.y[i] = softmax_of(a.x[i] - top, static_cast<float>(total), a.logarithm);
+      put(a.y, i, softmax_of(get(a.x, i) - top, static_cast<float>(total), a.logarithm));
   });
 }
 

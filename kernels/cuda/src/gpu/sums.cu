@@ -1,4 +1,4 @@
-// Float32 sums along an axis. A long axis is cut into parts, whose sums a second launch adds.
+// Sums along an axis. A long axis is cut into parts, whose sums a second launch adds.
 #include "quad.cuh"
 
 namespace solder::cuda {
@@ -31,7 +31,7 @@ __global__ void sum_rows(const __grid_constant__ Stage stage) {
     for (int64_t i = begin + int64_t{4} * threadIdx.x; i < end; i += int64_t{4} * blockDim.x)
       at_quad(split.quotient * a.length, i, end, [&](auto at) { total[0] += term(a, at).sum(); });
     sum_in_block(total);
-    if (threadIdx.x == 0) a.y[item] = total[0] / a.divisor;
+    if (threadIdx.x == 0) put(a.y, item, total[0] / a.divisor);
   }
 }
 
@@ -96,11 +96,10 @@ void launch(Stream stream, const Sum& args) {
   const int64_t parts = args.scratch ? parts_for(stream, args.outer, args.length, args.inner) : 1;
   if (parts == 1) return start_stage(stream, {args, 1});
   Sum first = args;
-  first.y = args.scratch;
+  first.y = {args.scratch, DType::float32};
   first.divisor = 1;
   start_stage(stream, {first, parts});
-  start_stage(stream,
-              {{args.scratch, args.y, nullptr, args.outer, parts, args.inner, args.divisor}, 1});
+  start_stage(stream, {{first.y, args.y, nullptr, args.outer, parts, args.inner, args.divisor}, 1});
 }
 
 }  // namespace solder::cuda

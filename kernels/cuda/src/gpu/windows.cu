@@ -1,7 +1,7 @@
 // Kernels that slide a window: what a convolution needs besides a matrix product, and pooling.
 #include <cmath>
 
-#include "grid.cuh"
+#include "reals.cuh"
 
 namespace solder::cuda {
 namespace {
@@ -59,8 +59,8 @@ __global__ void unfold(const __grid_constant__ Unfold a) {
   for_items(a.planes * w.outputs, [&](int64_t i) {
     const Division at = divide(i, w.outputs);
     for_taps(w, at.remainder, false, [&](int64_t tap, Meeting meeting) {
-      a.y[(at.quotient * w.taps + tap) * w.outputs + at.remainder] =
-          meeting.is_inside ? a.x[at.quotient * w.inputs + meeting.offset] : 0;
+      put(a.y, (at.quotient * w.taps + tap) * w.outputs + at.remainder,
+          meeting.is_inside ? get(a.x, at.quotient * w.inputs + meeting.offset) : 0);
     });
   });
 }
@@ -71,17 +71,17 @@ __global__ void convolve(const __grid_constant__ DirectConvolution a) {
     const Division at = divide(i, w.outputs);
     const Division filter = divide(at.quotient, a.width);
     const int64_t group = divide(filter.quotient, a.groups).remainder;
-    const float* const x = a.x + filter.quotient * a.depth * w.inputs;
-    const float* const weights =
-        a.w +
+    const int64_t x = filter.quotient * a.depth * w.inputs;
+    const int64_t weights =
         (group * a.depth * a.width + filter.remainder * (a.is_transposed ? 1 : a.depth)) * w.taps;
     const int64_t weight_stride = (a.is_transposed ? a.width : 1) * w.taps;
-    float total = a.bias ? a.bias[group * a.width + filter.remainder] : 0;
+    float total = a.bias ? get(a.bias, group * a.width + filter.remainder) : 0;
     for_taps(w, at.remainder, a.is_transposed, [&](int64_t tap, Meeting meeting) {
       for (int64_t c = 0; meeting.is_inside && c < a.depth; ++c)
-        total += x[c * w.inputs + meeting.offset] * weights[c * weight_stride + tap];
+        total += get(a.x, x + c * w.inputs + meeting.offset) *
+                 get(a.w, weights + c * weight_stride + tap);
     });
-    a.y[i] = total;
+    put(a.y, i, total);
   });
 }
 
@@ -95,10 +95,10 @@ __global__ void pool(const __grid_constant__ Pool a) {
     for_taps(w, at.remainder, false, [&](int64_t /*tap*/, Meeting meeting) {
       counted += a.kind == Pool::Kind::average ? meeting.is_inside : meeting.is_within_pads;
       if (!meeting.is_inside) return;
-      const float x = a.x[at.quotient * w.inputs + meeting.offset];
+      const float x = get(a.x, at.quotient * w.inputs + meeting.offset);
       total = is_max ? std::fmax(total, x) : total + x;
     });
-    a.y[i] = is_max ? total : total / static_cast<float>(counted);
+    put(a.y, i, is_max ? total : total / static_cast<float>(counted));
   });
 }
 

@@ -2,11 +2,12 @@
 
 #include <memory>
 
+#include "solder/ir/scale_rule.h"
 #include "solder/kernels/epilogue.h"
 #include "solder/kernels/layout.h"
 
 // The order of a fused block's steps, forward and backward, is the same on every device. A device
-// supplies the steps, in float32, and gets the kernels.
+// supplies the steps, which compute in float32 whatever their buffers hold, and gets the kernels.
 
 namespace solder {
 
@@ -14,6 +15,7 @@ using In = Buffer<const float>;
 using Out = Buffer<float>;
 using EpilogueBuffers = BasicEpilogue<Buffer>;
 
+/// For float32 buffers.
 Epilogue addresses_of(const EpilogueBuffers& epilogue);
 
 /// Where a matrix goes: y = epilogue(matrix). With `column_sums`, which receives the sum of each
@@ -52,9 +54,35 @@ struct Gating {
   int64_t rows = 0, columns = 0;
 };
 
+/// Rounds a matrix to float8 with the scale in `state`, which is a `Scaling`.
+struct Quantizing {
+  In x;
+  int64_t rows = 0, columns = 0;
+  DType dtype = DType::float8e4m3;
+  ScaleRule rule{};
+  In state;
+  Out next_state;  ///< May be absent.
+  /// Along which of its axes products will sum.
+  bool sums_columns = false, sums_rows = false;
+};
+
+/// Such a matrix, in forms that only its device knows.
+struct Quantized {
+  In plain, transposed, inverse_scale;
+};
+
 class BlockSteps {
  public:
   virtual ~BlockSteps() = default;
+
+  /// If not, only the `b` of a product may be 16-bit, and the device supplies `convert`.
+  virtual bool takes_halves() const = 0;
+  /// From 16 bits to float32, or back.
+  virtual Kernel convert(In /*x*/, Out /*y*/, int64_t /*count*/) const { return {}; }
+
+  virtual Kernel quantize(KernelContext& context, const Quantizing& q, Quantized& result) const = 0;
+  virtual Kernel quantized_product(KernelContext& context, const Product& p, const Quantized& a,
+                                   const Quantized& b, const Outlet& to) const = 0;
 
   virtual Kernel product(KernelContext& context, const Product& p, In a, In b,
                          const Outlet& to) const = 0;

@@ -14,19 +14,23 @@
 
 namespace solder {
 
-/// Device memory that a kernel asked for. It has an address only once the kernel runs.
+/// Device memory that a kernel asked for. It has an address only once the kernel runs. A kernel
+/// that takes 16-bit operands as `float` buffers must go by their `dtype`.
 template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(void* const* address) : address_(address) {}
+  explicit Buffer(void* const* address, DType dtype = DType::float32)
+      : address_(address), dtype_(dtype) {}
   template <class U>
     requires std::is_same_v<T, const U>
-  Buffer(Buffer<U> other) : address_(other.address_) {}  // NOLINT(google-explicit-constructor)
+  Buffer(Buffer<U> other)  // NOLINT(google-explicit-constructor)
+      : address_(other.address_), dtype_(other.dtype_) {}
 
   /// Whether the operand is present.
   explicit operator bool() const { return address_ != nullptr; }
-  bool operator==(const Buffer&) const = default;
+  bool operator==(const Buffer& other) const { return address_ == other.address_; }
+  DType dtype() const { return dtype_; }
   /// Null for an absent operand.
   T* get() const { return address_ ? static_cast<T*>(*address_) : nullptr; }
 
@@ -34,6 +38,7 @@ class Buffer {
   template <class>
   friend class Buffer;
   void* const* address_ = nullptr;
+  DType dtype_ = DType::float32;
 };
 
 /// One node's work, ready to run any number of times. It allocates nothing.
@@ -67,6 +72,8 @@ class KernelContext {
   Ints output_sizes(size_t slot = 0) const { return output_type(slot).sizes(); }
   /// Whether every floating-point operand is float32, and there is one.
   bool is_float32() const;
+  /// The same, but 16-bit operands will do too.
+  bool fits_float32() const;
 
   /// Throws when the input is absent.
   template <class T = void>
@@ -76,17 +83,20 @@ class KernelContext {
   }
   template <class T = void>
   Buffer<const T> optional_input(size_t slot) {
-    return Buffer<const T>(bind_operand(Role::input, slot, node_->input(slot)));
+    return operand<const T>(Role::input, slot, node_->input(slot));
   }
   /// Absent if the node lacks that output. Each one that it has must be written in full.
   template <class T = void>
   Buffer<T> output(size_t slot = 0) {
-    return Buffer<T>(bind_operand(Role::output, slot, node_->output(slot)));
+    return operand<T>(Role::output, slot, node_->output(slot));
   }
   /// Memory of undefined contents, for one run of the kernel.
   template <class T>
   Buffer<T> scratch(int64_t count) {
     return Buffer<T>(bind(Role::scratch, bindings_.size(), count * sizeof(T)));
+  }
+  Buffer<float> scratch(DType dtype, int64_t count) {
+    return Buffer<float>(bind(Role::scratch, bindings_.size(), count * bits(dtype) / 8), dtype);
   }
   /// Scratch memory that all such calls share, for parts of a kernel that run one after another.
   template <class T>
@@ -97,7 +107,7 @@ class KernelContext {
   /// reads the input later, it is the same memory.
   template <class T>
   Buffer<T> scratch_after(size_t input) {
-    return Buffer<T>(bind_operand(Role::successor, input, node_->input(input)));
+    return operand<T>(Role::successor, input, node_->input(input));
   }
   /// That output if the node has it, else scratch memory.
   template <class T>
@@ -125,7 +135,11 @@ class KernelContext {
 
  private:
   void* const* bind(Role role, size_t slot, size_t bytes);
-  void* const* bind_operand(Role role, size_t slot, const Value* value);
+  void* const* bind_operand(Role role, size_t slot, const Value& value);
+  template <class T>
+  Buffer<T> operand(Role role, size_t slot, const Value* value) {
+    return value ? Buffer<T>(bind_operand(role, slot, *value), value->dtype()) : Buffer<T>();
+  }
 
   const Node* node_;
   std::deque<Binding> bindings_;
@@ -159,6 +173,7 @@ struct AdamWBuffers {
   AdamWSettings settings;
   Buffer<const float> state[3], g, rate;
   Buffer<const int64_t> step;
+  Buffer<const uint8_t> applies;  ///< May be absent.
   Buffer<float> next[3];
 };
 /// Empty unless the node has all its outputs.

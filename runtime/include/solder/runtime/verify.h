@@ -14,7 +14,11 @@ struct Tolerance {
   double relative = 1e-4;
   double absolute = 1e-6;
 
-  /// `relative` is 2e-2 if either graph has 16-bit values.
+  /// For graphs of different precision. The second may have more state, or scaled weights. A
+  /// gradient or a state may be all rounding noise, so each is measured by the largest of its kind.
+  bool across_precisions = false;
+
+  /// `relative` is 2e-2 if either graph has 16-bit values, and 0.25 if it has FP8 products.
   static Tolerance of(const Graph& a, const Graph& b);
 };
 
@@ -22,7 +26,9 @@ struct Difference {
   std::string output;
   double largest = 0;  ///< Infinite if they differ in more than their numbers.
   double allowed = 0;
-  std::string mismatch;  ///< How so, in that case.
+  std::string mismatch;          ///< How so, in that case.
+  double relative_l2 = 0;        ///< √(Σ difference² / Σ expected²), over the finite elements.
+  double relative_absolute = 0;  ///< Σ |difference| / Σ |expected|.
 
   bool agrees() const { return largest <= allowed; }
 };

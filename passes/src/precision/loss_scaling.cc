@@ -1,0 +1,115 @@
+// A grad op is linear in its dy. So scale each dy that no grad op computes, and unscale whatever
+// leaves the grad ops and the sums between them.
+#include "precision/loss_scaling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "solder/ir/gradient.h"
+#include "training/state.h"
+
+namespace solder::passes {
+namespace {
+
+// It starts low enough that most models skip no early step, and so it must grow soon.
+constexpr double kFirstScale = 1024;
+constexpr double kStepsToDouble = 200;
+constexpr double kLeastScale = 0x1p-14;
+constexpr double kMostScale = 0x1p24;
+constexpr const char* kSkipped = "loss_scale.skipped_steps";
+
+void redirect(Graph& graph, Use use, Expr value) {
+  if (!graph.redirect(use, value.value())) fail("a gradient depends on an optimizer's update");
+}
+
+/// Whether the use takes a gradient and gives gradients that are proportional to it.
+bool is_linear(Use use) {
+  if (!use.node) return false;
+  if (is_grad(*use.node)) return use.index < GradLayout::of(*use.node).y();
+  return use.node->is("Sum");
+}
+
+/// Returns the values that have the scale in them.
+Values scale_gradients(Graph& graph, const std::vector<Node*>& nodes, Expr scale) {
+  Values scaled;
+  std::unordered_set<const Value*> known;
+  for (Node* node : nodes) {
+    const auto is_scaled = [&](const Value* x) { return known.contains(x); };
+    if (!is_grad(*node) && !(node->is("Sum") && std::ranges::any_of(node->inputs(), is_scaled)))
+      continue;
+    for (size_t i = 0; i < node->inputs().size(); ++i) {
+      if (Value* x = node->input(i); x && is_linear({node, i}) && !is_scaled(x))
+        redirect(graph, {node, i}, scale.builder()(x) * cast(scale, x->dtype()));
+    }
+    for (Value* y : node->outputs()) {
+      if (!y || (is_grad(*node) &&
+                 std::ranges::count(node->def()->forward->backward_states, y->slot()) > 0))
+        continue;
+      known.insert(scaled.emplace_back(y));
+    }
+  }
+  return scaled;
+}
+
+void adapt(Expr scale, Expr is_finite) {
+  Builder& builder = scale.builder();
+  const auto where = [](Expr test, Expr yes, Expr no) { return emit("Where", {test, yes, no}); };
+  const Expr good = add_state(builder, "loss_scale.good_steps", Tensor(DType::int64, {}));
+  const Expr skipped = add_state(builder, kSkipped, Tensor(DType::int64, {}));
+  const Expr run = where(is_finite, good + 1, good.scalar(0));
+  const Expr grows = emit("GreaterOrEqual", {run, run.scalar(kStepsToDouble)});
+  const Expr next = where(grows, scale * 2, where(is_finite, scale, scale / 2));
+  add_next(scale, emit("Clip", {next, scale.scalar(kLeastScale), scale.scalar(kMostScale)}));
+  add_next(good, where(grows, run.scalar(0), run));
+  add_next(skipped, where(is_finite, skipped, skipped + 1));
+}
+
+}  // namespace
+
+void scale_loss(Graph& graph) {
+  const std::vector<Node*> nodes = graph.nodes();
+  if (graph.find(kSkipped) ||
+      std::ranges::none_of(nodes, [](const Node* node) { return is_grad(*node); }))
+    return;
+  Builder builder(graph);
+  const Expr scale = add_state(builder, "loss_scale", Tensor::scalar(DType::float32, kFirstScale));
+  const Expr inverse = 1 / scale;
+  Exprs totals = {scale.scalar(0)};
+  for (Value* gradient : scale_gradients(graph, nodes, scale)) {
+    std::vector<Use> exits;
+    std::ranges::remove_copy_if(gradient->uses(), std::back_inserter(exits), is_linear);
+    if (exits.empty()) continue;
+    const Expr plain = builder(gradient) * cast(inverse, gradient->dtype());
+    for (const Use& use : exits) redirect(graph, use, plain);
+    totals.push_back(emit("ReduceSum", {cast(plain, DType::float32)}, {{"keepdims", 0}}));
+  }
+  adapt(scale, emit("Less", {emit("Abs", {emit("Sum", totals)}), scale.scalar(HUGE_VAL)}));
+  skip_overflowing_steps(graph);
+}
+
+void skip_overflowing_steps(Graph& graph) {
+  Builder builder(graph);
+  const Expr skipped = builder(graph.find(kSkipped));
+  if (!skipped) return;
+  const Expr applies = emit("Equal", {skipped, builder(graph.find(skipped->name() + ".next"))});
+  for (Node* node : graph.nodes()) {
+    if ((!node->is("SGD") && !node->is("AdamW")) ||
+        node->inputs().size() == node->def()->inputs.size())
+      continue;
+    NodeSpec spec = node->spec();
+    spec.inputs.push_back(applies.value());
+    const Node* guarded = graph.add_node(std::move(spec));
+    for (Value* y : node->outputs()) {
+      if (y) graph.replace_all_uses(y, guarded->output(y->slot()));
+    }
+    graph.erase(node);
+  }
+  const auto step = std::ranges::find(graph.outputs(), "adamw.step.next", &Graph::Output::name);
+  if (step != graph.outputs().end())
+    redirect(graph, {nullptr, static_cast<size_t>(step - graph.outputs().begin())},
+             emit("Where", {applies, builder(step->value), builder(graph.find("adamw.step"))}));
+  remove_dead_code(graph);
+}
+
+}  // namespace solder::passes

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "solder/ir/graph.h"
+
+namespace solder::passes {
+
+/// Runs the grad ops on gradients times a dynamic scale, so that small ones survive float16. Does
+/// nothing if the graph has no grad ops, or has a scale already.
+void scale_loss(Graph& graph);
+
+/// If the graph has a loss scale, makes its optimizer leave out each step that overflows.
+void skip_overflowing_steps(Graph& graph);
+
+}  // namespace solder::passes

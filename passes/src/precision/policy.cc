@@ -1,0 +1,146 @@
+// Products gain from 16 bits, so they take them. Cheap ops follow their inputs. Everything else,
+// such as exponentials, reductions, losses and optimizers, stays in float32.
+#include "precision/policy.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "solder/ir/fused_ops.h"
+#include "solder/ir/op.h"
+
+namespace solder::passes {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+const Names kProducts = {"Conv", "ConvTranspose", "FusedAttention", "FusedConvolution",
+                         "Gemm", "MatMul"};
+// The norms keep their statistics in float32 themselves.
+const Names kFollowers = {"Add",
+                          "Dropout",
+                          "Erf",
+                          "Gelu",
+                          "LayerNormalization",
+                          "MaxPool",
+                          "Mul",
+                          "Neg",
+                          "RMSNormalization",
+                          "Relu",
+                          "Shape",
+                          "Sigmoid",
+                          "Sub",
+                          "Sum",
+                          "Swish",
+                          "Tanh",
+                          "Where"};
+// The size of their results does not grow with that of their inputs.
+const Names kBounded = {
+    "Cos",     "Erf", "FusedAttention", "LayerNormalization", "RMSNormalization", "Sigmoid", "Sin",
+    "Softmax", "Tanh"};
+
+bool among(Names names, std::string_view op) { return std::ranges::count(names, op) > 0; }
+bool is_float32(const Value* value) { return value && value->dtype() == DType::float32; }
+
+std::vector<std::string> ops_in(const Node& node) {
+  if (!node.is("FusedElementwise")) return {node.op()};
+  std::vector<std::string> ops;
+  for (const ChainStep& step : chain_steps(node.attributes())) ops.push_back(step.op);
+  return ops;
+}
+
+bool is_embedding(const Node& node) {
+  const Value* table = node.input(0);
+  return node.is("Gather") && table->origin() == Origin::initializer && table->type().rank() == 2;
+}
+
+bool is_square(const Node& node) {
+  if (!node.is("FusedElementwise")) return node.is("Mul") && node.input(0) == node.input(1);
+  const ChainStep first = chain_steps(node.attributes())[0];
+  return first.op == "Mul" && node.input(first.operand) == node.input(0);
+}
+
+}  // namespace
+
+Policy::Kind Policy::kind_of(const Value* value) {
+  const auto [found, is_new] = kinds_.try_emplace(value, Kind::wide);
+  const Tensor* tensor = value->stored();
+  if (!is_new || !tensor || !is_float32(value)) return found->second;
+  float most = 0;
+  for (const float x : std::span(static_cast<const float*>(tensor->data()), tensor->size()))
+    most = std::isfinite(x) ? std::max(most, std::abs(x)) : most;
+  if (most > largest(half_)) return found->second = Kind::huge;
+  if (most > 0 && most < (half_ == DType::float16 ? 0x1p-14 : 0x1p-126))
+    return found->second = Kind::tiny;
+  // A scalar input is a setting, such as a rate or a scale, and may come to be anything.
+  return found->second = value->constant() || tensor->size() > 1 ? Kind::stored : Kind::wide;
+}
+
+bool Policy::reads(const Node& node, Kind kind) {
+  return std::ranges::any_of(node.inputs(),
+                             [&](const Value* x) { return x && kind_of(x) == kind; });
+}
+
+Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<std::string>& ops) {
+  if (among(kBounded, ops.back())) return Kind::wide;
+  if (reads(node, Kind::huge)) return Kind::huge;
+  if (const Attribute* fill = node.attributes().find("value"); fill && node.is("ConstantOfShape")) {
+    const double size = std::abs(node.attributes().get<Tensor>("value").at(0));
+    return std::isfinite(size) && size > largest(half_) ? Kind::huge : Kind::wide;
+  }
+  const bool moves =
+      node.def() && (node.def()->moves_data || node.is("Cast") || node.is("Identity"));
+  const auto scales = [](const std::string& op) { return op == "Mul" || op == "Div"; };
+  if (reads(node, Kind::tiny) && (moves || std::ranges::any_of(ops, scales))) return Kind::tiny;
+  const bool widens_integers = node.op().starts_with("Cast") &&
+                               is_integral(node.input(0)->dtype()) &&
+                               bits(node.input(0)->dtype()) > 8;
+  if (widens_integers || node.is("Range") || (moves && reads(node, Kind::counts)))
+    return Kind::counts;
+  if (moves && reads(node, Kind::stored) && !reads(node, Kind::narrow)) {
+    const auto is_stored = [&](const Value* x) {
+      return !is_float32(x) || kind_of(x) == Kind::stored;
+    };
+    if (std::ranges::all_of(node.inputs(), is_stored)) return Kind::stored;
+  }
+  return Kind::wide;
+}
+
+Policy::Decision Policy::decide(const Node& node) {
+  const std::vector<std::string> ops = ops_in(node);
+  const OpDef* def = node.def();
+  const bool is_product =
+      def && (Block::describes(node.op()) || among(kProducts, node.op()) || is_embedding(node));
+  const bool follows =
+      def &&
+      (def->moves_data || (!is_square(node) && std::ranges::all_of(ops, [](const std::string& op) {
+         return among(kFollowers, op);
+       })));
+
+  Decision decision;
+  bool any_narrow = false;
+  bool any_wide = false;
+  for (size_t i = 0; (is_product || follows) && i < node.inputs().size(); ++i) {
+    const Value* x = node.input(i);
+    const Kind kind = is_float32(x) ? kind_of(x) : Kind::wide;
+    // An attention adds a float32 mask to float32 scores, so any size will do.
+    const bool is_mask = node.is("FusedAttention") && i > Attention::v && kind != Kind::narrow;
+    const bool is_setting =
+        (node.is("Dropout") && i > 0) || std::ranges::count(def->state_inputs, i) > 0;
+    if (!decision.narrowed.emplace_back(is_float32(x) && !is_mask && !is_setting)) continue;
+    any_narrow = any_narrow || kind == Kind::narrow;
+    any_wide = any_wide || kind == Kind::wide;
+    if (kind == Kind::counts)
+      decision.reason = str("{} holds integers that {} would round", *x, half_);
+    if (kind == Kind::tiny) decision.reason = str("{} could vanish in {}", *x, half_);
+    if (kind == Kind::huge) decision.reason = str("{} could overflow {}", *x, half_);
+  }
+  if (decision.reason.empty() && std::ranges::count(decision.narrowed, true) > 0 &&
+      (is_product || (any_narrow && !any_wide)))
+    return decision;
+  const Kind kind = kind_of_result(node, ops);
+  for (const Value* y : node.outputs()) {
+    if (y && is_float(y->dtype())) kinds_[y] = kind;
+  }
+  return {{}, is_product ? decision.reason : ""};
+}
+
+}  // namespace solder::passes

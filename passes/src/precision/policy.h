@@ -1,0 +1,42 @@
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "solder/ir/graph.h"
+
+namespace solder::passes {
+
+/// Decides which nodes of a float32 graph compute in 16 bits. It must see producers first.
+class Policy {
+ public:
+  struct Decision {
+    Slots narrowed;      ///< The inputs to convert. Empty if the node stays as it is.
+    std::string reason;  ///< Why a product stays.
+  };
+
+  explicit Policy(DType half) : half_(half) {}
+
+  Decision decide(const Node& node);
+  /// The float32 `value` is a 16-bit result, widened.
+  void mark_narrow(const Value* value) { kinds_[value] = Kind::narrow; }
+
+ private:
+  enum class Kind : uint8_t {
+    wide,
+    narrow,
+    stored,  ///< A weight or a constant that fits. It goes with whatever it meets.
+    counts,  ///< Integers, such as positions, most of which 16 bits would round.
+    tiny,
+    huge,
+  };
+
+  Kind kind_of(const Value* value);
+  Kind kind_of_result(const Node& node, const std::vector<std::string>& ops);
+  bool reads(const Node& node, Kind kind);
+
+  DType half_;
+  std::unordered_map<const Value*, Kind> kinds_;
+};
+
+}  // namespace solder::passes

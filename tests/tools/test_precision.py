@@ -1,0 +1,107 @@
+import numpy as np
+import onnx
+import pytest
+from conftest import CASES, ROOT, run_onnxruntime, run_solder, solder, solder_json, tensors
+
+MLM = ROOT / "models/bert-tiny-mlm"
+TRAINED = [MLM, *sorted((CASES / "models").glob("train-*"))]
+MODELS = [case for case in sorted((CASES / "models").iterdir()) if case not in TRAINED]
+
+
+def name_of(case):
+    return case.name
+
+
+def assert_near(actual, expected, relative):
+    assert expected
+    for name, right in expected.items():
+        assert actual[name].dtype == right.dtype
+        bound = relative * np.abs(right).max()
+        np.testing.assert_allclose(actual[name], right, rtol=0, atol=bound, err_msg=name)
+
+
+def train(case, *flags, model=None):
+    data = ["--data", case / "test_data_set_0", "--steps", 10]
+    optimizer = [] if model else ["--optimizer", "adamw"]
+    return solder_json("train", model or case / "model.onnx", *data, *optimizer, *flags)
+
+
+@pytest.mark.parametrize("case", MODELS, ids=name_of)
+def test_converted_models_are_valid_and_close(case):
+    data = case / "test_data_set_1"
+    inputs, expected = tensors(data, "input"), tensors(data, "output")
+    for target in ("solder", "onnx", "ort"):
+        flags = ["--precision", "fp16", "--target", target]
+        report = solder_json("optimize", case / "model.onnx", "-o", "fp16.onnx", *flags)
+        assert 0 < report["verification"]["relative_l2"] < 5e-3
+        assert_near(run_onnxruntime("fp16.onnx", inputs, optimize=True), expected, 5e-3)
+    for precision in ("bf16", "bf16+fp8"):
+        solder("optimize", case / "model.onnx", "-o", "out.onnx", "--precision", precision)
+        onnx.checker.check_model("out.onnx", full_check=True)
+
+
+def test_float16_halves_the_weights():
+    model = CASES / "models/gpt2-dynamo-18/model.onnx"
+    solder("optimize", model, "-o", "out.onnx", "--precision", "fp16")
+    before, after = (
+        sum(len(tensor.raw_data) for tensor in onnx.load(path).graph.initializer)
+        for path in (model, "out.onnx")
+    )
+    assert after < 0.55 * before
+
+
+@pytest.mark.parametrize("case", TRAINED, ids=name_of)
+def test_training_follows_float32(case):
+    right = train(case)["losses"]
+    for flags, bound in [
+        (["fp16"], 0.02),
+        (["bf16"], 0.02),
+        (["bf16", "--no-optimize"], 0.02),
+        (["fp8"], 0.1),
+        (["bf16+fp8", "--fp8-master", "fp16", "--fp8-power-of-two"], 0.1),
+    ]:
+        losses = train(case, "--precision", *flags)["losses"]
+        assert losses != right
+        np.testing.assert_allclose(losses, right, rtol=bound, err_msg=str(flags))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp8"])
+def test_onnxruntime_runs_a_converted_training_step(precision):
+    solder("grad", MLM / "model.onnx", "--optimizer", "sgd", "--lr", 0.1, "-o", "step.onnx")
+    solder("optimize", "step.onnx", "-o", "out.onnx", "--precision", precision)
+    inputs = tensors(MLM / "test_data_set_0", "input")
+    ours, theirs = run_solder("out.onnx", inputs), run_onnxruntime("out.onnx", inputs)
+    assert theirs["loss"] == pytest.approx(ours["loss"], rel=5e-3)
+    for name, value in ours.items():
+        bound = {"rtol": 0.2} if ".fp8." in name else {"rtol": 0, "atol": 0.01}
+        np.testing.assert_allclose(theirs[name], value, err_msg=name, **bound)
+
+
+def test_training_resumes_from_a_saved_fp8_graph():
+    solder("grad", MLM / "model.onnx", "--optimizer", "adamw", "-o", "step.onnx")
+    solder("optimize", "step.onnx", "-o", "0.onnx", "--precision", "fp8", "--fp8-master", "fp16")
+    data = ["--data", MLM / "test_data_set_0"]
+    whole = solder_json("train", "0.onnx", *data, "--steps", 12)["losses"]
+    train(MLM, "-o", "10.onnx", model="0.onnx")
+    assert solder_json("train", "10.onnx", *data, "--steps", 2)["losses"] == whole[10:]
+
+
+def test_a_float32_model_gets_its_weights_back_in_float32():
+    losses = train(MLM, "--precision", "fp8", "--fp8-master", "fp16", "-o", "out.onnx")["losses"]
+    loss = run_onnxruntime("out.onnx", tensors(MLM / "test_data_set_0", "input"))["loss"]
+    assert 0.9 * losses[-1] < loss < losses[-2]
+
+
+def test_merged_projections_can_be_excluded_by_name():
+    def layers(*flags):
+        model = ROOT / "models/bert-tiny.onnx"
+        report = solder_json("optimize", model, "-o", "out.onnx", "--precision", "fp8", *flags)
+        return report["passes"][-1]["rewrites"]
+
+    assert layers() - layers("--fp8-exclude", "*layer.0.*") == 4
+
+
+def test_fp8_options_need_fp8():
+    flags = ["--precision", "fp16", "--fp8-window", 4]
+    done = solder("optimize", MLM / "model.onnx", "-o", "out.onnx", *flags, status=2)
+    assert "need --precision fp8" in done.stderr
