@@ -195,6 +195,17 @@ TEST_P(Kernels, ConvolutionsAndPooling) {
     check({x, str("y = {}kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 0, 0]>(x)", op)});
 }
 
+TEST_P(Kernels, WindowsOverWidePlanes) {
+  for (const char* window : {"pads = [1, 1, 1, 1]", "strides = [2, 2], pads = [1, 0, 0, 1]",
+                             "strides = [1, 3], dilations = [2, 2], pads = [0, 1, 2, 1]"}) {
+    const std::string x = "float[2,2,5,71] x";
+    check({x, str("y = MaxPool<kernel_shape = [3, 2], ceil_mode = 1, {}>(x)", window)});
+    check({x + ", float[2,1,3,3] w, float[2] b", str("y = Conv<group = 2, {}>(x, w, b)", window)});
+  }
+  check({"float[3,200] x, float[3,1] k",
+         R"(y = solder.FusedElementwise<steps = "Sub 1,Max 1,Tanh,Div 1,1 Sub,Min 1">(x, k))"});
+}
+
 TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {
   std::vector<double> values = {0,    -0.0, 1e-20, -1e-6,    88,        89, -87,
                                 -200, 1e30, -1e30, HUGE_VAL, -HUGE_VAL, NAN};

@@ -93,7 +93,8 @@ Exit optimize_command(const Arguments& arguments) {
   console.say("nodes: {} -> {}", nodes_before, graph.node_count());
   report_verdict(console, verdict);
   if (verdict.kind == Verdict::Kind::differ) {
-    console.say("nothing was written");
+    console.say("nothing was written{}",
+                arguments.precision == "fp32" ? "" : "; --rtol allows a larger loss of precision");
     return console.finish(Exit::differ);
   }
   save_model(graph, arguments.output);

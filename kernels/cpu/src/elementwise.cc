@@ -55,8 +55,16 @@ Kernel chain(const Machine& machine, KernelContext& context, const std::vector<C
           float* const out = y.get() + run.first + done;
           const float* so_far = operand(0);
           if (run.steps[0] == 0) so_far = std::fill_n(out, count, *so_far) - count;
-          for (const Link& link : links) {
-            if (!link.is_binary()) {
+          for (auto next = links.begin(); next != links.end();) {
+            std::array<WithScalar, ChainStep::kMostSteps> scalars;
+            size_t taken = 0;
+            for (; next != links.end() && taken < scalars.size() && next->is_binary() &&
+                   !next->operand_is_left && run.steps[next->operand] == 0;
+                 ++next)
+              scalars[taken++] = {next->binary, *operand(next->operand)};
+            if (taken > 0) {
+              vector.with_scalars(std::span(scalars).first(taken), so_far, count, out);
+            } else if (const Link& link = *next++; !link.is_binary()) {
               vector.unary(link.unary, so_far, count, out);
             } else if (link.operand_is_left) {
               vector.binary(link.binary, operand(link.operand), run.steps[link.operand], so_far, 1,

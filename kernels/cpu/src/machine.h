@@ -92,6 +92,9 @@ void add_movement_kernels(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 void add_attention_kernels(const Kernels& kernels);
 void add_window_kernels(const Kernels& kernels);
+/// Whether it is a depthwise convolution or a max pooling that needs no other layout.
+bool slides_over_planes(const Node& node);
+Kernel slide_over_planes(const Machine& machine, KernelContext& context);
 /// Runs convolutions and pooling, and the element-wise ops between them, with the channels last.
 std::optional<Exprs> with_channels_last(Builder& builder, const Node& node);
 

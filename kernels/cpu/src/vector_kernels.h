@@ -56,6 +56,21 @@ enum class Unary : uint8_t {
 // clang-format on
 enum class Binary : uint8_t { add, sub, mul, div, min, max };
 
+inline constexpr int64_t kStencilOverrun = 64;
+
+struct WithScalar {
+  Binary op;
+  float right;
+};
+
+/// y[i] = first + Σ weights[t] · x[offsets[t] + i], or with null weights the greatest of those x.
+struct Stencil {
+  const int64_t* offsets;
+  const float* weights;
+  int64_t taps;
+  float first;
+};
+
 struct VectorKernels {
   const char* name;
   /// Packed matrices are stored as panels of this many columns, each row by row.
@@ -95,6 +110,12 @@ struct VectorKernels {
   /// An operand's step is 1, or 0 to repeat its first element.
   void (*binary)(Binary op, const float* a, int64_t a_step, const float* b, int64_t b_step,
                  int64_t count, float* y);
+  /// Several steps, with the values kept in registers between them.
+  void (*with_scalars)(std::span<const WithScalar> steps, const float* x, int64_t count, float* y);
+  /// It may read up to `kStencilOverrun` elements beyond those that it needs.
+  void (*stencil)(const Stencil& stencil, const float* x, int64_t count, float* y);
+  /// y[i] = x[i·step].
+  void (*pick)(const float* x, int64_t step, int64_t count, float* y);
   /// dx = dy · activation'(x).
   void (*activation_grad)(Activation activation, const float* dy, const float* x, int64_t count,
                           float* dx);

@@ -122,15 +122,9 @@ HWY_FLATTEN inline void unary(Unary op, const float* x, int64_t count, float* y)
   }
 }
 
-HWY_FLATTEN inline void binary(Binary op, const float* a, int64_t a_step, const float* b,
-                               int64_t b_step, int64_t count, float* y) {
-  const auto map = [&](auto f) HWY_ATTR {
-    for_vectors(count, [&](auto at) HWY_ATTR {
-      at.store(
-          f(a_step ? at.load(a) : hn::Set(kFloats, *a), b_step ? at.load(b) : hn::Set(kFloats, *b)),
-          y);
-    });
-  };
+/// Calls `map` with the op's function.
+template <class Map>
+HWY_INLINE void with_binary(Binary op, Map map) {
   switch (op) {
     case Binary::add: return map([](V p, V q) HWY_ATTR { return p + q; });
     case Binary::sub: return map([](V p, V q) HWY_ATTR { return p - q; });
@@ -141,6 +135,82 @@ HWY_FLATTEN inline void binary(Binary op, const float* a, int64_t a_step, const 
       return map([](V p, V q) HWY_ATTR { return keep_nan(p, hn::IfThenElse(p > q, p, q)); });
     case Binary::div: return map([](V p, V q) HWY_ATTR { return p / q; });
   }
+}
+
+HWY_FLATTEN inline void binary(Binary op, const float* a, int64_t a_step, const float* b,
+                               int64_t b_step, int64_t count, float* y) {
+  with_binary(op, [&](auto f) HWY_ATTR {
+    for_vectors(count, [&](auto at) HWY_ATTR {
+      at.store(
+          f(a_step ? at.load(a) : hn::Set(kFloats, *a), b_step ? at.load(b) : hn::Set(kFloats, *b)),
+          y);
+    });
+  });
+}
+
+HWY_FLATTEN inline void with_scalars(std::span<const WithScalar> steps, const float* x,
+                                     int64_t count, float* y) {
+  constexpr int kAtOnce = 8;
+  int64_t done = 0;
+  for (; done + kAtOnce * kLanes <= count; done += kAtOnce * kLanes) {
+    V v[kAtOnce];
+    HWY_UNROLL(8)
+    for (int i = 0; i < kAtOnce; ++i) v[i] = hn::LoadU(kFloats, x + done + i * kLanes);
+    for (const WithScalar& step : steps) {
+      with_binary(step.op, [&](auto f) HWY_ATTR {
+        HWY_UNROLL(8)
+        for (int i = 0; i < kAtOnce; ++i) v[i] = f(v[i], hn::Set(kFloats, step.right));
+      });
+    }
+    HWY_UNROLL(8)
+    for (int i = 0; i < kAtOnce; ++i) hn::StoreU(v[i], kFloats, y + done + i * kLanes);
+  }
+  for_vectors(count - done, [&](auto at) HWY_ATTR {
+    V v = at.load(x + done);
+    for (const WithScalar& step : steps)
+      with_binary(step.op, [&](auto f) HWY_ATTR { v = f(v, hn::Set(kFloats, step.right)); });
+    at.store(v, y + done);
+  });
+}
+
+HWY_FLATTEN inline void stencil(const Stencil& s, const float* x, int64_t count, float* y) {
+  constexpr int kAtOnce = 4;
+  static_assert(kAtOnce * kLanes <= kStencilOverrun);
+  const auto slide = [&](auto take) HWY_ATTR {
+    for (int64_t done = 0; done < count; done += kAtOnce * kLanes) {
+      V totals[kAtOnce];
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAtOnce; ++i) totals[i] = splat(s.first);
+      for (int64_t t = 0; t < s.taps; ++t) {
+        HWY_UNROLL(4)
+        for (int i = 0; i < kAtOnce; ++i)
+          totals[i] = take(t, hn::LoadU(kFloats, x + s.offsets[t] + done + i * kLanes), totals[i]);
+      }
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int64_t at = done + i * kLanes;
+        if (at + kLanes <= count) {
+          hn::StoreU(totals[i], kFloats, y + at);
+        } else if (at < count) {
+          hn::StoreN(totals[i], kFloats, y + at, count - at);
+        }
+      }
+    }
+  };
+  if (!s.weights)
+    return slide([](int64_t, V v, V most) HWY_ATTR { return hn::IfThenElse(v > most, v, most); });
+  slide([&](int64_t t, V v, V total)
+            HWY_ATTR { return hn::MulAdd(v, hn::Set(kFloats, s.weights[t]), total); });
+}
+
+HWY_FLATTEN inline void pick(const float* x, int64_t step, int64_t count, float* y) {
+  if (step == 1) return for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(x), y); });
+  int64_t i = 0;
+  for (V even, odd; step == 2 && i + kLanes < count; i += kLanes) {
+    hn::LoadInterleaved2(kFloats, x + 2 * i, even, odd);
+    hn::StoreU(even, kFloats, y + i);
+  }
+  for (; i < count; ++i) y[i] = x[i * step];
 }
 
 HWY_FLATTEN inline void activation_grad(Activation activation, const float* dy, const float* x,

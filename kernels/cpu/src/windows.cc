@@ -193,6 +193,7 @@ Kernel bind_weight(const Machine& machine, KernelContext& context, const Layout&
 
 Kernel slide(const Machine& machine, KernelContext& context) {
   const Node& node = context.node();
+  if (slides_over_planes(node)) return slide_over_planes(machine, context);
   if (!node.attributes().has(kChannelsLast)) return {};
   const ThreadCount count(machine.threads);
   const Layout x = image(context.input_sizes(0));
@@ -268,6 +269,7 @@ bool follows_a_convolution(const Node& node) {
 
 // The transposition back is always there, and is dropped from the plan if nothing reads it.
 std::optional<Exprs> with_channels_last(Builder& builder, const Node& node) {
+  if (slides_over_planes(node) && !source_with_channels_last(node.input(0))) return std::nullopt;
   const bool slides = has_kernel(node);
   if (!slides && !follows_a_convolution(node)) return std::nullopt;
   const int64_t rank = node.output()->type().rank();
