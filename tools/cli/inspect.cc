@@ -72,7 +72,9 @@ Exit example_command(const Arguments& arguments) {
 Exit passes_command(const Arguments& arguments) {
   Console console(arguments);
   std::vector<std::string> listed;
-  for (const Pass& pass : default_passes()) {
+  std::vector<Pass> passes = default_passes();
+  for (const std::string& name : pass_names()) passes.push_back(new_pass(name));
+  for (const Pass& pass : passes) {
     if (std::ranges::count(listed, pass.name) > 0) continue;
     listed.push_back(pass.name);
     console["passes"].push_back(
