@@ -36,9 +36,8 @@ struct Target {
   DType dtype = DType::undefined;
 
   constexpr explicit operator bool() const { return data != nullptr; }
-  constexpr operator Source() const {
-    return {data, dtype};
-  }  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  constexpr operator Source() const { return {data, dtype}; }
 };
 
 template <class T>
