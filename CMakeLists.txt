@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(solder VERSION 0.1.0 LANGUAGES CXX)
 
 option(SOLDER_TESTS "Build the tests when GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
+option(SOLDER_PYTHON "Build the Python module when nanobind is found" ${PROJECT_IS_TOP_LEVEL})
 option(SOLDER_CUDA "Build the CUDA back end when the toolkit is found" ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -34,12 +35,20 @@ if(SOLDER_CUDA)
   endif()
 endif()
 
+# The one library that users link. It is shared, so that plugins see the registry of their host.
+add_library(solder_library SHARED)
+add_library(solder::solder ALIAS solder_library)
+set_target_properties(solder_library PROPERTIES OUTPUT_NAME solder EXPORT_NAME solder)
+target_compile_features(solder_library PUBLIC cxx_std_20)
+target_link_options(solder_library PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
+
 # A layer sees only the headers of the layers that it links, so an upward include does not compile.
 function(solder_layer name)
-  add_library(solder_${name} STATIC ${ARGN})
+  add_library(solder_${name} OBJECT ${ARGN})
   add_library(solder::${name} ALIAS solder_${name})
   target_include_directories(solder_${name} PUBLIC include PRIVATE src)
-  target_compile_features(solder_${name} PUBLIC cxx_std_20)
+  target_link_libraries(solder_library PRIVATE solder_${name})
+  target_include_directories(solder_library INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 endfunction()
 
 add_subdirectory(ir)
@@ -48,6 +57,9 @@ add_subdirectory(passes)
 add_subdirectory(runtime)
 add_subdirectory(models)
 add_subdirectory(tools)
+if(PROJECT_IS_TOP_LEVEL)
+  include(tools/package/install.cmake)
+endif()
 
 if(SOLDER_TESTS)
   find_package(GTest CONFIG QUIET)

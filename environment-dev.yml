@@ -8,7 +8,8 @@ dependencies:
   - clang-format 22.*
   - clang-tools 22.* # Earlier ones also check the system headers, at twice the time.
   - clang-22 # Has the built-in headers that clang-tidy needs.
-  - python 3.11.*
+  - nanobind 2.12.*
+  - wheel
   - onnx 1.22.*
   - onnxruntime 1.26.* *cpu*
   - pytest

@@ -16,3 +16,6 @@ dependencies:
   - zlib
   - cli11 2.*
   - nlohmann_json 3.*
+  - dlpack 1.*
+  - python 3.11.* # For `pip install`.
+  - pip

@@ -1,18 +1,28 @@
 add_library(solder_test_support OBJECT support/devices.cc support/support.cc)
 target_include_directories(solder_test_support PUBLIC .)
-target_link_libraries(solder_test_support PUBLIC solder::runtime solder::cpu solder::models GTest::gmock_main)
+target_link_libraries(solder_test_support PUBLIC solder::solder GTest::gmock_main)
 target_compile_definitions(solder_test_support PRIVATE SOLDER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Test code is not where the time goes, and optimizing it doubles the time to build it.
 target_compile_options(solder_test_support PUBLIC -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS ir/*.cc kernels/*.cc passes/*.cc runtime/*.cc)
-list(FILTER sources EXCLUDE REGEX allocation_test)
+list(FILTER sources EXCLUDE REGEX "allocation_test|threads_test")
 add_executable(solder_tests ${sources})
 target_link_libraries(solder_tests PRIVATE solder_test_support)
 
 # It replaces the global operator new.
 add_executable(solder_allocation_test runtime/allocation_test.cc)
 target_link_libraries(solder_allocation_test PRIVATE solder_test_support)
+
+# It is all that the ThreadSanitizer build needs.
+add_executable(solder_threads_test runtime/threads_test.cc)
+target_link_libraries(solder_threads_test PRIVATE solder_test_support)
+
+# For the linter. The tests build these against the installed package.
+file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/examples/*.cc)
+add_library(solder_examples OBJECT EXCLUDE_FROM_ALL ${sources})
+target_link_libraries(solder_examples PRIVATE solder::solder)
+set_target_properties(solder_examples PROPERTIES UNITY_BUILD OFF)
 
 function(solder_suite name filter)
   add_test(NAME ${name} COMMAND solder_tests --gtest_brief=1 --gtest_filter=${filter})
@@ -25,11 +35,15 @@ solder_suite(gpu */cuda*)
 solder_suite(regression FullSize/Regression*/cpu* LABELS slow PROCESSORS 2)
 solder_suite(regression_16_bit FullSize/HalfRegression*-*/cuda LABELS slow)
 add_test(NAME allocation COMMAND solder_allocation_test)
+add_test(NAME threads COMMAND solder_threads_test)
 
 find_package(Python 3.11 COMPONENTS Interpreter)
 if(Python_FOUND)
-  add_test(NAME command_line COMMAND Python::Interpreter -B -m pytest -q WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(command_line PROPERTIES LABELS slow ENVIRONMENT SOLDER=$<TARGET_FILE:solder>)
+  set(pytest Python::Interpreter -B -m pytest -q)
+  add_test(NAME command_line COMMAND ${pytest} --ignore=tests/tools/library WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  add_test(NAME library COMMAND ${pytest} tests/tools/library WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(command_line library PROPERTIES LABELS slow ENVIRONMENT
+    "SOLDER=$<TARGET_FILE:solder>;CXX=${CMAKE_CXX_COMPILER};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
 endif()
 
 if(SOLDER_CUDA AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

@@ -3,7 +3,7 @@ find_package(nlohmann_json 3 CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(solder ${sources})
-target_link_libraries(solder PRIVATE solder::runtime solder::models CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(solder PRIVATE solder::solder CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Parsing a command line needs no speed, and this halves the compile time.
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
@@ -11,4 +11,11 @@ set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 add_custom_target(solder_programs DEPENDS solder $<TARGET_NAME_IF_EXISTS:solder_cuda>)
 
 add_executable(solder_bench_worker bench/worker.cc)
-target_link_libraries(solder_bench_worker PRIVATE solder::runtime)
+target_link_libraries(solder_bench_worker PRIVATE solder::solder)
+if(NOT SOLDER_TESTS)
+  set_target_properties(solder_bench_worker PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
+if(SOLDER_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -42,6 +42,13 @@ Exprs Builder::add(NodeSpec spec) {
   return (*this)(node->outputs());
 }
 
+Expr Builder::add_foreign(NodeSpec spec, Foreign foreign, Type type) {
+  const Node* node =
+      added_.emplace_back(graph_->add_foreign_node(std::move(spec), std::move(foreign)));
+  graph_->set_type(node->output(), std::move(type));
+  return (*this)(node->output());
+}
+
 Exprs Builder::inline_graph(const Graph& body, const Exprs& arguments) {
   std::unordered_map<const Value*, Value*> copies{{nullptr, nullptr}};
   for (size_t i = 0; i < body.inputs().size(); ++i) {

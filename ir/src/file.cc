@@ -51,7 +51,13 @@ MappedFile MappedFile::open(const fs::path& path) {
   return {{static_cast<char*>(address), [size](char* first) { ::munmap(first, size); }}, size};
 }
 
+MappedFile MappedFile::copy_of(std::string_view bytes) {
+  const auto owner = std::make_shared<std::string>(bytes);
+  return {{owner, owner->data()}, bytes.size(), false};
+}
+
 void MappedFile::forget(size_t offset, size_t count) const {
+  if (!is_mapped) return;
   const size_t within_page = offset % ::getpagesize();
   ::madvise(bytes.get() + offset - within_page, count + within_page, MADV_DONTNEED);
 }

@@ -1,11 +1,12 @@
 add_library(solder_cuda_headers INTERFACE)
 target_include_directories(solder_cuda_headers INTERFACE src)
 target_include_directories(solder_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(solder_cuda_headers INTERFACE solder::kernels)
+target_link_libraries(solder_cuda_headers INTERFACE solder::solder)
 
 file(GLOB sources CONFIGURE_DEPENDS module.cc src/*.cc)
 add_library(solder_cuda_host OBJECT ${sources})
-target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers solder::reference)
+target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers)
+target_compile_definitions(solder_cuda_host PRIVATE SOLDER_VERSION="${PROJECT_VERSION}")
 
 # A loadable back end: the host code, with `ARGN` for the kernels and CUDA's libraries.
 function(solder_cuda_module name)

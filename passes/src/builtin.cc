@@ -1,5 +1,8 @@
 // The built-in passes, and the registry that holds them.
 #include "builtin.h"
+
+#include <ranges>
+
 #include "solder/passes/precision.h"
 
 namespace solder {
@@ -32,8 +35,27 @@ Registry& pass_registry() {
                             fused_elementwise}) {
       default_registry().add(make());
     }
-    default_registry().add(mixed_precision());
-    default_registry().add(fp8_linear());
+    default_registry().add(with_options({{"type", "float16"}}, [](const Attributes& options) {
+      const std::string& type = options.text("type");
+      if (type != "float16" && type != "bfloat16")
+        fail("its type is float16 or bfloat16, not '{}'", type);
+      return mixed_precision(type == "float16" ? DType::float16 : DType::bfloat16);
+    }));
+    default_registry().add(with_options(
+        {{"window", ScalingRecipe().window},
+         {"margin", 0},
+         {"power_of_two", 0},
+         {"exclude", ""},
+         {"float16_master", 0}},
+        [](const Attributes& options) {
+          Fp8Options fp8{
+              {options.integer("window"), options.integer("margin"), options.flag("power_of_two")},
+              {},
+              options.flag("float16_master")};
+          for (const auto glob : std::views::split(options.text("exclude"), ','))
+            fp8.excluded.emplace_back(glob.begin(), glob.end());
+          return fp8_linear(fp8);
+        }));
     return default_registry();
   }();
   return registry;
@@ -41,7 +63,10 @@ Registry& pass_registry() {
 
 }  // namespace
 
-Pass new_pass(std::string_view name) { return pass_registry().at<Pass>(name); }
+Pass new_pass(std::string_view name, const Attributes& options) {
+  const Pass& pass = pass_registry().at<Pass>(name);
+  return options == Attributes() ? pass : passes::configured(pass, options);
+}
 
 void register_pass(Pass pass) {
   if (pass.name.empty() || !pass.run) fail("a pass needs a name and something to run");
@@ -50,7 +75,7 @@ void register_pass(Pass pass) {
 
 std::vector<std::string> pass_names() { return pass_registry().names(Pass::kKind); }
 
-std::vector<Pass> default_passes() {
+std::vector<Pass> default_passes(const std::vector<Pass>& own) {
   std::vector<Pass> list;
   for (const char* name : {"dead_code",
                            "fold_constants",
@@ -78,6 +103,7 @@ std::vector<Pass> default_passes() {
                            "common_subexpressions",
                            "fold_constants",
                            "fused_elementwise"}) {
+    if (name == std::string_view("raise_linear")) list.insert(list.end(), own.begin(), own.end());
     list.push_back(new_pass(name));
   }
   return list;

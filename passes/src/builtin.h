@@ -29,6 +29,9 @@ Pass fused_linear_activation();
 Pass fused_linear_residual();
 Pass fused_elementwise();
 
+/// The pass with those of its options changed.
+Pass configured(const Pass& pass, const Attributes& options);
+
 /// The passes that leave no copies, shape arithmetic or duplicates in a pattern's way.
 std::vector<std::string> cleaning_passes();
 /// The rules of `merge_layouts`, for passes whose own rules leave it new work.

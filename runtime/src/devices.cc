@@ -3,22 +3,25 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "solder/ir/io.h"
 #include "solder/kernels/cpu.h"
 #include "solder/kernels/module.h"
 #include "solder/kernels/reference.h"
 #include "solder/runtime/executor.h"
+#include "solder/runtime/version.h"
 
 namespace solder {
 namespace {
 
-/// Beside the program if it is there, else wherever the system's loader finds it.
+/// Beside Solder's library if it is there, else wherever the system's loader finds it.
 std::string cuda_module_path() {
   constexpr const char* kName = "libsolder_cuda.so";
   if (const char* path = std::getenv("SOLDER_CUDA_BACKEND"); path && *path) return path;
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&cuda_module_path), &library) == 0) return kName;
+  const auto beside = std::filesystem::path(library.dli_fname).replace_filename(kName);
   std::error_code error;
-  const auto program = std::filesystem::read_symlink("/proc/self/exe", error);
-  const auto beside = program.parent_path().parent_path() / "lib" / kName;
-  return !program.empty() && std::filesystem::exists(beside, error) ? beside.string() : kName;
+  return std::filesystem::exists(beside, error) ? beside.string() : kName;
 }
 
 /// It stays loaded: its kernels may outlive any one device.
@@ -40,10 +43,33 @@ const DeviceModule& load_cuda_module() {
 }  // namespace
 
 std::shared_ptr<Device> make_device(std::string_view name, const DeviceOptions& options) {
-  if (name == "cpu") return make_cpu_device({options.threads});
+  if (options.threads < 0 || options.threads > 1024)
+    fail("{} threads is not from 0 to 1024", options.threads);
+  if (name != "cuda" && options.id != 0) fail("device '{}' has no id {}, only 0", name, options.id);
+  if (name == "cpu") return make_cpu_device({options.threads, "", options.weights});
   if (name == "cuda") return load_cuda_module().make(options);
   if (name == "reference") return make_reference_device();
   fail("unknown device '{}'; choose from cpu, cuda, reference", name);
+}
+
+Version version() {
+  Version result{build_version(), onnx_version()};
+  try {
+    const CudaVersions cuda = load_cuda_module().versions();
+    result = {result.solder,     result.onnx,         cuda.cuda_built,
+              cuda.cuda_running, cuda.cublaslt_built, cuda.cublaslt_running};
+  } catch (const Error& error) {
+    result.without_cuda = error.what();
+  }
+  return result;
+}
+
+std::string to_string(const Version& v) {
+  const std::string own = str("solder {} (ONNX {})", v.solder, v.onnx);
+  if (!v.without_cuda.empty()) return own + "\nno CUDA back end";
+  return str("{}\nbuilt with CUDA {} and cuBLASLt {}\nrunning on {} and cuBLASLt {}", own,
+             v.cuda_built, v.cublaslt_built,
+             v.cuda_running.empty() ? "no driver" : "CUDA " + v.cuda_running, v.cublaslt_running);
 }
 
 }  // namespace solder

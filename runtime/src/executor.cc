@@ -12,7 +12,10 @@ namespace solder {
 class Executor::State {
  public:
   State(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options)
-      : graph_(std::move(graph)), device_(std::move(device)), inputs_(graph_.inputs().size()) {
+      : graph_(std::move(graph)),
+        device_(std::move(device)),
+        pool_(device_, options.initial_pool_bytes, options.memory_limit_bytes),
+        inputs_(graph_.inputs().size()) {
     remove_dead_code(graph_);
 
     std::unordered_map<const Value*, size_t> next;
@@ -27,18 +30,28 @@ class Executor::State {
     device_->upload(random_.get(), &random, sizeof random);
   }
 
-  void set_inputs(const Tensors& given) {
-    check_inputs(graph_, given);
-    for (const Value* input : graph_.inputs()) {
-      if (!input->stored() && !given.contains(input->name()))
-        fail("input {} ({}) was not given", *input, input->type());
+  void set_inputs(const Tensors& given, const Tensors& lent) {
+    Tensors all = given;
+    all.insert(lent.begin(), lent.end());
+    check_inputs(graph_, all);
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const Value& input = *graph_.inputs()[i];
+      if (!input.stored() && !all.contains(input.name()))
+        fail("input {} ({}) was not given", input, input.type());
+      if (inputs_[i].next && lent.contains(input.name()))
+        fail("input {} is carried state, so it cannot be lent", input);
     }
     has_run_ = false;
+    std::vector<void*> places(inputs_.size());
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      const auto tensor = given.find(graph_.inputs()[i]->name());
+      const auto tensor = all.find(graph_.inputs()[i]->name());
       Input& input = inputs_[i];
-      if (tensor != given.end()) {
-        upload(input, tensor->second);
+      if (tensor != all.end()) {
+        if (lent.contains(tensor->first)) {
+          places[i] = borrow(input, tensor->second);
+        } else {
+          upload(input, tensor->second);
+        }
         input.can_stay = input.next.has_value();
       } else if (!input.can_stay) {
         upload(input, *graph_.inputs()[i]->stored());
@@ -46,6 +59,18 @@ class Executor::State {
       }
     }
     find_plan();
+    std::exchange(plan_, nullptr)->move_inputs(places);
+    plan_ = kept_.front().plan.get();
+  }
+
+  /// Idle plans give way if the pool is short.
+  Memory allocate(size_t bytes) {
+    try {
+      return pool_.allocate(bytes);
+    } catch (const Pool::Exhausted&) {
+      drop_plans();
+      return pool_.allocate(bytes);
+    }
   }
 
   template <class Run>
@@ -56,9 +81,12 @@ class Executor::State {
     has_run_ = true;
   }
 
-  Tensor output(size_t index) const {
+  size_t index_of(std::string_view output) const {
+    const auto& outputs = graph_.outputs();
+    const auto found = std::ranges::find(outputs, output, &Graph::Output::name);
+    if (found == outputs.end()) fail("the model has no output '{}'", output);
     if (!has_run_) fail("there are no outputs until a step has run");
-    return plan().download(index);
+    return found - outputs.begin();
   }
 
   Plan& plan() const {
@@ -66,11 +94,13 @@ class Executor::State {
     return *plan_;
   }
   const Graph& graph() const { return graph_; }
+  bool has_run() const { return has_run_; }
 
  private:
   struct Input {
     Lowered::Argument argument;
-    Memory memory;
+    Memory memory;  // Null if it is lent.
+    void* address = nullptr;
     std::optional<size_t> next;
     bool decides_plan = false;
     bool can_stay = false;  // It holds its default, or carried state.
@@ -81,16 +111,33 @@ class Executor::State {
     std::unique_ptr<Plan> plan;
   };
 
+  void drop_plans() {
+    kept_.clear();
+    plan_ = nullptr;
+    has_run_ = false;
+  }
+
+  void* borrow(Input& input, Tensor& tensor) {
+    const Type type{tensor.dtype(), to_shape(tensor.sizes())};
+    // If its value decides the plan, that must be read again.
+    if (input.memory || input.decides_plan || !provably_same(type, input.argument.type))
+      plan_ = nullptr;
+    input.memory = nullptr;
+    input.argument = {type};
+    return input.address = tensor.mutable_data();
+  }
+
   void upload(Input& input, const Tensor& tensor) {
     const Type type{tensor.dtype(), to_shape(tensor.sizes())};
-    if (!provably_same(type, input.argument.type)) {
+    if (!input.memory || !provably_same(type, input.argument.type)) {
       plan_ = nullptr;
       const size_t index = &input - inputs_.data();
       const auto earlier = std::ranges::find_if(kept_, [&](const Kept& kept) {
-        return provably_same(kept.inputs[index].argument.type, type);
+        return kept.inputs[index].memory && provably_same(kept.inputs[index].argument.type, type);
       });
-      input.memory = earlier != kept_.end() ? earlier->inputs[index].memory
-                                            : device_->allocate(tensor.byte_size());
+      input.memory =
+          earlier != kept_.end() ? earlier->inputs[index].memory : allocate(tensor.byte_size());
+      input.address = input.memory.get();
       input.argument = {type};
     } else if (input.argument.value && input.argument.value != tensor) {
       plan_ = nullptr;
@@ -101,14 +148,15 @@ class Executor::State {
 
   void find_plan() {
     const auto same = [](const Input& a, const Input& b) {
-      return a.memory == b.memory && a.argument.value == b.argument.value;
+      return a.memory == b.memory && provably_same(a.argument.type, b.argument.type) &&
+             a.argument.value == b.argument.value;
     };
     while (!plan_) {
       for (Input& input : inputs_) {
         auto& [type, value] = input.argument;
         if (!input.decides_plan || value) continue;
         value.emplace(type.dtype, type.sizes());
-        device_->download(value->mutable_data(), input.memory.get(), value->byte_size());
+        device_->download(value->mutable_data(), input.address, value->byte_size());
       }
       const auto found = std::ranges::find_if(
           kept_, [&](const Kept& kept) { return std::ranges::equal(kept.inputs, inputs_, same); });
@@ -136,11 +184,14 @@ class Executor::State {
     std::vector<Plan::Port> ports;
     for (const Input& input : inputs_) {
       arguments.push_back(input.argument);
-      ports.push_back({input.memory.get(), input.next});
+      ports.push_back({input.address, input.next});
     }
     try {
-      kept_.push_front(
-          {inputs_, std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_)});
+      kept_.push_front({inputs_, std::make_unique<Plan>(graph_, arguments, ports, random_.get(),
+                                                        *device_, pool_)});
+    } catch (const Pool::Exhausted&) {
+      if (kept_.empty()) throw;
+      drop_plans();
     } catch (const Lowered::InputsNeeded& needed) {
       for (const size_t index : needed.indices) inputs_[index].decides_plan = true;
     }
@@ -148,6 +199,7 @@ class Executor::State {
 
   Graph graph_;
   std::shared_ptr<Device> device_;
+  Pool pool_;
   std::vector<Input> inputs_;
   Memory random_;
   std::list<Kept> kept_;  // The last used first.
@@ -161,7 +213,10 @@ Executor::Executor(Executor&&) noexcept = default;
 Executor& Executor::operator=(Executor&&) noexcept = default;
 Executor::~Executor() = default;
 
-void Executor::set_inputs(const Tensors& inputs) { state_->set_inputs(inputs); }
+void Executor::set_inputs(const Tensors& inputs, const Tensors& lent) {
+  state_->set_inputs(inputs, lent);
+}
+Memory Executor::allocate(size_t bytes) { return state_->allocate(bytes); }
 void Executor::step() {
   state_->step([](const Plan& plan) { plan.run(); });
 }
@@ -173,18 +228,29 @@ std::vector<KernelTime> Executor::profile_step() {
 }
 const PlanSummary& Executor::plan_summary() const { return state_->plan().summary(); }
 
+bool Executor::has_outputs() const { return state_->has_run(); }
+
+Type Executor::output_type(std::string_view name) const {
+  const size_t index = state_->index_of(name);
+  return state_->plan().output_type(index);
+}
+
+void Executor::read_output(std::string_view name, void* host) const {
+  const size_t index = state_->index_of(name);
+  state_->plan().download(index, host);
+}
+
 Tensor Executor::output(std::string_view name) const {
-  const auto& outputs = state_->graph().outputs();
-  const auto found = std::ranges::find(outputs, name, &Graph::Output::name);
-  if (found == outputs.end()) fail("the model has no output '{}'", name);
-  return state_->output(found - outputs.begin());
+  const Type type = output_type(name);
+  Tensor tensor(type.dtype, type.sizes());
+  read_output(name, tensor.mutable_data());
+  return tensor;
 }
 
 Tensors Executor::outputs() const {
-  const auto& outputs = state_->graph().outputs();
   Tensors tensors;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].listed) tensors[outputs[i].name] = state_->output(i);
+  for (const Graph::Output& declared : state_->graph().outputs()) {
+    if (declared.listed) tensors[declared.name] = output(declared.name);
   }
   return tensors;
 }

@@ -89,7 +89,11 @@ std::optional<Exprs> Lowered::choose_implementation(Builder& builder, const Node
   if (std::optional<Exprs> others = device_.rewrite(builder, node)) return others;
 
   auto context = std::make_unique<KernelContext>(node);
-  Kernel kernel = device_.compile(*context);
+  const auto* own =
+      device_.name() == "cpu" ? graph_.registry().find<CpuKernel>(node.op()) : nullptr;
+  Kernel kernel = own ? own->make(*context) : Kernel();
+  if (own && !kernel) context->reset();
+  if (!kernel) kernel = device_.compile(*context);
   if (!kernel && should_widen(node)) return in_float32(builder, node);
   if (!kernel && node.def()->decompose) return decompose(builder, node);
   if (!kernel) kernel = device_.fall_back(*context);

@@ -26,7 +26,7 @@ const Value* storage_for(const Step& step, const Binding& binding, const Lowered
 }  // namespace
 
 Plan::Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
-           const std::vector<Port>& ports, void* random, Device& device)
+           const std::vector<Port>& ports, void* random, Device& device, Pool& pool)
     : device_(device), lowered_(graph, arguments, device) {
   std::vector<Carry> carries;
   addresses_[lowered_.random()] = random;
@@ -44,8 +44,25 @@ Plan::Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
   }
   drop_unneeded_steps(carries);
   update_in_place(carries);
-  assign_addresses();
+  assign_addresses(pool);
   record(carries);
+}
+
+void Plan::move_inputs(const std::vector<void*>& addresses) {
+  bool any = false;
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    if (addresses[i])
+      any |= std::exchange(addresses_.at(lowered_.inputs()[i]), addresses[i]) != addresses[i];
+  }
+  if (!any && step_) return;
+  step_ = nullptr;  // In case recording fails.
+  for (Step& step : lowered_.steps()) {
+    for (Binding& binding : step.context->bindings()) {
+      if (binding.role == Role::input)
+        binding.address = addresses_.at(storage_for(step, binding, lowered_));
+    }
+  }
+  step_ = device_.record(kernels_);
 }
 
 // What a step needs is what its kernel asked for, which may be less than its node's inputs.
@@ -109,7 +126,7 @@ const Value* Plan::dying_input(size_t step, const Binding& binding) {
   return dies ? storage : nullptr;
 }
 
-void Plan::assign_addresses() {
+void Plan::assign_addresses(Pool& pool) {
   std::vector<Step>& steps = lowered_.steps();
   std::vector<Lifetime> lifetimes;
   std::vector<void**> places;
@@ -127,7 +144,7 @@ void Plan::assign_addresses() {
     }
   }
   const ArenaLayout layout = lay_out_arena(lifetimes, Device::kAlignment);
-  auto* arena = static_cast<std::byte*>(memory_.emplace_back(device_.allocate(layout.bytes)).get());
+  auto* arena = static_cast<std::byte*>(memory_.emplace_back(pool.allocate(layout.bytes)).get());
   for (size_t i = 0; i < places.size(); ++i) *places[i] = arena + layout.offsets[i];
   for (const auto& [binding, input] : successors) binding->address = addresses_.at(input);
   summary_.arena_bytes = layout.bytes;
@@ -192,12 +209,10 @@ std::vector<KernelTime> Plan::run_timed() {
   return times;
 }
 
-Tensor Plan::download(size_t output) const {
+void Plan::download(size_t output, void* host) const {
   const Value* value = lowered_.outputs()[output];
-  Tensor tensor(value->dtype(), value->type().sizes());
-  device_.download(tensor.mutable_data(), addresses_.at(Lowered::storage_of(value)),
-                   tensor.byte_size());
-  return tensor;
+  if (bytes_of(value) > 0)
+    device_.download(host, addresses_.at(Lowered::storage_of(value)), bytes_of(value));
 }
 
 }  // namespace solder

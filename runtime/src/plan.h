@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "lowering.h"
+#include "pool.h"
 #include "solder/runtime/executor.h"
 
 namespace solder {
@@ -18,11 +19,15 @@ class Plan {
 
   /// `ports` has one entry for each input. `random` holds the `RandomState`.
   Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
-       const std::vector<Port>& ports, void* random, Device& device);
+       const std::vector<Port>& ports, void* random, Device& device, Pool& pool);
+
+  /// For inputs that are not carried state. A null address leaves that input where it is.
+  void move_inputs(const std::vector<void*>& addresses);
 
   void run() const { step_(); }
   std::vector<KernelTime> run_timed();
-  Tensor download(size_t output) const;
+  const Type& output_type(size_t output) const { return lowered_.outputs()[output]->type(); }
+  void download(size_t output, void* host) const;
   const PlanSummary& summary() const { return summary_; }
 
  private:
@@ -31,7 +36,7 @@ class Plan {
   void drop_unneeded_steps(std::vector<Carry>& carries);
   void update_in_place(std::vector<Carry>& carries);
   const Value* dying_input(size_t step, const KernelContext::Binding& binding);
-  void assign_addresses();
+  void assign_addresses(Pool& pool);
   void* address_of(const Value* value);
   void record(const std::vector<Carry>& copies);
 

@@ -25,6 +25,9 @@ double largest_finite(const Tensor& tensor) {
 
 /// What a gradient or a state has in common with its like. Any other output is a kind of its own.
 std::string kind_of(const std::string& output) {
+  if (output.starts_with("loss_scale.") || output.ends_with(".scaling.next") ||
+      output.find(".fp8.") != std::string::npos)
+    return output;
   for (const char* suffix : {".grad", ".adamw.m.next", ".adamw.v.next", ".next"}) {
     if (output.ends_with(suffix)) return suffix;
   }
@@ -88,26 +91,38 @@ const std::string* find_all_nan(const Tensors& outputs) {
   return nullptr;
 }
 
-double precision_of(const Graph& graph) {
-  const auto has = [&](bool (*is_type)(DType)) {
-    return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
-      const auto is = [&](const Value* value) { return value && is_type(value->dtype()); };
-      return std::ranges::any_of(node->inputs(), is) || std::ranges::any_of(node->outputs(), is);
-    });
+struct NarrowTypes {
+  bool float16 = false, bfloat16 = false, float8 = false;
+
+  bool operator==(const NarrowTypes&) const = default;
+  double tolerance() const {
+    return float8 ? 0.25 : float16 || bfloat16 ? 2e-2 : Tolerance{}.relative;
+  }
+};
+
+NarrowTypes narrow_types_in(const Graph& graph) {
+  NarrowTypes types;
+  const auto note = [&](const Value* value) {
+    if (!value) return;
+    types.float16 |= value->dtype() == DType::float16;
+    types.bfloat16 |= value->dtype() == DType::bfloat16;
+    types.float8 |= is_float8(value->dtype()) || value->name().ends_with(".fp8.input");
   };
-  const auto is_fp8_state = [](const Value* input) {
-    return input->name().ends_with(".fp8.input");
-  };
-  if (has(is_float8) || std::ranges::any_of(graph.inputs(), is_fp8_state)) return 0.25;
-  return has(is_half) ? 2e-2 : Tolerance{}.relative;
+  for (const Node* node : graph.nodes()) {
+    std::ranges::for_each(node->inputs(), note);
+    std::ranges::for_each(node->outputs(), note);
+  }
+  return types;
 }
 
 }  // namespace
 
-Tolerance Tolerance::of(const Graph& a, const Graph& b) {
-  const double first = precision_of(a);
-  const double second = precision_of(b);
-  return {.relative = std::max(first, second), .across_precisions = first != second};
+Tolerance Tolerance::of(const Graph& a, const Graph& b, std::optional<double> relative,
+                        std::optional<double> absolute) {
+  const NarrowTypes first = narrow_types_in(a);
+  const NarrowTypes second = narrow_types_in(b);
+  return {relative.value_or(std::max(first.tolerance(), second.tolerance())),
+          absolute.value_or(Tolerance{}.absolute), first != second};
 }
 
 std::string to_string(const Difference& difference) {

@@ -110,6 +110,8 @@ TEST(Files, InvalidGraphsAreRefused) {
 TEST(Formats, Version1StillTrains) {
   const std::map<std::string, std::vector<double>> recorded = {
       {"feedforward-pre-adamw", {-0.005578449, -0.04650928, -0.07685953}},
+      {"feedforward-fp16-adamw", {-0.005556981, -0.04647319, -0.07692019}},
+      {"feedforward-fp8-adamw", {-0.005433227, -0.04516887, -0.07663132}},
       {"block-halves-sgd", {0.02024496, -0.2051086, -0.3285469}},
   };
   for (const auto& [name, losses] : recorded) {

@@ -25,7 +25,7 @@ class NarrowKernels : public OnDevice {
       Graph narrow = graph;
       ASSERT_GT(PassManager({mixed_precision(half)}).apply(narrow)[0].rewrites, 0U);
       if (half == DType::float16)
-        narrow.store(narrow.find("loss_scale"), Tensor::scalar(DType::float32, 1));
+        narrow.store(narrow.find("loss_scale.value"), Tensor::scalar(DType::float32, 1));
       const Tolerance tolerance{half == DType::float16 ? 4e-3 : 2e-2, 1e-6, true};
       EXPECT_TRUE(agree(right, Executor(narrow, device).run(inputs), tolerance)) << to_string(half);
     }
@@ -292,7 +292,7 @@ TEST_P(NarrowKernels, AStepThatOverflowsFloat16IsSkipped) {
     const Tensors inputs = {{"x", Tensor::of(DType::float32, {1, 2}, {100, 100})}};
     Tensors state = executor.run(inputs);
     EXPECT_EQ(state.at("w.next"), *graph.find("w")->stored());
-    EXPECT_EQ(state.at("loss_scale.next").at(0), 512);
+    EXPECT_EQ(state.at("loss_scale.value.next").at(0), 512);
     state = executor.run(inputs);
     EXPECT_TRUE(
         agree({{"w", Tensor::of(DType::float32, {2, 1}, {0, 1})}}, {{"w", state.at("w.next")}}));

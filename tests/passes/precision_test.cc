@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "solder/ir/io.h"
+#include "solder/passes/targets.h"
 #include "solder/passes/training.h"
 #include "support/support.h"
 
@@ -50,6 +51,22 @@ TEST(MixedPrecision, KeepsConstantsThatDoNotFitInFloat32) {
             "MatMul:16 Mul:32 MatMul:32");
   EXPECT_EQ(converted("f = Cast<to = 1>(i) y = MatMul(p, f)", "0", "'f' holds integers"),
             "MatMul:16 MatMul:32");
+  EXPECT_EQ(
+      converted("f = Cast<to = 1>(i) g = Mul(f, k) y = MatMul(p, g)", "0.5", "'g' holds integers"),
+      "Mul:32 MatMul:16 MatMul:32");
+  EXPECT_EQ(
+      converted("s = Shape(x) t = ConstantOfShape<value = float[1] {1e-9}>(s) y = MatMul(p, t)",
+                "0", "'t' could vanish"),
+      "Shape:64 ConstantOfShape:32 MatMul:16 MatMul:32");
+  for (const char* factor : {"1e6", "1e-9"}) {
+    const std::string nodes =
+        str("y = solder.FusedLinearResidual<branch_scale = {}>(p, x, , x)", factor);
+    EXPECT_EQ(converted(nodes.c_str(), "0", "a factor that does not fit"),
+              "MatMul:16 FusedLinearResidual:32");
+  }
+  EXPECT_EQ(converted("s = solder.FusedLinearResidual(p, p, , x) y = Softmax(s)", "0",
+                      "'x' could overflow"),
+            "MatMul:16 FusedLinearResidual:32 Softmax:32");
 }
 
 TEST(MixedPrecision, KeepsWhatAFullyMaskedRowGives) {
@@ -82,7 +99,7 @@ TEST(LossScaling, SavesGradientsThatFloat16WouldLose) {
         .kind;
   };
   EXPECT_EQ(error(), Verdict::Kind::agree);
-  graph.store(graph.find("loss_scale"), Tensor::scalar(DType::float32, 1));
+  graph.store(graph.find("loss_scale.value"), Tensor::scalar(DType::float32, 1));
   EXPECT_EQ(error(), Verdict::Kind::differ);
 }
 
@@ -93,8 +110,31 @@ TEST(LossScaling, DoublesAfter200GoodSteps) {
   executor.set_inputs(generate_inputs(graph));
   for (int step = 1; step <= 400; ++step) {
     executor.step();
-    ASSERT_EQ(executor.output("loss_scale.next").at(0), 1024 << step / 200) << step;
+    ASSERT_EQ(executor.output("loss_scale.value.next").at(0), 1024 << step / 200) << step;
   }
+}
+
+TEST(LossScaling, RefusesGradientsInStandardOps) {
+  Graph graph = training_graph("0.5");
+  retarget(graph, Target::onnx);
+  EXPECT_TRUE(fails_with("has no grad ops", [&] { run_passes(graph, {"mixed_precision"}); }));
+}
+
+TEST(Verification, AScaleDoesNotExcuseAWeight) {
+  const auto state = [](double weight) {
+    return Tensors{{"w.next", Tensor::scalar(DType::float32, weight)},
+                   {"w.fp8.input.next", Tensor::scalar(DType::float32, 448)},
+                   {"loss_scale.value.next", Tensor::scalar(DType::float32, 1024)}};
+  };
+  EXPECT_FALSE(agree(state(1), state(2), {2e-2, 0, true}));
+}
+
+TEST(Verification, TellsPrecisionsOfOneToleranceApart) {
+  Graph fp16 = training_graph("0.5");
+  Graph bf16 = fp16;
+  PassManager(precision_passes("fp16")).apply(fp16);
+  PassManager(precision_passes("bf16")).apply(bf16);
+  EXPECT_EQ(verify(bf16, fp16, make_device("cpu")).kind, Verdict::Kind::agree);
 }
 
 TEST(Verification, ReportsRelativeErrors) {
@@ -176,6 +216,15 @@ TEST(Fp8Linear, LeavesExcludedLayersAndProductsOfActivations) {
   EXPECT_EQ(verify(original, graph, make_device("cpu")).kind, Verdict::Kind::agree);
   EXPECT_TRUE(fails_with("matches 'third'",
                          [&] { PassManager({fp8_linear({.excluded = {"third"}})}).apply(graph); }));
+}
+
+TEST(Fp8Linear, LeavesPositionsAndTheTypesOfInputs) {
+  Graph graph = parse({"int64[2,2] i, float[2,2] x, float[2,2] w = {1, 2, 3, 4}",
+                       "f = Cast<to = 1>(i) y = MatMul(f, w) z = MatMul(x, w)", "", "y, z"});
+  PassManager({fp8_linear({.float16_master = true})}).apply(graph);
+  EXPECT_EQ(graph.find("y")->producer()->op(), "Linear");
+  EXPECT_EQ(graph.find("z")->producer()->op(), "Fp8Linear");
+  EXPECT_EQ(graph.find("w")->dtype(), DType::float32);
 }
 
 TEST(Fp8Linear, ItsStateIsSavedAndRestored) {

@@ -29,8 +29,7 @@ std::shared_ptr<Device> real_cuda() {
 }
 
 std::shared_ptr<Device> emulated_cuda(const std::string& order) {
-  const auto programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  const auto module = programs.parent_path() / "lib/libsolder_cuda_emulated.so";
+  const std::filesystem::path module = emulated_backend();
   if (!std::filesystem::exists(module)) return nullptr;
   setenv("SOLDER_EMULATED_ORDER", order.c_str(), 1);
   // One of the orders also goes without cuBLASLt's epilogues.
@@ -40,6 +39,11 @@ std::shared_ptr<Device> emulated_cuda(const std::string& order) {
 }
 
 }  // namespace
+
+std::filesystem::path emulated_backend() {
+  const auto programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  return programs.parent_path() / "lib/libsolder_cuda_emulated.so";
+}
 
 std::shared_ptr<Device> device_named(const std::string& name) {
   const size_t last = name.rfind('_');

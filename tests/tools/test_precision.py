@@ -77,6 +77,19 @@ def test_onnxruntime_runs_a_converted_training_step(precision):
         np.testing.assert_allclose(theirs[name], value, err_msg=name, **bound)
 
 
+def test_onnxruntime_optimizes_and_runs_scaled_master_weights():
+    flags = ["--precision", "fp8", "--fp8-master", "fp16"]
+    solder("optimize", MLM / "model.onnx", "-o", "out.onnx", *flags)
+    inputs = tensors(MLM / "test_data_set_0", "input")
+    theirs = run_onnxruntime("out.onnx", inputs, optimize=True)
+    assert theirs["loss"] == pytest.approx(run_solder("out.onnx", inputs)["loss"], rel=5e-3)
+
+
+def test_training_16_bit_parameters_warns():
+    solder("optimize", MLM / "model.onnx", "-o", "half.onnx", "--precision", "bf16")
+    assert "lose small updates" in solder("grad", "half.onnx", "-o", "step.onnx").stderr
+
+
 def test_training_resumes_from_a_saved_fp8_graph():
     solder("grad", MLM / "model.onnx", "--optimizer", "adamw", "-o", "step.onnx")
     solder("optimize", "step.onnx", "-o", "0.onnx", "--precision", "fp8", "--fp8-master", "fp16")

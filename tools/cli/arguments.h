@@ -23,6 +23,10 @@ struct Arguments {
 
   std::vector<std::string> passes;
   std::vector<std::string> skip;
+  std::vector<std::string> options;
+  std::vector<std::string> plugins;
+  std::vector<std::string> rules;
+  std::vector<std::string> plugin_passes;  ///< What the plugins added, once they are loaded.
   std::string target = "solder";
   int opset = 0;
   bool no_verify = false;

@@ -5,7 +5,6 @@
 #include <iostream>
 #include <ranges>
 
-#include "solder/passes/precision.h"
 #include "solder/runtime/data.h"
 
 namespace solder::cli {
@@ -24,11 +23,10 @@ Exit Console::finish(Exit status) const {
   return status;
 }
 
+void warn(const std::string& text) { std::cerr << "solder: warning: " << printable(text) << '\n'; }
+
 std::shared_ptr<Device> device_of(const Arguments& arguments) {
   if (arguments.tf32 && arguments.device != "cuda") fail("--tf32 needs --device cuda");
-  const auto warn = [](const std::string& text) {
-    std::cerr << "solder: warning: " << printable(text) << '\n';
-  };
   return make_device(arguments.device, {arguments.threads, arguments.tf32, warn});
 }
 
@@ -50,35 +48,6 @@ InputSizes sizes_of(const Arguments& arguments) {
 
 Tensors data_of(const Arguments& arguments, const Graph& graph) {
   return arguments.data.empty() ? Tensors() : load_inputs(arguments.data, graph);
-}
-
-std::vector<PassReport> optimize(Graph& graph, const Arguments& arguments) {
-  std::vector<Pass> passes;
-  for (const std::string& name : arguments.passes) passes.push_back(new_pass(name));
-  PassManager manager(passes.empty() ? default_passes() : passes);
-  for (const std::string& name : arguments.skip) manager.skip(name);
-  return manager.apply(graph);
-}
-
-std::vector<PassReport> convert(Graph& graph, const Arguments& a) {
-  std::vector<Pass> passes;
-  if (a.precision == "fp16") passes.push_back(mixed_precision(DType::float16));
-  if (a.precision.starts_with("bf16")) passes.push_back(mixed_precision(DType::bfloat16));
-  if (a.precision.ends_with("fp8")) {
-    const ScalingRecipe usual;
-    const Pass fp8 = fp8_linear({{a.fp8_window.value_or(usual.window),
-                                  a.fp8_margin.value_or(usual.margin), a.fp8_power_of_two},
-                                 a.fp8_exclude,
-                                 a.fp8_master == "fp16"});
-    passes.insert(passes.begin(), fp8);
-  } else if (a.fp8_window || a.fp8_margin || a.fp8_power_of_two || !a.fp8_exclude.empty() ||
-             !a.fp8_master.empty()) {
-    fail("the --fp8 options need --precision fp8");
-  }
-  if (passes.empty()) return {};
-  PassManager manager(passes);
-  for (const std::string& name : a.skip) manager.skip(name);
-  return manager.apply(graph);
 }
 
 std::map<std::string, size_t> op_counts(const Graph& graph) {

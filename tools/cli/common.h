@@ -4,8 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "arguments.h"
-#include "solder/passes/pass.h"
-#include "solder/runtime/verify.h"
+#include "solder/runtime/optimize.h"
 
 namespace solder::cli {
 
@@ -31,16 +30,15 @@ class Console {
   Json json_ = Json::object();
 };
 
+void warn(const std::string& text);
+
 std::shared_ptr<Device> device_of(const Arguments& arguments);
 InputSizes sizes_of(const Arguments& arguments);
 /// Empty if no data was named.
 Tensors data_of(const Arguments& arguments, const Graph& graph);
 
-/// Runs the passes that the arguments choose: by default, the usual ones.
-std::vector<PassReport> optimize(Graph& graph, const Arguments& arguments);
-
-/// Runs the passes that `--precision` asks for, if any.
-std::vector<PassReport> convert(Graph& graph, const Arguments& arguments);
+/// The passes that the arguments choose: by default, the usual ones. It has no device.
+OptimizeOptions options_of(const Arguments& arguments);
 
 double median_of(std::vector<double> values);
 /// Times `repeat` more steps kernel by kernel, and prints a row for each op.

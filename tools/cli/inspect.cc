@@ -72,14 +72,21 @@ Exit example_command(const Arguments& arguments) {
 Exit passes_command(const Arguments& arguments) {
   Console console(arguments);
   std::vector<std::string> listed;
-  std::vector<Pass> passes = default_passes();
+  std::vector<Pass> passes = options_of(arguments).passes;
   for (const std::string& name : pass_names()) passes.push_back(new_pass(name));
   for (const Pass& pass : passes) {
     if (std::ranges::count(listed, pass.name) > 0) continue;
     listed.push_back(pass.name);
-    console["passes"].push_back(
-        {{"name", pass.name}, {"summary", pass.summary}, {"needs", pass.needs}});
     console.say("{:<28}{}", pass.name, pass.summary);
+    Json options = Json::object();
+    for (const auto& [name, value] : pass.options) {
+      options[name] = to_string(value);
+      console.say("{:<30}{} = {}", "", name, value);
+    }
+    console["passes"].push_back({{"name", pass.name},
+                                 {"summary", pass.summary},
+                                 {"needs", pass.needs},
+                                 {"options", options}});
   }
   return console.finish();
 }

@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "arguments.h"
-#include "solder/ir/io.h"
-#include "solder/kernels/module.h"
+#include "solder/passes/pass.h"
+#include "solder/runtime/version.h"
 
 namespace solder::cli {
 namespace {
@@ -13,7 +13,7 @@ class Grammar {
  public:
   Grammar()
       : app_("Solder fuses ONNX graphs, forward and backward, and checks the result.", "solder") {
-    app_.set_version_flag("--version", str("solder {} (ONNX {})", build_version(), onnx_version()));
+    app_.set_version_flag("--version", [] { return to_string(version()); });
     app_.footer(
         "MODEL is .onnx or .onnxtxt. DATA is an .npz file, or a folder of .npy or input_K.pb "
         "files.\n"
@@ -35,6 +35,8 @@ class Grammar {
       fail("{} (see solder {}--help)", error.what(),
            app_.get_subcommands().empty() ? "" : app_.get_subcommands()[0]->get_name() + " ");
     }
+    for (const std::string& plugin : a_.plugins)
+      std::ranges::move(load_plugin(plugin), std::back_inserter(a_.plugin_passes));
     if (chosen_) return chosen_(a_);
     std::cerr << app_.help();
     return Exit::refused;
@@ -46,6 +48,8 @@ class Grammar {
   void command(const char* name, const char* summary, Command action) {
     current_ = app_.add_subcommand(name, summary)->callback([this, action] { chosen_ = action; });
     flag("--json", a_.json, "Print one JSON object on stdout, and all else on stderr");
+    option("--plugin", a_.plugins, "LIB", "Load a library of passes, ops and kernels")
+        ->allow_extra_args(false);
   }
   template <class T>
   CLI::Option* option(const char* name, T& value, const char* type, const char* summary) {
@@ -81,7 +85,13 @@ class Grammar {
         ->check(CLI::Range(1, 1024).description(""));
     seed();
   }
-  void precision() {
+  void passes() {
+    list("--passes", a_.passes, "A,B", "Run only these passes, and those they need");
+    list("--skip", a_.skip, "A,B", "Leave these passes out");
+    option("--option", a_.options, "PASS.NAME=VALUE", "Set an option of a pass")
+        ->allow_extra_args(false);
+    option("--rules", a_.rules, "FILE", "Pairs of ONNX functions: a source and its replacement")
+        ->allow_extra_args(false);
     option("--precision", a_.precision, "NAME",
            "Convert a float32 model: fp16, bf16, fp8 for its linear layers, or bf16+fp8")
         ->check(CLI::IsMember({"fp32", "fp16", "bf16", "fp8", "bf16+fp8"}).description(""))
@@ -116,8 +126,6 @@ class Grammar {
     command("optimize", "Fuse a model, check the result and write it", optimize_command);
     model();
     output("Where to write the optimized model")->required();
-    list("--passes", a_.passes, "A,B", "Run only these passes, and those they need");
-    list("--skip", a_.skip, "A,B", "Leave these passes out");
     flag("--no-verify", a_.no_verify, "Do not run the two graphs to compare them");
     option("--target", a_.target, "NAME",
            "solder: fused ops as functions; onnx: standard ops only; ort: also ONNX Runtime's own")
@@ -126,7 +134,7 @@ class Grammar {
     option("--opset", a_.opset, "N", "Raise the model's opset")
         ->check(CLI::PositiveNumber.description(""));
     list("--shape", a_.shapes, "NAME=AxB", "Pin an input's dynamic axes to these sizes");
-    precision();
+    passes();
     tolerances();
     device();
 
@@ -155,7 +163,7 @@ class Grammar {
     gradient("The optimizer (default: sgd)");
     output("Where to write MODEL with the trained weights");
     flag("--no-optimize", a_.no_optimize, "Train the graph unfused");
-    precision();
+    passes();
     device();
   }
 
@@ -165,7 +173,7 @@ class Grammar {
     option("--inputs", a_.data, "DATA", "The model's inputs")->required();
     output("An .npz file, or else a folder for output_K.pb files")->required();
     flag("--no-optimize", a_.no_optimize, "Run the graph unfused");
-    precision();
+    passes();
     device();
 
     command("bench", "Time a model, optimized and as it is", bench_command);
@@ -175,7 +183,7 @@ class Grammar {
     count("--repeat", a_.repeat, 1, "Timed runs");
     flag("--profile", a_.profile, "Also time each op of the optimized graph");
     option("--trace", a_.trace, "FILE", "Write both graphs' kernels as a Chrome or Perfetto trace");
-    precision();
+    passes();
     shapes();
     device();
   }

@@ -1,7 +1,6 @@
 // solder optimize, solder verify.
 #include "common.h"
 #include "solder/ir/io.h"
-#include "solder/passes/targets.h"
 
 namespace solder::cli {
 namespace {
@@ -29,7 +28,6 @@ void report_fusions(Console& console, const std::map<std::string, size_t>& ops) 
   Json& fused = console["fused"] = Json::object();
   std::vector<std::string> parts;
   for (const auto& [op, count] : ops) {
-    if (!op.starts_with("Fused")) continue;
     fused[op] = count;
     parts.push_back(str("{} {}", count, op));
   }
@@ -52,42 +50,21 @@ void report_verdict(Console& console, const Verdict& verdict) {
   console.say("{}: {}", difference.agrees() ? "verified" : "the results differ", difference);
 }
 
-Tolerance tolerance_of(const Arguments& arguments, const Graph& a, const Graph& b) {
-  Tolerance tolerance = Tolerance::of(a, b);
-  tolerance.relative = arguments.rtol.value_or(tolerance.relative);
-  tolerance.absolute = arguments.atol.value_or(tolerance.absolute);
-  return tolerance;
-}
-
 }  // namespace
 
 Exit optimize_command(const Arguments& arguments) {
   Console console(arguments);
-  const auto device = arguments.no_verify ? nullptr : device_of(arguments);
+  OptimizeOptions options = options_of(arguments);
+  if (!arguments.no_verify) options.device = device_of(arguments);
   const InputSizes sizes = sizes_of(arguments);
   Graph graph = load_model(arguments.model);
   if (!sizes.empty()) pin_shapes(graph, sizes);
   const size_t nodes_before = graph.node_count();
-  // The copy keeps every weight alive, even one that a pass replaces.
-  const std::optional<Graph> original = device ? std::optional(graph) : std::nullopt;
-  std::vector<PassReport> reports = optimize(graph, arguments);
-  const auto check = [&](const Tolerance& tolerance) {
-    return verify(*original, graph, device, {.seed = arguments.seed, .tolerance = tolerance});
-  };
-  // A narrow type's tolerance would hide a wrong fusion, so those are checked first.
-  Verdict verdict{.reason = "--no-verify"};
-  if (original && arguments.precision != "fp32") verdict = check(Tolerance::of(*original, graph));
-  std::ranges::move(convert(graph, arguments), std::back_inserter(reports));
-  const std::map<std::string, size_t> ops = op_counts(graph);
-  const std::map<std::string, Target> targets = {
-      {"solder", Target::solder}, {"onnx", Target::onnx}, {"ort", Target::ort}};
-  retarget(graph, targets.at(arguments.target), arguments.opset);
-  if (original && verdict.kind != Verdict::Kind::differ)
-    verdict = check(tolerance_of(arguments, *original, graph));
+  const auto [reports, fused, verdict] = optimize(graph, options);
 
   console.say("  {:<26}{:>8}{:>12}", "pass", "rewrites", "time");
   report_passes(console, reports);
-  report_fusions(console, ops);
+  report_fusions(console, fused);
   console["nodes_before"] = nodes_before;
   console["nodes_after"] = graph.node_count();
   console.say("nodes: {} -> {}", nodes_before, graph.node_count());
@@ -108,7 +85,7 @@ Exit verify_command(const Arguments& arguments) {
   const Graph b = load_model(arguments.other_model);
   VerifyOptions options{data_of(arguments, a), sizes_of(arguments), arguments.seed,
                         arguments.steps};
-  options.tolerance = tolerance_of(arguments, a, b);
+  options.tolerance = Tolerance::of(a, b, arguments.rtol, arguments.atol);
   for (const Node* node : b.nodes()) {
     if (!node->def()) fail("cannot verify {}: {} is not supported", arguments.other_model, *node);
   }

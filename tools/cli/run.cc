@@ -50,8 +50,7 @@ Exit run_command(const Arguments& arguments) {
   const auto device = device_of(arguments);
   Graph graph = load_model(arguments.model);
   const Tensors inputs = data_of(arguments, graph);
-  if (!arguments.no_optimize) optimize(graph, arguments);
-  convert(graph, arguments);
+  optimize(graph, options_of(arguments));
   const Tensors outputs = Executor(graph, device, {arguments.seed}).run(inputs);
   save_outputs(outputs, arguments.output, graph);
   for (const auto& [name, tensor] : outputs) {
@@ -69,9 +68,9 @@ Exit bench_command(const Arguments& arguments) {
   const Tensors inputs =
       generate_inputs(original, sizes_of(arguments), arguments.seed, data_of(arguments, original));
   Graph optimized = original;
-  optimize(optimized, arguments);
-  convert(optimized, arguments);
-  convert(original, arguments);
+  const OptimizeOptions passes = options_of(arguments);
+  optimize(optimized, passes);
+  if (!passes.conversions.empty()) PassManager(passes.conversions).apply(original);
 
   const ExecutorOptions options{arguments.seed, true};
   std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, options)},

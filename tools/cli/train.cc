@@ -1,7 +1,7 @@
 // solder grad, solder train.
+#include <algorithm>
 #include <cmath>
 
-#include <algorithm>
 #include "common.h"
 #include "solder/ir/io.h"
 #include "solder/ir/scaling.h"
@@ -22,19 +22,18 @@ void add_gradients(Graph& graph, const Arguments& arguments, Console& console) {
       differentiate(graph, {arguments.loss, arguments.parameters});
   console["parameters"] = names;
   console.say("{}: {}", counted(names.size(), "parameter"), join(names));
+  if (std::ranges::any_of(names,
+                          [&](const auto& name) { return is_half(graph.find(name)->dtype()); }))
+    warn("16-bit parameters lose small updates; train the float32 model with --precision");
 }
 
 /// Completes whatever `graph` still lacks of a training graph.
 void make_trainable(Graph& graph, const Arguments& arguments, Console& console) {
-  const auto is_scaling = [](const auto& state) {
-    return state.first->name().find(".fp8.") != std::string::npos;
-  };
-  const bool has_optimizer =
-      differentiated_inputs(graph).empty() && !std::ranges::all_of(state_of(graph), is_scaling);
+  const bool has_optimizer = is_training_graph(graph) && differentiated_inputs(graph).empty();
   if (has_optimizer && (!arguments.optimizer.empty() || arguments.learning_rate)) {
     fail("{} has its own optimizer, so --optimizer and --lr do not apply", arguments.model);
   }
-  if (!has_optimizer && differentiated_inputs(graph).empty()) {
+  if (!is_training_graph(graph)) {
     add_gradients(graph, arguments, console);
   } else if (!arguments.parameters.empty()) {
     fail("{} is a training graph already, so --params does not apply", arguments.model);
@@ -82,8 +81,7 @@ Exit train_command(const Arguments& arguments) {
   const std::string loss = find_loss(model, arguments.loss);
   Graph graph = model;
   make_trainable(graph, arguments, console);
-  if (!arguments.no_optimize) optimize(graph, arguments);
-  convert(graph, arguments);
+  optimize(graph, options_of(arguments));
 
   Executor executor(graph, device, {arguments.seed, true});
   executor.set_inputs(data);
@@ -95,12 +93,12 @@ Exit train_command(const Arguments& arguments) {
     losses.push_back(value);
     console.say("step {}: loss {:.7g}", step, value);
   }
-  if (graph.find("loss_scale")) {
+  if (graph.find("loss_scale.value")) {
     const int64_t skipped = executor.output("loss_scale.skipped_steps.next").int_at(0);
-    console["loss_scale"] = executor.output("loss_scale.next").at(0);
+    console["loss_scale"] = executor.output("loss_scale.value.next").at(0);
     console["skipped_steps"] = skipped;
-    console.say("loss scale {}; {} skipped for overflow", executor.output("loss_scale.next").at(0),
-                counted(skipped, "step"));
+    console.say("loss scale {}; {} skipped for overflow",
+                executor.output("loss_scale.value.next").at(0), counted(skipped, "step"));
   }
   if (!arguments.output.empty()) {
     store_state(model, graph, executor.outputs());

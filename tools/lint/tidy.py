@@ -56,6 +56,7 @@ def main() -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
     # The kernels that nvcc compiles are checked where the emulator compiles them as C++.
     entries = [entry for entry in entries if "nvcc" not in entry["command"]]
+    entries = [entry for entry in entries if not Path(entry["file"]).is_relative_to(sys.prefix)]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         found = [text for text in pool.map(lambda e: complaints(build, e), entries) if text]
     print("".join(found), end="")

@@ -107,7 +107,9 @@ void register_scaled(Registry& registry) {
            [](const Signature& call) { return Types{{state_type(call, 1).dtype, call[0].shape}}; },
        .decompose =
            [](const Call& c) {
-             return Exprs{cast(c.x[0], DType::float32) * entry(c.x[1], Scaling::kInverse)};
+             // Flat, since ONNX Runtime's optimizer crashes on a cast weight times a scalar.
+             const Expr flat = reshape(cast(c.x[0], DType::float32), {-1});
+             return Exprs{reshape_like(flat * entry(c.x[1], Scaling::kInverse), c.x[0])};
            },
        .state_inputs = {1},
        .differentiable = false,

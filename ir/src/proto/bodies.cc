@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "proto/proto.h"
+#include "solder/ir/io.h"
 
 namespace solder {
 namespace {
@@ -135,6 +136,45 @@ std::optional<Graph> function_body(const Graph& owner, const Node& node,
   graph.mutable_node()->Swap(function->mutable_node());
   bind_call(*graph.mutable_node(), attributes, absent);
   return import_model(std::move(model), owner.registry());
+}
+
+std::vector<Graph> parse_functions(std::string_view text, const Registry& registry) {
+  // On the same line, so that errors have the file's line numbers.
+  onnx::ModelProto file = parse_text(
+      str(R"(<ir_version: 10, opset_import: ["" : {}]> g () => () {{}} {})", newest_opset(), text));
+  std::vector<Graph> graphs;
+  for (onnx::FunctionProto& function : *file.mutable_functions()) {
+    onnx::ModelProto model;
+    model.set_ir_version(file.ir_version());
+    *model.mutable_opset_import() = function.opset_import();
+    if (standard_opset(model) == 0) *model.add_opset_import() = file.opset_import(0);
+    onnx::GraphProto& graph = *model.mutable_graph();
+    graph.set_name(function.name());
+    for (const std::string& name : function.input()) add_input(graph, name, {});
+    for (const std::string& name : function.output()) graph.add_output()->set_name(name);
+    graph.mutable_node()->Swap(function.mutable_node());
+    for (const auto& node : graph.node()) {
+      if (std::ranges::count(model.opset_import(), node.domain(),
+                             &onnx::OperatorSetIdProto::domain) > 0)
+        continue;
+      auto& opset = *model.add_opset_import();
+      opset.set_domain(node.domain());
+      opset.set_version(1);
+    }
+    try {
+      if (function.attribute_size() + function.attribute_proto_size() > 0)
+        fail("it has attributes of its own, which is not supported");
+      graphs.push_back(import_model(std::move(model), registry));
+    } catch (const Error& error) {
+      fail("function {}: {}", function.name(), error.what());
+    }
+  }
+  return graphs;
+}
+
+bool is_same_op(const std::string& op, int opset, int other_opset) {
+  const onnx::OpSchema* first = onnx::OpSchemaRegistry::Schema(op, opset, "");
+  return first && first == onnx::OpSchemaRegistry::Schema(op, other_opset, "");
 }
 
 }  // namespace solder

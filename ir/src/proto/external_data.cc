@@ -26,7 +26,7 @@ struct Extent {
   size_t offset, count;
 };
 
-Extent locate(const onnx::TensorProto& tensor, const fs::path& folder, Files& files) {
+Extent locate(const onnx::TensorProto& tensor, const DataOpener& open, Files& files) {
   fs::path location;
   uint64_t offset = 0;
   std::optional<uint64_t> length;
@@ -38,20 +38,19 @@ Extent locate(const onnx::TensorProto& tensor, const fs::path& folder, Files& fi
   if (location.empty() || location.is_absolute() || *location.begin() == "..") {
     fail("its data file '{}' is not inside the model's folder", location.string());
   }
-  const fs::path path = folder / location;
   try {
-    if (!files.contains(path)) files[path] = MappedFile::open(path);
+    if (!files.contains(location)) files[location] = open(location);
   } catch (const Error& error) {
     fail("cannot read its data file {}", error.what());
   }
-  const uint64_t size = files[path].size;
+  const uint64_t size = files[location].size;
   const Ints sizes(tensor.dims().begin(), tensor.dims().end());
   const uint64_t count =
       length ? *length : byte_size(static_cast<DType>(tensor.data_type()), sizes);
   if (offset > size || count > size - offset) {
-    fail("its data file {} is too short: it has {} bytes", path.string(), size);
+    fail("its data file {} is too short: it has {} bytes", location.string(), size);
   }
-  return {files[path], offset, count};
+  return {files[location], offset, count};
 }
 
 /// The start of a protobuf field that holds `size` bytes.
@@ -63,7 +62,7 @@ std::string field_header(int number, size_t size) {
 
 }  // namespace
 
-ExternalData open_external_data(onnx::ModelProto& model, const fs::path& folder) {
+ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open) {
   constexpr size_t kSmallestMapped = 4096;
   std::set<const onnx::TensorProto*> detachable;
   for (const auto& tensor : model.graph().initializer()) {
@@ -76,7 +75,7 @@ ExternalData open_external_data(onnx::ModelProto& model, const fs::path& folder)
     data.is_used = true;
     tensor.clear_data_location();
     try {
-      const auto [file, offset, count] = locate(tensor, folder, files);
+      const auto [file, offset, count] = locate(tensor, open, files);
       const auto dtype = static_cast<DType>(tensor.data_type());
       const bool is_aligned = is_plain(tensor) && offset * 8 % bits(dtype) == 0;
       if (count >= kSmallestMapped && is_aligned && detachable.contains(&tensor)) {

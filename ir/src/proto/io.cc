@@ -39,9 +39,13 @@ Graph load_model(const fs::path& path, const Registry& registry) {
     fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
   try {
     onnx::ModelProto model = parse_file(path, file);
-    const proto::ExternalData data = model.has_graph()
-                                         ? proto::open_external_data(model, path.parent_path())
-                                         : proto::ExternalData();
+    const proto::ExternalData data =
+        model.has_graph()
+            ? proto::open_external_data(model,
+                                        [&](const fs::path& location) {
+                                          return MappedFile::open(path.parent_path() / location);
+                                        })
+            : proto::ExternalData();
     Graph graph = proto::import_model(std::move(model), registry, data.mapped);
     graph.header().external_data = data.is_used;
     return graph;
@@ -52,6 +56,65 @@ Graph load_model(const fs::path& path, const Registry& registry) {
 
 Graph parse_model(std::string_view text, const Registry& registry) {
   return proto::import_model(proto::parse_text(text), registry);
+}
+
+Graph deserialize_model(std::string_view bytes, std::string_view weights,
+                        const Registry& registry) {
+  if (bytes.empty()) fail("the model's buffer is empty");
+  onnx::ModelProto model;
+  if (bytes.size() > kLargestProto || !model.ParseFromString(bytes))
+    fail("the buffer is not an ONNX model, or it is truncated");
+  int files = 0;
+  const auto open = [&](const fs::path& location) {
+    if (weights.empty()) fail("'{}': no buffer of weights was given", location.string());
+    if (++files > 1)
+      fail("'{}': one buffer of weights cannot stand for several files", location.string());
+    return MappedFile::copy_of(weights);
+  };
+  const proto::ExternalData data =
+      model.has_graph() ? proto::open_external_data(model, open) : proto::ExternalData();
+  if (!weights.empty() && !data.is_used)
+    fail("weights were given apart, but the model has no external data");
+  return proto::import_model(std::move(model), registry, data.mapped);
+}
+
+Graph with_input_sizes(const Graph& graph, const std::map<std::string, Ints, std::less<>>& sizes) {
+  proto::Detached weights;
+  onnx::ModelProto model = proto::export_model(graph, &weights);
+  onnx::GraphProto& main = *model.mutable_graph();
+  for (const auto& [name, chosen] : sizes) {
+    const auto input = std::ranges::find(*main.mutable_input(), name, &onnx::ValueInfoProto::name);
+    if (input == main.mutable_input()->end()) fail("the model has no input '{}'", name);
+    const Type type = proto::read_type(input->type());
+    if (type.shape && type.rank() != std::ssize(chosen))
+      fail("input '{}' is {}, but was given sizes {}", name, type, list_text(chosen));
+    auto& shape = *input->mutable_type()->mutable_tensor_type()->mutable_shape();
+    for (int axis = 0; axis < std::ssize(chosen); ++axis) {
+      auto& dim = type.shape ? *shape.mutable_dim(axis) : *shape.add_dim();
+      if (chosen[axis] < -1) fail("size {} of input '{}' is negative", chosen[axis], name);
+      if (chosen[axis] >= 0) dim.set_dim_value(chosen[axis]);
+      if (chosen[axis] < 0 && dim.has_dim_value()) dim.clear_dim_value();
+    }
+  }
+  main.clear_value_info();
+  for (auto& output : *main.mutable_output()) {
+    if (!output.type().tensor_type().has_shape()) continue;
+    for (auto& dim : *output.mutable_type()->mutable_tensor_type()->mutable_shape()->mutable_dim())
+      dim.Clear();
+  }
+  return proto::import_model(std::move(model), graph.registry(), weights);
+}
+
+std::string serialize_model(const Graph& graph) {
+  proto::Detached weights;
+  std::string bytes;
+  onnx::ModelProto model = proto::export_model(graph, &weights);
+  proto::write_embedded(std::move(model), weights, [&](std::string_view part) {
+    if (bytes.size() + part.size() > kLargestProto)
+      fail("the model exceeds 2 GB, so it can only be saved to a file");
+    bytes += part;
+  });
+  return bytes;
 }
 
 void save_model(const Graph& graph, const fs::path& path) {

@@ -9,6 +9,7 @@
 #include <set>
 #include <string>
 
+#include "solder/ir/file.h"
 #include "solder/ir/op.h"
 
 namespace solder::proto {
@@ -89,8 +90,10 @@ struct ExternalData {
   bool is_used = false;
   Detached mapped;
 };
+/// Takes the location of a data file, relative to the model.
+using DataOpener = std::function<MappedFile(const std::filesystem::path&)>;
 /// Maps the large external initializers, and reads any other external tensor into the model.
-ExternalData open_external_data(onnx::ModelProto& model, const std::filesystem::path& folder);
+ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open);
 
 using Sink = std::function<void(std::string_view)>;
 /// Hands the bytes of each weight to `write`, and points its initializer at `location`.

@@ -30,8 +30,9 @@ const VectorKernels* choose_target(const std::string& name) {
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const CpuOptions& options)
-      : machine_{choose_target(options.vector_target),
-                 options.threads > 0 ? options.threads : omp_get_max_threads(), &weights_} {
+      : weights_(options.weights ? options.weights : std::make_shared<ConstantCache>()),
+        machine_{choose_target(options.vector_target),
+                 options.threads > 0 ? options.threads : omp_get_max_threads(), weights_.get()} {
     add_block_kernels(table_, make_block_steps(machine_));
     const Kernels kernels(table_, machine_);
     add_elementwise_kernels(kernels);
@@ -57,7 +58,7 @@ class CpuDevice final : public Device {
   }
 
  private:
-  ConstantCache weights_;
+  std::shared_ptr<ConstantCache> weights_;
   Machine machine_;
   KernelTable table_;
 };

@@ -56,7 +56,8 @@ HWY_FLATTEN inline void draw(const DropoutRule& rule, const RandomState& state, 
       each<kSets>([&](int i) HWY_ATTR {
         const Pairs a = times(x[i][0], Philox::kMultiplier0);
         const Pairs b = times(x[i][2], Philox::kMultiplier1);
-        // Not std::exchange: unless inlined, it passes vectors as the baseline instruction set does.
+        // Not std::exchange: unless inlined, it passes vectors as the baseline instruction set
+        // does.
         x[i][0] = hn::Xor(hn::ShiftRight<32>(b), hn::Xor(x[i][1], keys[round][0]));
         x[i][2] = hn::Xor(hn::ShiftRight<32>(a), hn::Xor(x[i][3], keys[round][1]));
         x[i][1] = b;

@@ -87,7 +87,9 @@ bool stays_narrow(const Node& node) {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceOptions& options)
-      : warn_(options.warn), gpu_(options.allow_tf32) {
+      : warn_(options.warn),
+        gpu_(options.id, options.allow_tf32),
+        constants_(options.weights ? options.weights : std::make_shared<ConstantCache>()) {
     const Kernels kernels(table_, gpu_);
 
     add_elementwise_kernels(kernels);
@@ -102,7 +104,10 @@ class CudaDevice final : public Device {
     if (!stays_narrow(node)) return std::nullopt;
     return decompose(builder, node);
   }
-  Kernel compile(KernelContext& context) override { return table_.compile(context); }
+  Kernel compile(KernelContext& context) override {
+    gpu_.select();
+    return table_.compile(context);
+  }
 
   Kernel fall_back(KernelContext& context) override {
     const Kernel staged = StagedOnHost::compile(gpu_, context);
@@ -119,19 +124,24 @@ class CudaDevice final : public Device {
     };
   }
 
-  Memory allocate(size_t bytes) override { return Gpu::allocate(bytes); }
+  Memory allocate(size_t bytes) override {
+    gpu_.select();
+    return Gpu::allocate(bytes);
+  }
   Memory constant(const Tensor& tensor) override {
-    return constants_.get(tensor, "", [&] {
+    return constants_->get(tensor, "", [&] {
       Memory memory = allocate(tensor.byte_size());
       upload(memory.get(), tensor.data(), tensor.byte_size());
       return memory;
     });
   }
   void upload(void* device, const void* host, size_t bytes) override {
+    gpu_.select();
     gpu_.copy(device, host, bytes, cudaMemcpyHostToDevice);
     gpu_.wait();
   }
   void download(void* host, const void* device, size_t bytes) override {
+    gpu_.select();
     gpu_.copy(host, device, bytes, cudaMemcpyDeviceToHost);
     gpu_.wait();
   }
@@ -141,7 +151,8 @@ class CudaDevice final : public Device {
 
   /// One CUDA graph, or one for each stretch between kernels that run on the host.
   Kernel record(std::vector<Kernel> kernels) override {
-    std::vector<Kernel> parts;
+    gpu_.select();
+    std::vector<Kernel> parts = {[this] { gpu_.select(); }};
     for (size_t next = 0; next < kernels.size();) {
       parts.push_back(capture([&] {
         while (next < kernels.size() && !met_host_kernel_) kernels[next++]();
@@ -150,7 +161,10 @@ class CudaDevice final : public Device {
     }
     return in_sequence(std::move(parts));
   }
-  void synchronize() override { gpu_.check_faults(); }
+  void synchronize() override {
+    gpu_.select();
+    gpu_.check_faults();
+  }
 
  private:
   Kernel capture(const Kernel& work) {
@@ -183,7 +197,7 @@ class CudaDevice final : public Device {
   std::set<std::string> warned_;
   Gpu gpu_;
   KernelTable table_;
-  ConstantCache constants_;
+  std::shared_ptr<ConstantCache> constants_;
   bool is_capturing_ = false;
   bool met_host_kernel_ = false;
 };

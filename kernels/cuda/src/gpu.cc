@@ -5,7 +5,7 @@
 namespace solder::cuda {
 namespace {
 
-cudaDeviceProp find_gpu() {
+cudaDeviceProp find_gpu(int id) {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaErrorInsufficientDriver) {
@@ -14,8 +14,11 @@ cudaDeviceProp find_gpu() {
   }
   if (status == cudaErrorNoDevice) fail("cannot use CUDA: the driver finds no GPU");
   check(status, "cudaGetDeviceCount");
+  if (id < 0 || id >= count)
+    fail("cannot use CUDA: there is no GPU {}; the driver finds {}", id, count);
+  check(cudaSetDevice(id), "cudaSetDevice");
   cudaDeviceProp gpu{};
-  check(cudaGetDeviceProperties(&gpu, 0), "cudaGetDeviceProperties");
+  check(cudaGetDeviceProperties(&gpu, id), "cudaGetDeviceProperties");
   if (gpu.major < 8) {
     fail("cannot use CUDA: {} has compute capability {}.{}, and Solder needs 8.0",
          std::string(gpu.name), gpu.major, gpu.minor);
@@ -35,9 +38,10 @@ void check(cublasStatus_t status, const char* call) {
     throw DeviceFailure(str("{} failed: {}", call, cublasLtGetStatusString(status)));
 }
 
-Gpu::Gpu(bool allow_tf32)
-    : allow_tf32_(allow_tf32),
-      properties_(find_gpu()),
+Gpu::Gpu(int id, bool allow_tf32)
+    : id_(id),
+      allow_tf32_(allow_tf32),
+      properties_(find_gpu(id)),
       stream_(make_owned("cudaStreamCreateWithFlags", cudaStreamDestroy, cudaStreamCreateWithFlags,
                          cudaStreamNonBlocking)),
       blas_(make_owned("cublasLtCreate", cublasLtDestroy, cublasLtCreate)),
@@ -46,6 +50,8 @@ Gpu::Gpu(bool allow_tf32)
   zero(fault_.get(), sizeof(Fault));
   wait();
 }
+
+void Gpu::select() const { check(cudaSetDevice(id_), "cudaSetDevice"); }
 
 void Gpu::require_fp8() const {
   if (std::pair(properties_.major, properties_.minor) >= std::pair(8, 9)) return;

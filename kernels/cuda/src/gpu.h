@@ -10,11 +10,14 @@
 
 namespace solder::cuda {
 
-/// The current GPU, with the one stream that all work goes through.
+/// A GPU, with the one stream that all work goes through.
 class Gpu {
  public:
   /// Throws, saying why, if there is no GPU that the kernels can run on.
-  explicit Gpu(bool allow_tf32);
+  Gpu(int id, bool allow_tf32);
+
+  /// CUDA keeps a current GPU for each thread. This makes it ours.
+  void select() const;
 
   Stream stream() const { return {stream_.get(), properties_.multiProcessorCount}; }
   cublasLtHandle_t blas() const { return blas_.get(); }
@@ -42,6 +45,7 @@ class Gpu {
   }
 
  private:
+  int id_;
   bool allow_tf32_;
   cudaDeviceProp properties_;
   Owned<cudaStream_t> stream_;

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <set>
 
+#include "precision/policy.h"
 #include "solder/ir/fused_ops.h"
 #include "solder/ir/gradient.h"
 #include "solder/passes/precision.h"
@@ -54,6 +55,7 @@ class Fp8Conversion {
   void run(PassReport& report) {
     std::vector<std::pair<Node*, std::vector<Block::Stage>>> chosen;
     for (Node* node : graph_.nodes()) {
+      policy_.decide(*node);
       if (node->def() && Block::describes(node->op()))
         chosen.emplace_back(node, choose_stages(*node, report));
     }
@@ -66,7 +68,7 @@ class Fp8Conversion {
       report.rewrites += stages.size();
     }
     for (Value* weight : options_.float16_master ? weights_ : Values()) {
-      if (weight->dtype() == DType::float32) store_scaled(weight);
+      if (weight->dtype() == DType::float32 && is_graphs_own(weight)) store_scaled(weight);
     }
     remove_dead_code(graph_);
   }
@@ -99,11 +101,13 @@ class Fp8Conversion {
     return any;
   }
 
-  static std::string obstacle(const Node& node, const Block::Stage& stage) {
+  std::string obstacle(const Node& node, const Block::Stage& stage) {
     const DType dtype = node.input(0)->dtype();
     if (dtype != DType::float32 && !is_half(dtype)) return str("it computes in {}", dtype);
     if (weights_behind(node.input(stage.weight)).empty()) return "its weight is not stored";
     if (!node.input(0)->type().shape) return "the rank of its input is not known";
+    if (policy_.holds_counts(node.input(0)))
+      return str("{} holds integers that FP8 would round", *node.input(0));
     const std::vector<Node*> twins = twins_of(node);
     if (twins.size() > 1 || (!twins.empty() && !mirrors(*twins[0], node)))
       return "its grad ops are not those that differentiating gives";
@@ -165,6 +169,14 @@ class Fp8Conversion {
     return name;
   }
 
+  /// An input that is only a default must keep its type, since a caller may set it.
+  bool is_graphs_own(const Value* weight) const {
+    return weight->constant() || std::ranges::any_of(graph_.outputs(), [&](const auto& output) {
+             return output.name == weight->name() + ".next" ||
+                    output.name == weight->name() + ".grad";
+           });
+  }
+
   void store_scaled(Value* weight) {
     if (weight->name().empty()) graph_.rename(weight, new_name({}));
     const ScaledTensor scaled = ScaledTensor::of(*weight->stored(), DType::float16);
@@ -189,6 +201,7 @@ class Fp8Conversion {
   Graph& graph_;
   Builder builder_;
   const Fp8Options& options_;
+  passes::Policy policy_{DType::bfloat16};
   std::set<std::string> matched_;
   Values weights_;
 };

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "solder/ir/gradient.h"
+#include "solder/passes/training.h"
 #include "training/state.h"
 
 namespace solder::passes {
@@ -69,11 +70,16 @@ void adapt(Expr scale, Expr is_finite) {
 
 void scale_loss(Graph& graph) {
   const std::vector<Node*> nodes = graph.nodes();
-  if (graph.find(kSkipped) ||
-      std::ranges::none_of(nodes, [](const Node* node) { return is_grad(*node); }))
-    return;
+  const bool has_grad_ops =
+      std::ranges::any_of(nodes, [](const Node* node) { return is_grad(*node); });
+  if (graph.find(kSkipped) || (!has_grad_ops && !is_training_graph(graph))) return;
+  if (!has_grad_ops)
+    fail(
+        "this training graph has no grad ops, so its gradients cannot be scaled for float16; "
+        "convert it before it is written for a target, or use bfloat16");
   Builder builder(graph);
-  const Expr scale = add_state(builder, "loss_scale", Tensor::scalar(DType::float32, kFirstScale));
+  const Expr scale =
+      add_state(builder, "loss_scale.value", Tensor::scalar(DType::float32, kFirstScale));
   const Expr inverse = 1 / scale;
   Exprs totals = {scale.scalar(0)};
   for (Value* gradient : scale_gradients(graph, nodes, scale)) {

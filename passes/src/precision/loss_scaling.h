@@ -5,7 +5,8 @@
 namespace solder::passes {
 
 /// Runs the grad ops on gradients times a dynamic scale, so that small ones survive float16. Does
-/// nothing if the graph has no grad ops, or has a scale already.
+/// nothing if the graph does not train, or has a scale already. Throws if it trains without grad
+/// ops.
 void scale_loss(Graph& graph);
 
 /// If the graph has a loss scale, makes its optimizer leave out each step that overflows.

@@ -37,6 +37,10 @@ const Names kBounded = {
     "Cos",     "Erf", "FusedAttention", "LayerNormalization", "RMSNormalization", "Sigmoid", "Sin",
     "Softmax", "Tanh"};
 
+const Names kArithmetic = {"Abs", "Add", "Clip", "CumSum", "Div", "Max",
+                           "Min", "Mul", "Neg",  "Sub",    "Sum"};
+const Names kFactors = {"alpha", "beta", "branch_scale", "residual_scale", "scale"};
+
 bool among(Names names, std::string_view op) { return std::ranges::count(names, op) > 0; }
 bool is_float32(const Value* value) { return value && value->dtype() == DType::float32; }
 
@@ -58,7 +62,34 @@ bool is_square(const Node& node) {
   return first.op == "Mul" && node.input(first.operand) == node.input(0);
 }
 
+/// Scores may have a mask of any size added to them.
+bool is_residual_of_scores(const Node& node, size_t slot) {
+  return node.is("FusedLinearResidual") &&
+         slot == Block::of(node.op(), node.attributes()).residual &&
+         std::ranges::any_of(node.output()->uses(), [](const Use& use) {
+           return use.node && use.node->op().ends_with("Softmax");
+         });
+}
+
 }  // namespace
+
+Policy::Kind Policy::kind_of_size(double size) const {
+  if (std::isfinite(size) && size > largest(half_)) return Kind::huge;
+  return size > 0 && size < (half_ == DType::float16 ? 0x1p-14 : 0x1p-126) ? Kind::tiny
+                                                                           : Kind::wide;
+}
+
+Policy::Kind Policy::kind_of_attributes(const Node& node) const {
+  for (const auto& [name, attribute] : node.attributes()) {
+    double number = 0;
+    if (const auto* factor = std::get_if<float>(&attribute.value); factor && among(kFactors, name))
+      number = *factor;
+    if (name == "value" && node.is("ConstantOfShape"))
+      number = std::get<Tensor>(attribute.value).at(0);
+    if (const Kind kind = kind_of_size(std::abs(number)); kind != Kind::wide) return kind;
+  }
+  return Kind::wide;
+}
 
 Policy::Kind Policy::kind_of(const Value* value) {
   const auto [found, is_new] = kinds_.try_emplace(value, Kind::wide);
@@ -67,25 +98,21 @@ Policy::Kind Policy::kind_of(const Value* value) {
   float most = 0;
   for (const float x : std::span(static_cast<const float*>(tensor->data()), tensor->size()))
     most = std::isfinite(x) ? std::max(most, std::abs(x)) : most;
-  if (most > largest(half_)) return found->second = Kind::huge;
-  if (most > 0 && most < (half_ == DType::float16 ? 0x1p-14 : 0x1p-126))
-    return found->second = Kind::tiny;
+  if (const Kind kind = kind_of_size(most); kind != Kind::wide) return found->second = kind;
   // A scalar input is a setting, such as a rate or a scale, and may come to be anything.
   return found->second = value->constant() || tensor->size() > 1 ? Kind::stored : Kind::wide;
 }
 
 bool Policy::reads(const Node& node, Kind kind) {
-  return std::ranges::any_of(node.inputs(),
-                             [&](const Value* x) { return x && kind_of(x) == kind; });
+  return std::ranges::any_of(node.inputs(), [&](const Value* x) {
+    return x && is_float(x->dtype()) && kind_of(x) == kind;
+  });
 }
 
 Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<std::string>& ops) {
   if (among(kBounded, ops.back())) return Kind::wide;
   if (reads(node, Kind::huge)) return Kind::huge;
-  if (const Attribute* fill = node.attributes().find("value"); fill && node.is("ConstantOfShape")) {
-    const double size = std::abs(node.attributes().get<Tensor>("value").at(0));
-    return std::isfinite(size) && size > largest(half_) ? Kind::huge : Kind::wide;
-  }
+  if (const Kind kind = kind_of_attributes(node); kind != Kind::wide) return kind;
   const bool moves =
       node.def() && (node.def()->moves_data || node.is("Cast") || node.is("Identity"));
   const auto scales = [](const std::string& op) { return op == "Mul" || op == "Div"; };
@@ -95,12 +122,10 @@ Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<std::str
                                bits(node.input(0)->dtype()) > 8;
   if (widens_integers || node.is("Range") || (moves && reads(node, Kind::counts)))
     return Kind::counts;
-  if (moves && reads(node, Kind::stored) && !reads(node, Kind::narrow)) {
-    const auto is_stored = [&](const Value* x) {
-      return !is_float32(x) || kind_of(x) == Kind::stored;
-    };
-    if (std::ranges::all_of(node.inputs(), is_stored)) return Kind::stored;
-  }
+  if (reads(node, Kind::narrow) || reads(node, Kind::wide)) return Kind::wide;
+  const auto is_arithmetic = [](const std::string& op) { return among(kArithmetic, op); };
+  if (reads(node, Kind::counts) && std::ranges::all_of(ops, is_arithmetic)) return Kind::counts;
+  if (moves && reads(node, Kind::stored)) return Kind::stored;
   return Kind::wide;
 }
 
@@ -131,8 +156,11 @@ Policy::Decision Policy::decide(const Node& node) {
     if (kind == Kind::counts)
       decision.reason = str("{} holds integers that {} would round", *x, half_);
     if (kind == Kind::tiny) decision.reason = str("{} could vanish in {}", *x, half_);
-    if (kind == Kind::huge) decision.reason = str("{} could overflow {}", *x, half_);
+    if (kind == Kind::huge || (kind == Kind::wide && is_residual_of_scores(node, i)))
+      decision.reason = str("{} could overflow {}", *x, half_);
   }
+  if (kind_of_attributes(node) != Kind::wide)
+    decision.reason = str("it has a factor that does not fit {}", half_);
   if (decision.reason.empty() && std::ranges::count(decision.narrowed, true) > 0 &&
       (is_product || (any_narrow && !any_wide)))
     return decision;

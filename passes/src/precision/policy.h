@@ -20,6 +20,8 @@ class Policy {
   Decision decide(const Node& node);
   /// The float32 `value` is a 16-bit result, widened.
   void mark_narrow(const Value* value) { kinds_[value] = Kind::narrow; }
+  /// Whether it is made of integers, such as positions.
+  bool holds_counts(const Value* value) { return kind_of(value) == Kind::counts; }
 
  private:
   enum class Kind : uint8_t {
@@ -31,6 +33,8 @@ class Policy {
     huge,
   };
 
+  Kind kind_of_size(double size) const;
+  Kind kind_of_attributes(const Node& node) const;
   Kind kind_of(const Value* value);
   Kind kind_of_result(const Node& node, const std::vector<std::string>& ops);
   bool reads(const Node& node, Kind kind);

@@ -1,6 +1,6 @@
-// gelu(x·w + b)              -> BiasGelu(x·w, b), or FastGelu for tanh's
-// norm(x·w + b + skip)       -> SkipLayerNormalization(x·w, skip, scale, shift, b), which also
-// gives the sum swish(x)                   -> QuickGelu(x)
+// gelu(x·w + b)        -> BiasGelu(x·w, b), or FastGelu for tanh's
+// norm(x·w + b + skip) -> SkipLayerNormalization(x·w, skip, scale, shift, b), and the sum
+// swish(x)             -> QuickGelu(x)
 #include "fusion/stages.h"
 #include "targets/spellings.h"
 
@@ -11,7 +11,7 @@ Expr without_bias(const Match& m) {
   return m["linear"] ? emit("Linear", {m["x"], m["w"]}, m.node("linear").attributes()) : m["x"];
 }
 
-Rewrite gelu(const Match& m) {
+Rewrite bias_gelu(const Match& m) {
   const bool is_tanh = m.root().attributes().text("approximate") == "tanh";
   if (m["x"]->dtype() != DType::float32 || (!is_tanh && !m["b"]) || m["x"].rank() == 0) return {};
   return emit(is_tanh ? "FastGelu" : "BiasGelu", {without_bias(m), m["b"]});
@@ -44,7 +44,7 @@ Rewrite quick_gelu(const Match& m) {
 Pass onnxruntime_fusions() {
   const Pat x = linear(var("x")) || var("x");
   return rule_pass("onnxruntime_fusions", "Use ONNX Runtime's own fused ops",
-                   {{"gelu", Gelu(x).with_any("approximate"), gelu},
+                   {{"gelu", Gelu(x).with_any("approximate"), bias_gelu},
                     {"skip_norm", norm((x + var("skip")).as("sum")), skip_norm},
                     {"swish", Swish(var("x")).with_any("alpha"), quick_gelu}});
 }

@@ -76,6 +76,13 @@ void check_foreign_nodes(const Graph& graph, Target target) {
 
 }  // namespace
 
+Target target_named(std::string_view name) {
+  if (name == "solder") return Target::solder;
+  if (name == "onnx") return Target::onnx;
+  if (name == "ort") return Target::ort;
+  fail("unknown target '{}'; choose from solder, onnx, ort", name);
+}
+
 void retarget(Graph& graph, Target target, int opset) {
   Graph::Header& header = graph.header();
   if (opset != 0 && (opset < header.opset || opset > newest_opset()))

@@ -30,6 +30,13 @@ Values differentiated_inputs(const Graph& graph) {
   return inputs;
 }
 
+bool is_training_graph(const Graph& graph) {
+  const auto is_scaling = [](const auto& state) {
+    return state.first->name().find(".fp8.") != std::string::npos;
+  };
+  return !differentiated_inputs(graph).empty() || !std::ranges::all_of(state_of(graph), is_scaling);
+}
+
 std::vector<std::pair<Value*, size_t>> state_of(const Graph& graph) {
   return inputs_with_output(graph, ".next");
 }

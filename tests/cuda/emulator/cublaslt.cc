@@ -256,6 +256,8 @@ using namespace solder::emulator;
 
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return last_reason(); }
 
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   return blas_call(__func__, [&] {
     require(!is_capturing(), CUBLAS_STATUS_NOT_INITIALIZED, "a stream is capturing");

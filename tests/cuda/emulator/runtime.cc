@@ -128,6 +128,15 @@ cudaError_t cudaGetDeviceCount(int* count) {
   });
 }
 
+cudaError_t cudaSetDevice(int device) {
+  return call(__func__,
+              [&] { require(device == 0, cudaErrorInvalidDevice, "there is one device"); });
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  return call(__func__, [&] { *version = setting("FAULT") == "no_driver" ? 0 : CUDART_VERSION; });
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return call(__func__, [&] {
     require(device == 0, cudaErrorInvalidDevice, "there is one device");

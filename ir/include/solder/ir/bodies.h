@@ -20,4 +20,11 @@ Graph subgraph_of(const Graph& owner, const Node& node, std::string_view attribu
 std::optional<Graph> function_body(const Graph& owner, const Node& node,
                                    const std::vector<Type>& arguments);
 
+/// Functions in ONNX's text syntax, each as a graph of its name whose inputs have no types. One
+/// that imports no opsets takes the newest.
+std::vector<Graph> parse_functions(std::string_view text,
+                                   const Registry& registry = default_registry());
+/// Whether a standard op is in both opsets, in the same version.
+bool is_same_op(const std::string& op, int opset, int other_opset);
+
 }  // namespace solder

@@ -58,6 +58,8 @@ class Builder {
 
   /// One result for each of `spec.outputs`.
   Exprs add(NodeSpec spec);
+  /// Adds a node that Solder only carries, with one output of that type.
+  Expr add_foreign(NodeSpec spec, Foreign foreign, Type type);
   /// Copies the nodes of `body`, with `arguments` for its inputs, and returns its outputs.
   Exprs inline_graph(const Graph& body, const Exprs& arguments);
 

@@ -15,9 +15,11 @@ std::string read_file(const std::filesystem::path& path);
 struct MappedFile {
   std::shared_ptr<char> bytes;
   size_t size = 0;
+  bool is_mapped = true;
 
   /// Throws with the system's reason.
   static MappedFile open(const std::filesystem::path& path);
+  static MappedFile copy_of(std::string_view bytes);
   /// Lets go of the memory behind a range that has been read. It can still be read again.
   void forget(size_t offset, size_t count) const;
 };

@@ -15,9 +15,19 @@ Graph load_model(const std::filesystem::path& path, const Registry& registry = d
 /// Reads ONNX's text syntax.
 Graph parse_model(std::string_view text, const Registry& registry = default_registry());
 
+/// Reads the bytes of an `.onnx` file. If it has external data, `weights` is its one data file.
+/// The graph keeps neither buffer.
+Graph deserialize_model(std::string_view bytes, std::string_view weights = {},
+                        const Registry& registry = default_registry());
+/// The model with other sizes declared for these inputs, where -1 is a dynamic axis. Every later
+/// type is inferred anew. Throws if a rank differs, or a node cannot take the sizes.
+Graph with_input_sizes(const Graph& graph, const std::map<std::string, Ints, std::less<>>& sizes);
+
 /// Writes ordinary ONNX, as text if the name ends in `.onnxtxt`. The file appears whole or not at
 /// all. With external data, and always above 2 GB, large tensors go to `<path>.data`.
 void save_model(const Graph& graph, const std::filesystem::path& path);
+/// The bytes of an `.onnx` file with its weights inside. Throws above 2 GB.
+std::string serialize_model(const Graph& graph);
 /// ONNX's text syntax, which `parse_model` reads back exactly. Throws where that is not possible.
 std::string print_model(const Graph& graph);
 

@@ -20,11 +20,16 @@ class DeviceFailure : public Error {
   using Error::Error;
 };
 
+class ConstantCache;
+
 struct DeviceOptions {
   int threads = 0;          ///< On the CPU. With 0, OpenMP's default applies.
   bool allow_tf32 = false;  ///< On a GPU, products may round their float32 operands to 11 bits.
   /// Hears of what will be slow. May be empty.
   std::function<void(const std::string&)> warn;
+  int id = 0;  ///< Which GPU.
+  /// Devices of one kind and id that have the same cache keep one copy of each weight. May be null.
+  std::shared_ptr<ConstantCache> weights;
 };
 
 /// Where kernels run. Work may be deferred, but happens in the order in which it was given.

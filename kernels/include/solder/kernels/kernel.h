@@ -160,6 +160,15 @@ class KernelTable {
   std::map<std::string, Factory, std::less<>> factories_;
 };
 
+/// A user's kernel for an op, which the `cpu` device tries before its own. Add it to the op's
+/// registry.
+struct CpuKernel {
+  static constexpr const char* kKind = "CPU kernel";
+
+  std::string name;  ///< Of the op.
+  KernelTable::Factory make;
+};
+
 /// The rule of a Dropout node, or of its grad node, whose operands start at slot `first`.
 /// An idle Dropout has ratio 0. Ratio and mode must be constants.
 DropoutRule dropout_rule(const Node& node, size_t first = 0);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -32,16 +33,28 @@ struct Pass {
   /// Passes that bring a graph into the form that this one looks for.
   std::vector<std::string> needs;
   std::function<void(Graph&, PassReport&)> run;
+  /// Set by `with_options`.
+  Attributes options;
+  std::function<Pass(const Attributes&)> configure;
 };
 
-/// The pass of that name in the default registry. Throws, listing the names, if there is none.
-Pass new_pass(std::string_view name);
+/// A pass that takes the options in `defaults`, each with the type of its default. `make` gets all
+/// of them.
+Pass with_options(const Attributes& defaults, const std::function<Pass(const Attributes&)>& make);
+
+/// The pass of that name in the default registry. Throws, listing what is valid, if there is no
+/// such pass or option, or an option has another type.
+Pass new_pass(std::string_view name, const Attributes& options = {});
 /// Throws if the name is taken.
 void register_pass(Pass pass);
 /// In alphabetical order.
 std::vector<std::string> pass_names();
-/// What `solder optimize` runs.
-std::vector<Pass> default_passes();
+/// What `solder optimize` runs. One's `own` passes come after the clean-up, and after what they
+/// need.
+std::vector<Pass> default_passes(const std::vector<Pass>& own = {});
+/// Loads a shared library, which stays loaded, and calls its `solder_register` with the default
+/// registry. Returns the names of the passes that it added.
+std::vector<std::string> load_plugin(const std::filesystem::path& library);
 
 /// Runs passes in order, each after those that it needs.
 class PassManager {
@@ -59,3 +72,6 @@ class PassManager {
 };
 
 }  // namespace solder
+
+/// What a plugin defines.
+extern "C" __attribute__((visibility("default"))) void solder_register(solder::Registry& registry);

@@ -13,7 +13,7 @@ namespace solder {
 
 /// Moves products, and the cheap ops between them, from float32 to float16 or bfloat16. Inputs,
 /// outputs, parameters and optimizer state keep their types. For float16, a training graph gains
-/// the states `loss_scale`, `loss_scale.good_steps` and `loss_scale.skipped_steps`.
+/// the states `loss_scale.value`, `loss_scale.good_steps` and `loss_scale.skipped_steps`.
 Pass mixed_precision(DType half = DType::float16);
 
 struct Fp8Options {
@@ -26,5 +26,8 @@ struct Fp8Options {
 
 /// Gives each linear layer with a stored weight an `Fp8State`, inside fused ops too.
 Pass fp8_linear(Fp8Options options = {});
+
+/// The passes for "fp32", which has none, "fp16", "bf16", "fp8" or "bf16+fp8".
+std::vector<Pass> precision_passes(std::string_view precision, const Fp8Options& options = {});
 
 }  // namespace solder

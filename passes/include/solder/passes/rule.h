@@ -44,4 +44,8 @@ struct Rule {
 Pass rule_pass(std::string name, std::string summary, std::vector<Rule> rules,
                std::vector<std::string> needs = {});
 
+/// A pass for each pair of functions in ONNX's text syntax: a source, which names the pass, and
+/// then its replacement. Throws, naming the function, if one cannot be a rule.
+std::vector<Pass> parse_rules(std::string_view text);
+
 }  // namespace solder

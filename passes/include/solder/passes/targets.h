@@ -11,6 +11,9 @@ enum class Target : uint8_t {
   ort,     ///< Also ONNX Runtime's own ops, where their limits hold for every input.
 };
 
+/// Throws, listing the names, if there is no such target.
+Target target_named(std::string_view name);
+
 /// Spells the graph for that target, as the last step before saving. `opset` raises the graph's;
 /// with 0 it stays, unless the target needs a later one. Throws if the target cannot run a node.
 void retarget(Graph& graph, Target target, int opset = 0);

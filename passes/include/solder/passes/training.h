@@ -45,6 +45,8 @@ struct Optimizer {
 /// Replaces each output `W.grad` by `W.next`, and adds the optimizer's state.
 void add_optimizer(Graph& graph, const Optimizer& optimizer);
 
+/// Whether it gives gradients, or updated weights.
+bool is_training_graph(const Graph& graph);
 /// The inputs `W` that have an output `W.grad`.
 Values differentiated_inputs(const Graph& graph);
 /// Each input `W` that has an output `W.next`, with that output's index.

@@ -15,6 +15,10 @@ struct ExecutorOptions {
   uint64_t seed = 0;  ///< Of every dropout mask.
   /// After each step, each output `W.next` becomes the input `W`: the graph trains.
   bool carry_state = false;
+  /// For inputs and arenas, but not weights: memory taken at the start, and a limit, where 0 is
+  /// none.
+  size_t initial_pool_bytes = 0;
+  size_t memory_limit_bytes = 0;
 };
 
 struct PlanSummary {
@@ -46,14 +50,24 @@ class Executor {
 
   /// An input that is left out takes its default, or keeps its value if it is carried state.
   /// Throws if an input does not fit, or the device cannot run a node.
-  void set_inputs(const Tensors& inputs);
+  ///
+  /// The elements of a `lent` tensor are in the device's memory, on a boundary that suits it. Steps
+  /// read them in place, until this is called again. Carried state cannot be lent.
+  void set_inputs(const Tensors& inputs, const Tensors& lent = {});
+  /// Device memory from the executor's pool.
+  Memory allocate(size_t bytes);
   /// Returns when the step is done.
   void step();
   /// A step that waits for each kernel, and times it.
   std::vector<KernelTime> profile_step();
+  /// Whether the last step's outputs are there to read.
+  bool has_outputs() const;
   /// Of the last step.
   Tensor output(std::string_view name) const;
   Tensors outputs() const;
+  Type output_type(std::string_view name) const;
+  /// `host` has room for that type.
+  void read_output(std::string_view name, void* host) const;
   /// All of the above in one call.
   Tensors run(const Tensors& inputs);
 

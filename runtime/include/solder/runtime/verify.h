@@ -19,7 +19,9 @@ struct Tolerance {
   bool across_precisions = false;
 
   /// `relative` is 2e-2 if either graph has 16-bit values, and 0.25 if it has FP8 products.
-  static Tolerance of(const Graph& a, const Graph& b);
+  /// The caller's own numbers come first.
+  static Tolerance of(const Graph& a, const Graph& b, std::optional<double> relative = {},
+                      std::optional<double> absolute = {});
 };
 
 struct Difference {

@@ -9,8 +9,9 @@
 namespace solder {
 
 struct CpuOptions {
-  int threads = 0;            ///< 0 takes OpenMP's default.
-  std::string vector_target;  ///< One of `vector_targets()`; empty takes the best.
+  int threads = 0;                         ///< 0 takes OpenMP's default.
+  std::string vector_target;               ///< One of `vector_targets()`; empty takes the best.
+  std::shared_ptr<ConstantCache> weights;  ///< May be null.
 };
 
 /// Vectorised, threaded float32 kernels. Other work falls back on the reference kernels.

@@ -1,0 +1,27 @@
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "solder/passes/pass.h"
+
+namespace solder {
+
+std::vector<std::string> load_plugin(const std::filesystem::path& library) {
+  // A bare name would send the loader to the system's folders.
+  void* handle = dlopen(std::filesystem::absolute(library).c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!handle) fail("cannot load the plugin {}", std::string(dlerror()));
+  const auto entry = reinterpret_cast<decltype(&solder_register)>(dlsym(handle, "solder_register"));
+  if (!entry)
+    fail("{} is not a Solder plugin: it has no function solder_register", library.string());
+  const std::vector<std::string> before = pass_names();
+  try {
+    entry(default_registry());
+  } catch (const Error& error) {
+    fail("plugin {}: {}", library.string(), error.what());
+  }
+  std::vector<std::string> added;
+  std::ranges::set_difference(pass_names(), before, std::back_inserter(added));
+  return added;
+}
+
+}  // namespace solder

@@ -1,0 +1,124 @@
+#include <algorithm>
+
+#include "predictor_state.h"
+
+namespace solder {
+namespace {
+
+using Port = PredictorState::Port;
+
+std::string describe(const Port& port) {
+  return str("{} '{}'", port.input ? "input" : "output", port.name);
+}
+
+Port& input_at(PredictorState& state, size_t index) {
+  Port& port = state.ports[index];
+  if (!port.input) fail("'{}' is an output, and only an input can be set", port.name);
+  return port;
+}
+
+void check_sizes(const Port& port, const Ints& sizes) {
+  const Type& type = port.declared;
+  if (type.shape && type.rank() != std::ssize(sizes))
+    fail("{} is {}, of rank {}, but was given sizes {}, of rank {}", describe(port), type,
+         type.rank(), list_text(sizes), sizes.size());
+  if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; }) ||
+      contradict(type, {type.dtype, to_shape(sizes)}))
+    fail("{} is {}, but was given sizes {}", describe(port), type, list_text(sizes));
+  element_count(sizes);
+}
+
+void check_elements(const Port& port, DType right, const Ints& sizes, DType dtype,
+                    const void* elements, size_t count) {
+  if (dtype != right) fail("{} is {}, but was given {}", describe(port), right, dtype);
+  if (std::cmp_not_equal(count, element_count(sizes)))
+    fail("{} has sizes {}, so {} elements, but was given {}", describe(port), list_text(sizes),
+         element_count(sizes), count);
+  if (!elements && count > 0)
+    fail("{} has {} elements, but was given a null pointer", describe(port), count);
+}
+
+}  // namespace
+
+const std::string& Handle::name() const { return state_->ports[port_].name; }
+
+DType Handle::dtype() const {
+  const Port& port = state_->ports[port_];
+  return !port.input && state_->executor.has_outputs()
+             ? state_->executor.output_type(port.name).dtype
+             : port.declared.dtype;
+}
+
+Ints Handle::shape() const {
+  const Port& port = state_->ports[port_];
+  if (port.sizes) return *port.sizes;
+  if (!port.input && state_->executor.has_outputs())
+    return state_->executor.output_type(port.name).sizes();
+  if (!port.declared.shape) fail("the rank of {} is not known yet", describe(port));
+  Ints sizes;
+  for (const Dim& dim : port.declared.dims()) sizes.push_back(dim.is_static() ? dim.value() : -1);
+  return sizes;
+}
+
+void Handle::reshape(const Ints& sizes) {
+  Port& port = input_at(*state_, port_);
+  check_sizes(port, sizes);
+  if (port.sizes != sizes) port.data = nullptr;
+  port.sizes = sizes;
+}
+
+void Handle::copy_from_cpu(DType dtype, const void* elements, size_t count) {
+  Port& port = input_at(*state_, port_);
+  if (!port.sizes && !port.declared.is_static())
+    fail("{} is {}, so it needs a reshape first", describe(port), port.declared);
+  const Ints sizes = shape();
+  check_elements(port, port.declared.dtype, sizes, dtype, elements, count);
+  const size_t bytes = byte_size(dtype, sizes);
+  port.data = nullptr;
+  if (!port.own || port.own_bytes < bytes) {
+    port.own = nullptr;
+    port.own = state_->executor.allocate(bytes);
+    port.own_bytes = bytes;
+  }
+  if (bytes > 0) state_->device->upload(port.own.get(), elements, bytes);
+  port.sizes = sizes;
+  port.data = port.own.get();
+}
+
+void Handle::share_external_data(const ExternalData& external) {
+  Port& port = input_at(*state_, port_);
+  const bool is_gpu = state_->model->device == "cuda";
+  const int id = state_->model->device_options.id;
+  if (external.device != (is_gpu ? "cuda" : "cpu") || external.device_id != id)
+    fail("{} is on {}:{}, but was given memory on {}:{}", describe(port), is_gpu ? "cuda" : "cpu",
+         id, external.device, external.device_id);
+  check_sizes(port, external.sizes);
+  const int64_t count = element_count(external.sizes);
+  check_elements(port, port.declared.dtype, external.sizes, external.dtype, external.data, count);
+  const size_t boundary = is_gpu ? Device::kAlignment : byte_size(external.dtype, {});
+  if (const size_t off = reinterpret_cast<uintptr_t>(external.data) % boundary;
+      count > 0 && off != 0)
+    fail("{} needs memory on a {}-byte boundary, but was given an address {} past one",
+         describe(port), boundary, off);
+  port.sizes = external.sizes;
+  if (count == 0) return copy_from_cpu(external.dtype, nullptr, 0);
+  port.data = external.data;
+}
+
+void Handle::reset() {
+  Port& port = input_at(*state_, port_);
+  port.data = nullptr;
+  port.sizes.reset();
+}
+
+void Handle::copy_to_cpu(DType dtype, void* elements, size_t count) const {
+  const Port& port = state_->ports[port_];
+  if (port.input ? !port.data : !state_->executor.has_outputs())
+    fail("{} {}", describe(port), port.input ? "is not set" : "has no value until a run");
+  const Ints sizes = shape();
+  check_elements(port, this->dtype(), sizes, dtype, elements, count);
+  if (!port.input) return state_->executor.read_output(port.name, elements);
+  if (count > 0) state_->device->download(elements, port.data, byte_size(dtype, sizes));
+}
+
+}  // namespace solder

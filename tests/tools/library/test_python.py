@@ -1,0 +1,167 @@
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+import solder
+from conftest import ROOT, assert_close, run_onnxruntime, tensors
+
+MLM = ROOT / "models/bert-tiny-mlm/model.onnx"
+DATA = tensors(MLM.parent / "test_data_set_0", "input")
+EXAMPLES = ROOT / "docs/examples"
+
+
+def model_of(signature, nodes):
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : 22]> g {signature} {{ {nodes} }}'
+    )
+
+
+def doubling():
+    return solder.Predictor(model_of("(float[N] x) => (float[N] y)", "y = Add(x, x)"))
+
+
+def ops_of(model):
+    return [node.op_type.split("_")[0] for node in model.graph.node]
+
+
+def test_optimize_takes_each_form_of_a_model(tmp_path):
+    fused = solder.optimize(onnx.load(MLM))
+    assert "FusedFeedForward" in ops_of(fused)
+    assert onnx.load_from_string(solder.optimize(MLM.read_bytes())) == fused
+    assert solder.optimize(MLM, "fused.onnx") is None
+    assert onnx.load("fused.onnx") == fused
+    assert_close(solder.Predictor(fused).run(DATA), run_onnxruntime(tmp_path / "fused.onnx", DATA))
+    assert not solder.optimize(fused, target="onnx").functions
+
+
+def test_a_wrong_rule_raises_and_writes_nothing(tmp_path):
+    rules = tmp_path / "wrong.rules"
+    rules.write_text("f (x) => (y) { y = Exp(x) } g (x) => (y) { y = Abs(x) }")
+    with pytest.raises(solder.VerificationError, match="the results differ"):
+        solder.optimize(EXAMPLES / "model.onnxtxt", "out.onnx", rules=rules)
+    assert not (tmp_path / "out.onnx").exists()
+
+
+def test_a_model_that_cannot_run_warns():
+    model = model_of("(float[2,2] x) => (float y)", "y = Det(x)")
+    with pytest.warns(UserWarning, match="unverified.*Det"):
+        solder.optimize(model)
+
+
+def test_gradients_fuse_and_verify():
+    step = solder.grad(onnx.load(MLM), optimizer="sgd", lr=0.1)
+    manager = solder.PassManager(["fused_feedforward"])
+    fused = manager.apply(step)
+    assert ops_of(fused).count("FusedFeedForwardGrad") == manager.rewrites["fused_feedforward"] > 0
+    assert solder.verify(step, fused, DATA, steps=3)
+    verdict = solder.verify(step, solder.grad(MLM, optimizer="sgd", lr=0.2), DATA)
+    assert (bool(verdict), verdict.status) == (False, "differ")
+
+
+def test_passes_take_options():
+    manager = solder.PassManager([("mixed_precision", {"type": "bfloat16"})])
+    types = {tensor.data_type for tensor in manager.apply(onnx.load(MLM)).graph.initializer}
+    assert onnx.TensorProto.BFLOAT16 in types
+    with pytest.raises(solder.Error, match="no option 'kind'; it takes type"):
+        solder.PassManager([("mixed_precision", {"kind": 1})])
+    with pytest.raises(solder.Error, match=r"choose from .*dead_code"):
+        solder.PassManager(["none"])
+
+
+@pytest.mark.parametrize(
+    "name", ["float", "double", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "bool"]
+)
+def test_each_type_comes_back(name):
+    dtype = np.dtype({"float": np.float32, "bfloat16": ml_dtypes.bfloat16}.get(name, name))
+    predictor = solder.Predictor(model_of(f"({name}[N,3] x) => (y)", "y = Transpose(x)"))
+    assert predictor.inputs == {"x": (dtype, (None, 3))}
+    for rows in (2, 0):
+        x = np.arange(3 * rows).reshape(3, rows).astype(dtype).T
+        np.testing.assert_array_equal(predictor.run({"x": x})["y"], x.T, strict=True)
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, OnlyDlpack])
+def test_a_bound_array_is_read_as_it_is_by_then(wrap):
+    x = np.zeros(2, np.float32)
+    predictor = doubling()
+    predictor.bind("x", wrap(x))
+    for value in (1, 2):
+        x[:] = value
+        assert predictor.run()["y"].tolist() == [2 * value] * 2
+
+
+def test_an_input_is_not_copied():
+    model = model_of("(float[N] x) => (float[1] y)", "y = ReduceMax(x)")
+    predictor = solder.Predictor(model, memory_limit_bytes=1 << 16)
+    assert predictor.run({"x": np.arange(1 << 20, dtype=np.float32)})["y"] == (1 << 20) - 1
+
+
+def test_mistakes_leave_the_predictor_usable():
+    predictor = doubling()
+    x = np.ones(2, np.float32)
+    for error, words, inputs in [
+        (TypeError, "NumPy or DLPack array, not list", {"x": [1.0, 2.0]}),
+        (solder.Error, "is float, but was given double", {"x": np.ones(2)}),
+        (solder.Error, "no input 'z'", {"x": x, "z": x}),
+        (solder.Error, "is not set", {}),
+    ]:
+        with pytest.raises(error, match=words):
+            predictor.run(inputs)
+    assert predictor.run({"x": x})["y"].tolist() == [2, 2]
+    with pytest.raises(TypeError, match="not list"):
+        solder.optimize([MLM])
+
+
+def test_threads_may_share_a_predictor_or_clone_it():
+    predictor = doubling()
+
+    def run(size):
+        own = predictor.clone() if size % 2 else predictor
+        return own.run({"x": np.ones(size, np.float32)})["y"].sum()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, range(50))) == list(range(0, 100, 2))
+
+
+@pytest.mark.parametrize("call", ["optimize", "run"])
+def test_other_threads_run_while_it_works(call):
+    predictor = solder.Predictor(model_of("(float[N,N] x) => (y)", "y = MatMul(x, x)"))._core
+    x = np.ones((512, 512), np.float32)
+    predictor.input("x").set(x, False, False)
+    graph = solder._core.Graph.load(MLM)
+    settings = ("", [], "fp32", "solder", 0, "cpu", None)
+    work = predictor.run if call == "run" else lambda: solder._core.optimize(graph, *settings)
+    gate, passed = threading.Lock(), []
+    gate.acquire()
+    other = threading.Thread(target=lambda: passed.append(gate.acquire()))
+    other.start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # So the other thread runs only if the lock is given up.
+    try:
+        gate.release()
+        for _ in range(200):
+            if not passed:
+                work()
+        assert passed
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@pytest.mark.parametrize("order", ["solder, onnx, onnxruntime", "onnxruntime, onnx, solder"])
+def test_it_imports_in_any_order(order):
+    script = f"""import {order}
+fused = solder.optimize(onnx.load({str(MLM)!r}))
+onnx.checker.check_model(fused, full_check=True)
+onnxruntime.InferenceSession(fused.SerializeToString())"""
+    subprocess.run([sys.executable, "-B", "-c", script], check=True)

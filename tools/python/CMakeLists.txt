@@ -1,0 +1,28 @@
+find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_package(nanobind 2 CONFIG QUIET)
+endif()
+if(SKBUILD AND NOT nanobind_FOUND)
+  message(FATAL_ERROR "The Python package needs nanobind and Python's headers")
+elseif(NOT nanobind_FOUND)
+  message(STATUS "nanobind was not found, so the Python module is not built")
+  return()
+endif()
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
+
+set(CMAKE_UNITY_BUILD OFF)
+nanobind_add_module(solder_python NB_DOMAIN solder NB_SUPPRESS_WARNINGS module.cc)
+target_link_libraries(solder_python PRIVATE solder::solder)
+target_include_directories(solder_python SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+
+# The build folder gets the installed package's layout, so PYTHONPATH=build/python imports it.
+set(package ${PROJECT_BINARY_DIR}/python/solder)
+set_target_properties(solder_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB files CONFIGURE_DEPENDS solder/*.py)
+foreach(file ${files} ${PROJECT_BINARY_DIR}/bin)
+  cmake_path(GET file FILENAME name)
+  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+endforeach()

@@ -1,0 +1,201 @@
+// What the Python package is built on. Each call that works lets other threads run.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "solder/ir/io.h"
+#include "solder/passes/precision.h"
+#include "solder/passes/rule.h"
+#include "solder/passes/training.h"
+#include "solder/runtime/dlpack.h"
+#include "solder/runtime/optimize.h"
+#include "solder/runtime/version.h"
+
+namespace solder::python {
+namespace {
+
+namespace nb = nanobind;
+using Released = nb::call_guard<nb::gil_scoped_release>;
+using Names = std::vector<std::string>;
+using Array = nb::ndarray<nb::ro>;
+using PassOptions =
+    std::map<std::string, std::variant<int64_t, double, std::string, Ints, std::vector<float>>>;
+using PassSpec = std::pair<std::string, PassOptions>;
+
+std::string_view bytes_in(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+/// NumPy can hand bfloat16 over only as uint16.
+ExternalData external_of(const Array& array, bool is_bfloat16) {
+  const auto [code, bits, lanes] = array.dtype();
+  ExternalData external =
+      from_dlpack({.data = const_cast<void*>(array.data()),
+                   .device = {static_cast<DLDeviceType>(array.device_type()), array.device_id()},
+                   .ndim = static_cast<int>(array.ndim()),
+                   .dtype = {code, bits, lanes},
+                   .shape = const_cast<int64_t*>(array.shape_ptr()),
+                   .strides = const_cast<int64_t*>(array.stride_ptr())});
+  if (is_bfloat16) external.dtype = DType::bfloat16;
+  return external;
+}
+
+Tensor host_tensor(const ExternalData& external) {
+  if (external.device != "cpu")
+    fail("inputs for verifying must be on cpu, but one is on {}", external.device);
+  const size_t count = byte_size(external.dtype, external.sizes);
+  return {external.dtype, external.sizes,
+          count > 0 ? std::string(static_cast<const char*>(external.data), count) : ""};
+}
+
+std::vector<Pass> passes_of(const std::vector<PassSpec>& specs) {
+  std::vector<Pass> passes;
+  for (const auto& [name, given] : specs) {
+    Attributes options;
+    for (const auto& [key, value] : given)
+      options.set(key, std::visit([](const auto& v) { return Attribute(v); }, value));
+    passes.push_back(new_pass(name, options));
+  }
+  return passes;
+}
+
+auto told(const Verdict& v) {
+  constexpr const char* kKinds[] = {"agree", "differ", "unverified"};
+  const Difference& d = v.difference;
+  return std::tuple(std::string(kKinds[static_cast<int>(v.kind)]),
+                    v.kind == Verdict::Kind::unverified ? v.reason : to_string(d), d.output,
+                    d.largest, d.relative_l2, d.relative_absolute);
+}
+
+void bind_graphs(nb::module_& m) {
+  nb::class_<Graph>(m, "Graph")
+      .def_static(
+          "load", [](const std::filesystem::path& path) { return load_model(path); }, Released())
+      .def_static("deserialize",
+                  [](const nb::bytes& bytes) {
+                    const std::string_view view = bytes_in(bytes);
+                    const nb::gil_scoped_release released;
+                    return deserialize_model(view);
+                  })
+      .def("save", &save_model, Released())
+      .def("serialize", [](const Graph& graph) {
+        const std::string bytes = (nb::gil_scoped_release(), serialize_model(graph));
+        return nb::bytes(bytes.data(), bytes.size());
+      });
+  m.def("check_passes", [](const std::vector<PassSpec>& specs) { passes_of(specs); });
+  m.def(
+      "apply",
+      [](Graph& graph, const std::vector<PassSpec>& specs) {
+        std::map<std::string, size_t> rewrites;
+        for (const PassReport& report : PassManager(passes_of(specs)).apply(graph))
+          rewrites[report.pass] += report.rewrites;
+        return rewrites;
+      },
+      Released());
+  m.def(
+      "optimize",
+      [](Graph& graph, const std::string& rules, const Names& skip, std::string_view precision,
+         std::string_view target, int opset, const std::string& device,
+         std::optional<double> rtol) {
+        return told(optimize(graph, {.passes = default_passes(rules.empty() ? std::vector<Pass>()
+                                                                            : parse_rules(rules)),
+                                     .conversions = precision_passes(precision),
+                                     .skipped = skip,
+                                     .target = target_named(target),
+                                     .opset = opset,
+                                     .device = device.empty() ? nullptr : make_device(device),
+                                     .rtol = rtol})
+                        .verdict);
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+      Released());
+  m.def(
+      "verify",
+      [](const Graph& a, const Graph& b,
+         const std::map<std::string, std::pair<Array, bool>>& inputs, int steps,
+         std::optional<double> rtol, std::optional<double> atol, std::string_view device) {
+        VerifyOptions options{.steps = steps, .tolerance = Tolerance::of(a, b, rtol, atol)};
+        for (const auto& [name, array] : inputs)
+          options.inputs[name] = host_tensor(external_of(array.first, array.second));
+        return told(verify(a, b, make_device(device), options));
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+      Released());
+  m.def(
+      "grad",
+      [](Graph& graph, const std::string& loss, const Names& parameters, std::string_view optimizer,
+         double rate) {
+        if (!optimizer.empty() && optimizer != "sgd" && optimizer != "adamw")
+          fail("unknown optimizer '{}'; choose from sgd, adamw", optimizer);
+        differentiate(graph, {loss, parameters});
+        if (!optimizer.empty())
+          add_optimizer(graph,
+                        {optimizer == "sgd" ? Optimizer::Kind::sgd : Optimizer::Kind::adamw, rate});
+      },
+      Released());
+}
+
+void bind_predictor(nb::module_& m) {
+  nb::class_<Handle>(m, "Handle")
+      .def("dtype", [](const Handle& handle) { return to_string(handle.dtype()); })
+      .def("shape", &Handle::shape)
+      .def("reset", &Handle::reset)
+      .def(
+          "set",
+          [](Handle& handle, const Array& array, bool is_bfloat16, bool copies_from_cpu) {
+            const ExternalData external = external_of(array, is_bfloat16);
+            if (!copies_from_cpu || external.device != "cpu")
+              return handle.share_external_data(external);
+            handle.reshape(external.sizes);
+            handle.copy_from_cpu(external.dtype, external.data, array.size());
+          },
+          Released())
+      .def(
+          "read",
+          [](const Handle& handle,
+             const nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>& bytes) {
+            handle.copy_to_cpu(handle.dtype(), bytes.data(),
+                               bytes.size() / byte_size(handle.dtype(), {}));
+          },
+          Released());
+  nb::class_<Predictor>(m, "Predictor")
+      .def("input_names", &Predictor::input_names)
+      .def("output_names", &Predictor::output_names)
+      .def("input", &Predictor::input)
+      .def("output", &Predictor::output)
+      .def("run", &Predictor::run, Released())
+      .def("clone", &Predictor::clone, Released());
+  m.def("create_predictor",
+        [](const std::filesystem::path& path, const nb::bytes& bytes, const std::string& device,
+           int id, int threads, const std::string& precision, bool optimizes, const Names& skip,
+           const std::map<std::string, Ints>& sizes, size_t limit) {
+          const Config config{.model_path = path,
+                              .model_buffer = bytes_in(bytes),
+                              .device = device,
+                              .device_id = id,
+                              .threads = threads,
+                              .memory_limit_bytes = limit,
+                              .precision = precision,
+                              .optimize = optimizes,
+                              .skipped_passes = skip,
+                              .input_sizes = {sizes.begin(), sizes.end()}};
+          const nb::gil_scoped_release released;
+          return create_predictor(config);
+        });
+}
+
+}  // namespace
+}  // namespace solder::python
+
+NB_MODULE(_core, m) {  // NOLINT: the macro's names are Python's.
+  const nanobind::exception<solder::Error> error(m, "Error");
+  m.def("version", [] { return to_string(solder::version()); });
+  solder::python::bind_graphs(m);
+  solder::python::bind_predictor(m);
+}

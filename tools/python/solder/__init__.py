@@ -1,0 +1,17 @@
+"""Fuse ONNX graphs, forward and backward, check the result, and run it."""
+
+from ._core import Error, version
+from ._graphs import PassManager, Verdict, VerificationError, grad, optimize, verify
+from ._predictor import Predictor
+
+__all__ = [
+    "Error",
+    "PassManager",
+    "Predictor",
+    "Verdict",
+    "VerificationError",
+    "grad",
+    "optimize",
+    "verify",
+    "version",
+]
