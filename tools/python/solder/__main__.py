@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    program = Path(__file__).parent / "bin/solder"
+    program = str(Path(__file__).parent / "bin/solder")
     os.execv(program, [program, *sys.argv[1:]])
 
 

@@ -35,11 +35,12 @@ def names(what: str, given: Sequence[str]) -> list[str]:
 def array(name: str, value: Any) -> tuple[Any, bool]:
     """With whether it is bfloat16, which NumPy can hand over only as uint16."""
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.name == "bfloat16":
-            return np.require(value, requirements="CA").view(np.uint16), True
-        if value.dtype.kind not in "fiub":
+        is_bfloat16 = value.dtype.name == "bfloat16"
+        if value.dtype.kind not in "fiub" and not is_bfloat16:
             raise TypeError(f"input '{name}' must hold numbers, but holds {value.dtype}")
-        return np.require(value, value.dtype.newbyteorder("="), "CA"), False
+        native = None if value.dtype.isnative else value.dtype.newbyteorder("=")
+        dense = np.require(np.asarray(value, native), requirements=["C", "A"])
+        return dense.view(np.uint16) if is_bfloat16 else dense, is_bfloat16
     if hasattr(value, "__dlpack__"):
         return value, False
     raise TypeError(f"input '{name}' must be a NumPy or DLPack array, not {type(value).__name__}")

@@ -18,7 +18,7 @@ Description = tuple[np.dtype[Any], tuple[int | None, ...]]
 def _dtype(handle: _core.Handle) -> np.dtype[Any]:
     name = handle.dtype()
     if name == "bfloat16":
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        importlib.import_module("ml_dtypes")  # It teaches NumPy the name.
     return np.dtype("float32" if name == "float" else name)
 
 
