@@ -35,7 +35,8 @@ std::vector<PassReport> PassManager::apply(Graph& graph) const {
   const std::function<void(const Pass&)> run = [&](const Pass& pass) {
     begun.insert(pass.name);
     for (const std::string& need : pass.needs) {
-      if (!begun.contains(need)) run(new_pass(need));
+      const auto listed = std::ranges::find(passes_, need, &Pass::name);
+      if (!begun.contains(need)) run(listed != passes_.end() ? *listed : new_pass(need));
     }
     if (std::ranges::find(skipped_, pass.name) == skipped_.end())
       reports.push_back(run_pass(pass, graph));

@@ -1,7 +1,5 @@
 #include <dlfcn.h>
 
-#include <algorithm>
-
 #include "solder/passes/pass.h"
 
 namespace solder {
@@ -13,15 +11,14 @@ std::vector<std::string> load_plugin(const std::filesystem::path& library) {
   const auto entry = reinterpret_cast<decltype(&solder_register)>(dlsym(handle, "solder_register"));
   if (!entry)
     fail("{} is not a Solder plugin: it has no function solder_register", library.string());
-  const std::vector<std::string> before = pass_names();
+  const auto before = std::ssize(pass_names());
   try {
     entry(default_registry());
   } catch (const Error& error) {
     fail("plugin {}: {}", library.string(), error.what());
   }
-  std::vector<std::string> added;
-  std::ranges::set_difference(pass_names(), before, std::back_inserter(added));
-  return added;
+  const std::vector<std::string> all = default_registry().history(Pass::kKind);
+  return {all.begin() + before, all.end()};
 }
 
 }  // namespace solder

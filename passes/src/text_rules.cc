@@ -1,5 +1,6 @@
 // Rules from pairs of ONNX functions: the first becomes a pattern, and the second is copied in.
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -14,6 +15,23 @@ namespace {
 const Value* without_cast_like(const Value* value) {
   const Node* node = value ? value->producer() : nullptr;
   return node && node->is("CastLike") && node->input(0)->constant() ? node->input(0) : value;
+}
+
+bool is_real_number(const Value* value) {
+  return value && value->scalar() && is_float(value->dtype());
+}
+
+/// Whether that operand need not have the type of the node's other floats.
+bool has_own_type(const Node& node, size_t slot) {
+  return !node.def() || node.is("CastLike") ||
+         (slot == 1 && (node.is("Pow") || node.is("Dropout")));
+}
+
+Expr number_like(Expr model, double number) {
+  const double rounded = round_to(model->dtype(), number);
+  if (std::isinf(rounded) != std::isinf(number) || (rounded == 0) != (number == 0))
+    fail("{} does not fit {}", number, model->dtype());
+  return model.scalar(number);
 }
 
 class TextRule {
@@ -35,6 +53,9 @@ class TextRule {
         fail("its replacement reads {}, which it does not read itself", *source_.inputs()[i]);
     }
     for (const Node* node : replacement_.nodes()) {
+      const int opset = replacement_.header().opset;
+      if (!node->def() && node->foreign().domain.empty() && !is_same_op(node->op(), opset, opset))
+        fail("opset {} has no op {}", opset, node->op());
       if (!node->def() && (node->outputs() != Values{replacement_.outputs()[0].value} ||
                            !node->foreign().captures.empty()))
         fail("Solder has no definition of {}, so that can only be the last op of a replacement",
@@ -46,9 +67,17 @@ class TextRule {
   std::vector<std::string> needs() const { return {needs_.begin(), needs_.end()}; }
 
   Rewrite rewrite(const Match& m) const {
-    for (const auto& [label, constant] : constants_) {
+    for (const auto& [label, wanted] : constants_) {
       const Tensor* found = m[label] ? m[label]->constant() : nullptr;
-      if (constant ? !found || *found != *constant : static_cast<bool>(m[label])) return {};
+      if (!is_real_number(wanted)) {
+        if (wanted ? !found || *found != *wanted->constant() : static_cast<bool>(m[label]))
+          return {};
+      } else if (!is_float(found->dtype()) || found->sizes() != wanted->constant()->sizes()) {
+        return decline("wanted a constant like {}, found {}", wanted->type(), m[label].type());
+      }
+    }
+    for (const auto& [label, count] : output_counts_) {
+      if (m.node(label).outputs().size() != count) return {};
     }
     std::map<const Value*, Expr> values = {{nullptr, {}}};
     for (size_t i = 0; i < source_.inputs().size(); ++i)
@@ -71,13 +100,15 @@ class TextRule {
   Pat pattern_of(const Value* value) {
     value = without_cast_like(value);
     if (const auto found = patterns_.find(value); found != patterns_.end()) return found->second;
-    if (!value || (value->constant() && !value->scalar())) {
+    if (!value || value->constant()) {
       // The leading space keeps it apart from the function's own names.
       const std::string label = str(" {}", constants_.size());
-      constants_.emplace_back(label, value ? value->constant() : nullptr);
-      return patterns::maybe_var(label);
+      constants_.emplace_back(label, value);
+      return is_real_number(value) ? Pat(*value->scalar()).as(label) : patterns::maybe_var(label);
     }
-    if (value->scalar()) return *value->scalar();
+    if (const Node* node = value->producer();
+        node && node->def() && node->def()->variadic_outputs())
+      output_counts_.emplace_back(value->name(), node->outputs().size());
     const Pat pattern = value->producer()
                             ? pattern_of(*value->producer()).output(value->slot()).as(value->name())
                             : patterns::var(value->name());
@@ -113,10 +144,10 @@ class TextRule {
     for (const Value* input : node.inputs()) inputs.push_back(values.at(input));
     const auto real = std::ranges::find_if(
         inputs, [](Expr x) { return x && is_float(x->dtype()) && !x->scalar(); });
-    for (Expr& input : inputs) {
-      if (real != inputs.end() && input && input->scalar() && is_float(input->dtype()) &&
-          input.rank() == 0)
-        input = real->scalar(*input->scalar());
+    for (size_t i = 0; real != inputs.end() && i < inputs.size(); ++i) {
+      const Value* own = node.input(i);
+      if (is_real_number(own) && own->type().rank() == 0 && !has_own_type(node, i))
+        inputs[i] = number_like(*real, *own->scalar());
     }
     spec.inputs = values_of(inputs);
     if (node.def()) return builder.add(std::move(spec));
@@ -131,7 +162,8 @@ class TextRule {
   std::optional<Pat> pattern_;
   std::map<const Value*, Pat> patterns_;
   // Null for an operand that must be absent.
-  std::vector<std::pair<std::string, const Tensor*>> constants_;
+  std::vector<std::pair<std::string, const Value*>> constants_;
+  std::vector<std::pair<std::string, size_t>> output_counts_;
   std::set<std::string> needs_;
 };
 
@@ -147,6 +179,7 @@ std::vector<Pass> parse_rules(std::string_view text) {
     const std::string name = functions[i].header().name;
     const std::string summary = str("Replace {} by {}", name, functions[i + 1].header().name);
     try {
+      if (std::ranges::count(list, name, &Pass::name) > 0) fail("an earlier rule has that name");
       const auto rule =
           std::make_shared<const TextRule>(std::move(functions[i]), std::move(functions[i + 1]));
       list.push_back(

@@ -38,6 +38,11 @@ void check_elements(const Port& port, DType right, const Ints& sizes, DType dtyp
     fail("{} has {} elements, but was given a null pointer", describe(port), count);
 }
 
+/// An input keeps its memory for the next copy, unless a limit makes that scarce.
+void release_if_limited(const PredictorState& state, Port& port) {
+  if (state.model->executor_options.memory_limit_bytes != 0) port.own = nullptr;
+}
+
 }  // namespace
 
 const std::string& Handle::name() const { return state_->ports[port_].name; }
@@ -75,6 +80,7 @@ void Handle::copy_from_cpu(DType dtype, const void* elements, size_t count) {
   check_elements(port, port.declared.dtype, sizes, dtype, elements, count);
   const size_t bytes = byte_size(dtype, sizes);
   port.data = nullptr;
+  if (port.own_bytes != bytes) release_if_limited(*state_, port);
   if (!port.own || port.own_bytes < bytes) {
     port.own = nullptr;
     port.own = state_->executor.allocate(bytes);
@@ -103,12 +109,14 @@ void Handle::share_external_data(const ExternalData& external) {
   port.sizes = external.sizes;
   if (count == 0) return copy_from_cpu(external.dtype, nullptr, 0);
   port.data = external.data;
+  release_if_limited(*state_, port);
 }
 
 void Handle::reset() {
   Port& port = input_at(*state_, port_);
   port.data = nullptr;
   port.sizes.reset();
+  release_if_limited(*state_, port);
 }
 
 void Handle::copy_to_cpu(DType dtype, void* elements, size_t count) const {

@@ -40,7 +40,7 @@ Memory Pool::allocate(size_t bytes) {
   }
   if (const size_t used = ledger.block_bytes + ledger.beyond;
       ledger.limit != 0 && bytes > ledger.limit - used)
-    throw Exhausted(str("the memory limit is {} bytes, but {} more are needed beside the {} in use",
+    throw Exhausted(str("the memory limit is {} bytes, but {} more are needed beside the {} taken",
                         ledger.limit, bytes, used));
   const Memory memory = ledger.device->allocate(bytes);
   ledger.beyond += bytes;

@@ -14,7 +14,9 @@ Graph graph_for(const Config& config) {
          config.model_path.empty() ? "neither" : "both");
   if (config.model_buffer.empty() && !config.weights_buffer.empty())
     fail("a weights_buffer needs a model_buffer");
-  std::vector<Pass> passes = config.optimize ? default_passes() : std::vector<Pass>();
+  std::vector<Pass> passes;
+  for (const std::string& name : config.extra_passes) passes.push_back(new_pass(name));
+  if (config.optimize) passes = default_passes(passes);
   std::ranges::move(precision_passes(config.precision), std::back_inserter(passes));
   PassManager manager(passes);
   for (const std::string& name : config.skipped_passes) manager.skip(name);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "inputs.h"
 #include "solder/ir/op.h"
@@ -89,6 +90,15 @@ const std::string* find_all_nan(const Tensors& outputs) {
     if (count > 0 && nans == count) return &name;
   }
   return nullptr;
+}
+
+/// As when a user's rule ends in another runtime's op.
+bool gains_an_undefined_op(const Graph& original, const Graph& changed) {
+  std::set<std::string> known;
+  for (const Node* node : original.nodes()) known.insert(node->op());
+  return std::ranges::any_of(changed.nodes(), [&](const Node* node) {
+    return !node->def() && !known.contains(node->op());
+  });
 }
 
 struct NarrowTypes {
@@ -199,6 +209,7 @@ Verdict verify(const Graph& original, const Graph& changed, const std::shared_pt
     } catch (const DeviceFailure&) {
       throw;
     } catch (const Error& error) {
+      if (gains_an_undefined_op(original, changed)) return {.reason = error.what()};
       verdict.difference =
           mismatch(original.outputs()[0].name, str("cannot be computed: {}", error.what()));
     }

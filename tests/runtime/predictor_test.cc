@@ -146,6 +146,7 @@ TEST_P(Predicting, StaysWithinItsMemoryLimit) {
       predictor_of(doubling_model(), {.initial_pool_bytes = 1024, .memory_limit_bytes = 1 << 16});
   const auto run = [&](int64_t rows) { return convolve(predictor, {rows, 2}, 1); };
   EXPECT_TRUE(fails_with("the memory limit is 65536 bytes", [&] { run(1 << 13); }));
+  EXPECT_TRUE(fails_with("the memory limit", [&] { run(7000); }));  // Its input fits.
   for (const int rows : {3000, 3001, 3002, 1}) EXPECT_EQ(run(rows), 2);
 }
 
@@ -200,6 +201,8 @@ TEST(PredictorConfig, ChoosesThePassesAndProfiles) {
   EXPECT_EQ(run({}).first, "FusedLinearActivation");
   EXPECT_EQ(run({.optimize = false}).first, "Relu");
   EXPECT_EQ(run({.skipped_passes = {"fused_linear_activation"}}).first, "Relu");
+  EXPECT_EQ(run({.optimize = false, .extra_passes = {"fused_linear_activation"}}).first,
+            "FusedLinearActivation");
   EXPECT_EQ(run({.precision = "bf16"}).second, 0.6015625);
   EXPECT_NEAR(run({.precision = "fp8"}).second, 0.6, 0.02);
   EXPECT_TRUE(fails_with("choose from fp32", [&] { run({.precision = "int4"}); }));

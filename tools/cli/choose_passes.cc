@@ -1,6 +1,7 @@
 // From the arguments to the passes that run.
 #include <algorithm>
 #include <charconv>
+#include <ranges>
 
 #include "common.h"
 #include "solder/ir/file.h"
@@ -18,9 +19,23 @@ std::optional<T> number_in(std::string_view text) {
                                                                   : std::nullopt;
 }
 
+template <class T>
+Attribute list_value(const std::string& text) {
+  std::vector<T> numbers;
+  for (const auto part : std::views::split(text, ',')) {
+    const std::optional<T> number = number_in<T>({part.begin(), part.end()});
+    if (!number) return text;
+    numbers.push_back(*number);
+  }
+  return numbers;
+}
+
 /// In the type of `usual`, which may be null, if it can be read so.
 Attribute option_value(const std::string& text, const Attribute* usual) {
   if (usual && std::holds_alternative<std::string>(usual->value)) return text;
+  if (usual && std::holds_alternative<Ints>(usual->value)) return list_value<int64_t>(text);
+  if (usual && std::holds_alternative<std::vector<float>>(usual->value))
+    return list_value<float>(text);
   if (text == "true" || text == "false") return text == "true";
   if (const auto integer = number_in<int64_t>(text)) return *integer;
   if (const auto real = number_in<float>(text)) return *real;

@@ -84,7 +84,11 @@ Graph with_input_sizes(const Graph& graph, const std::map<std::string, Ints, std
   onnx::GraphProto& main = *model.mutable_graph();
   for (const auto& [name, chosen] : sizes) {
     const auto input = std::ranges::find(*main.mutable_input(), name, &onnx::ValueInfoProto::name);
-    if (input == main.mutable_input()->end()) fail("the model has no input '{}'", name);
+    if (input == main.mutable_input()->end()) {
+      std::vector<std::string> names;
+      for (const auto& declared : main.input()) names.push_back(declared.name());
+      fail("the model has no input '{}'; it takes {}", name, join(names));
+    }
     const Type type = proto::read_type(input->type());
     if (type.shape && type.rank() != std::ssize(chosen))
       fail("input '{}' is {}, but was given sizes {}", name, type, list_text(chosen));

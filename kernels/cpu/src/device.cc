@@ -1,4 +1,5 @@
 #include <omp.h>
+#include <pthread.h>
 
 #include <chrono>
 
@@ -67,6 +68,9 @@ class CpuDevice final : public Device {
 }  // namespace cpu
 
 std::shared_ptr<Device> make_cpu_device(const CpuOptions& options) {
+  // A forked child would wait for ever for OpenMP threads that it does not have.
+  [[maybe_unused]] static const int kGuarded =
+      pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
   return std::make_shared<cpu::CpuDevice>(options);
 }
 

@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -114,12 +115,30 @@ def test_mistakes_leave_the_predictor_usable():
         (solder.Error, "is float, but was given double", {"x": np.ones(2)}),
         (solder.Error, "no input 'z'", {"x": x, "z": x}),
         (solder.Error, "is not set", {}),
+        (TypeError, "in a dict by name, not as ndarray", x),
     ]:
         with pytest.raises(error, match=words):
             predictor.run(inputs)
     assert predictor.run({"x": x})["y"].tolist() == [2, 2]
     with pytest.raises(TypeError, match="not list"):
         solder.optimize([MLM])
+
+
+def test_a_fixed_axis_can_be_made_dynamic():
+    model = model_of("(float[2] x) => (float[2] y)", "y = Neg(x)")
+    assert solder.Predictor(model, input_sizes={"x": [None]}).inputs["x"][1] == (None,)
+
+
+def test_a_forked_child_can_run():
+    predictor = solder.Predictor(model_of("(float[N,N] x) => (y)", "y = MatMul(x, x)"), threads=2)
+    inputs = {"x": np.ones((256, 256), np.float32)}
+    predictor.run(inputs)
+    child = multiprocessing.get_context("fork").Process(
+        target=predictor.run, args=[inputs], daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_threads_may_share_a_predictor_or_clone_it():

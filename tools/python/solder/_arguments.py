@@ -1,7 +1,7 @@
 """From what callers pass to what the module takes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -30,6 +30,12 @@ def names(what: str, given: Sequence[str]) -> list[str]:
     if isinstance(given, str):
         raise TypeError(f"{what} is a list of names, not one string")
     return list(given)
+
+
+def by_name(given: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"inputs are given in a dict by name, not as {type(given).__name__}")
+    return given or {}
 
 
 def array(name: str, value: Any) -> tuple[Any, bool]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _core
-from ._arguments import FilePath, Model, ModelProto, array, names, path_or_bytes
+from ._arguments import FilePath, Model, ModelProto, array, by_name, names, path_or_bytes
 
 
 class VerificationError(_core.Error):
@@ -87,7 +87,7 @@ def verify(
     """Run two models as they are. Inputs that are not given are generated."""
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
-    arrays = {name: array(name, value) for name, value in (inputs or {}).items()}
+    arrays = {name: array(name, value) for name, value in by_name(inputs).items()}
     return Verdict(*_core.verify(_load(expected), _load(actual), arrays, steps, rtol, atol, device))
 
 

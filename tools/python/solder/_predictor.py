@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arguments import Model, array, names, path_or_bytes
+from ._arguments import Model, array, by_name, names, path_or_bytes
 
-Description = tuple[np.dtype[Any], tuple[int | None, ...]]
+Description = tuple[np.dtype[Any], tuple[int | None, ...] | None]
 
 
 def _dtype(handle: _core.Handle) -> np.dtype[Any]:
@@ -23,7 +23,10 @@ def _dtype(handle: _core.Handle) -> np.dtype[Any]:
 
 
 def _describe(handle: _core.Handle) -> Description:
-    return _dtype(handle), tuple(None if size < 0 else size for size in handle.shape())
+    try:
+        return _dtype(handle), tuple(None if size < 0 else size for size in handle.shape())
+    except _core.Error:
+        return _dtype(handle), None
 
 
 def _read(handle: _core.Handle) -> NDArray[Any]:
@@ -45,13 +48,16 @@ class Predictor:
         precision: str = "fp32",
         optimize: bool = True,
         skip: Sequence[str] = (),
-        input_sizes: Mapping[str, Sequence[int]] | None = None,
+        input_sizes: Mapping[str, Sequence[int | None]] | None = None,
         memory_limit_bytes: int = 0,
     ) -> None:
         source = path_or_bytes(model)
         path, data = ("", source) if isinstance(source, bytes) else (source, b"")
         passes = (precision, optimize, names("skip", skip))
-        sizes = dict(input_sizes or {})
+        sizes = {
+            name: [-1 if size is None else size for size in shape]
+            for name, shape in by_name(input_sizes).items()
+        }
         self._start(
             _core.create_predictor(
                 path, data, device, device_id, threads, *passes, sizes, memory_limit_bytes
@@ -66,7 +72,7 @@ class Predictor:
 
     @property
     def inputs(self) -> dict[str, Description]:
-        """The type and shape of each that has no default, with None for a dynamic axis."""
+        """The type and shape of each that has no default, with None for what is dynamic."""
         with self._lock:
             return {name: _describe(self._core.input(name)) for name in self._core.input_names()}
 
@@ -83,7 +89,7 @@ class Predictor:
     def run(self, inputs: Mapping[str, Any] | None = None) -> dict[str, NDArray[Any]]:
         """A dense array on the predictor's device is read in place. The outputs are new arrays."""
         arrays = {
-            name: array(name, value) for name, value in {**self._bound, **(inputs or {})}.items()
+            name: array(name, value) for name, value in {**self._bound, **by_name(inputs)}.items()
         }
         with self._lock:
             handles = [self._core.input(name) for name in arrays]

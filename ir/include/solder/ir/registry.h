@@ -19,6 +19,7 @@ class Registry {
   const Entry& add(Entry entry) {
     std::shared_ptr<const void>& place = tables_[Entry::kKind][entry.name];
     if (place) fail("there already is a registered {} named '{}'", Entry::kKind, entry.name);
+    order_[Entry::kKind].push_back(entry.name);
     place = std::make_shared<const Entry>(std::move(entry));
     return *static_cast<const Entry*>(place.get());
   }
@@ -35,6 +36,8 @@ class Registry {
     fail("unknown {} '{}'; choose from {}", Entry::kKind, name, join(names(Entry::kKind)));
   }
 
+  /// In the order in which they were added.
+  std::vector<std::string> history(std::string_view kind) const;
   /// In alphabetical order.
   std::vector<std::string> names(std::string_view kind) const;
 
@@ -43,6 +46,7 @@ class Registry {
 
   using Table = std::map<std::string, std::shared_ptr<const void>, std::less<>>;
   std::map<std::string, Table, std::less<>> tables_;
+  std::map<std::string, std::vector<std::string>, std::less<>> order_;
 };
 
 /// The registry that graphs and passes use unless given another. It starts with the built-in ops.

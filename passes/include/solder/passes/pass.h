@@ -53,7 +53,7 @@ std::vector<std::string> pass_names();
 /// need.
 std::vector<Pass> default_passes(const std::vector<Pass>& own = {});
 /// Loads a shared library, which stays loaded, and calls its `solder_register` with the default
-/// registry. Returns the names of the passes that it added.
+/// registry. Returns the names of the passes that it added, in order.
 std::vector<std::string> load_plugin(const std::filesystem::path& library);
 
 /// Runs passes in order, each after those that it needs.

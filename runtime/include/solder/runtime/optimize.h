@@ -13,7 +13,8 @@ struct OptimizeOptions {
   Target target = Target::solder;
   int opset = 0;
 
-  std::shared_ptr<Device> device;  ///< Where to verify. With none, the result is unverified.
+  /// Where to verify. With null, the result is unverified.
+  std::shared_ptr<Device> device = make_device("cpu");
   uint64_t seed = 0;
   std::optional<double> rtol, atol;
 };

@@ -33,6 +33,7 @@ struct Config {
   std::string precision = "fp32";  ///< Or "fp16", "bf16", "fp8", "bf16+fp8".
   bool optimize = true;
   std::vector<std::string> skipped_passes;
+  std::vector<std::string> extra_passes;  ///< Registered ones, to run among the default ones.
   /// In place of the sizes that the model declares for these inputs. -1 is a dynamic axis.
   std::map<std::string, Ints, std::less<>> input_sizes;
   bool profile = false;  ///< Waits for each kernel, and times it.

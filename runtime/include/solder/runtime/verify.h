@@ -67,7 +67,8 @@ struct Verdict {
 };
 
 /// Runs both graphs on the same inputs and dropout masks. It is unverified if the device cannot
-/// run `original`, and throws if the options do not fit it.
+/// run `original`, or an op of `changed` that Solder has no definition for. It throws if the
+/// options do not fit it.
 Verdict verify(const Graph& original, const Graph& changed, const std::shared_ptr<Device>& device,
                const VerifyOptions& options = {});
 
