@@ -4,9 +4,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 solder_layer(ir ${sources})
 target_link_libraries(solder_ir PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
 
-# Protobuf and Abseil would change their ABI when sanitized, and GCC's null checks stop one of their
+# Abseil, under Protobuf, would change its ABI when sanitized, and GCC's null checks stop one of its
 # constant expressions from compiling.
 target_compile_definitions(solder_ir PRIVATE NDEBUG_SANITIZER)
-target_compile_options(solder_ir PRIVATE -U__SANITIZE_THREAD__)
 set_source_files_properties(src/proto/text.cc PROPERTIES
   COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)

@@ -74,3 +74,7 @@ TEST(Predictors, AreCreatedSideBySide) {
 
 }  // namespace
 }  // namespace solder::test
+
+// oneDNN is not instrumented, so the atomics that guard its statics and its cache go unseen.
+// NOLINTNEXTLINE(readability-identifier-naming): the sanitizer's name.
+extern "C" const char* __tsan_default_suppressions() { return "race:libdnnl.so"; }
