@@ -13,6 +13,7 @@ dependencies:
   - onnx 1.22.*
   - onnxruntime 1.26.* *cpu*
   - pytest
+  - selenium
   - ruff 0.16.*
   - mypy 2.*
   - patchelf

@@ -1,6 +1,6 @@
 find_package(libzip CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
 solder_layer(runtime ${sources})
 target_link_libraries(solder_runtime
   PUBLIC solder::passes solder::kernels

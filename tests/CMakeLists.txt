@@ -5,10 +5,14 @@ target_compile_definitions(solder_test_support PRIVATE SOLDER_SOURCE_DIR="${PROJ
 # Test code is not where the time goes, and optimizing it doubles the time to build it.
 target_compile_options(solder_test_support PUBLIC -O0)
 
-file(GLOB sources CONFIGURE_DEPENDS ir/*.cc kernels/*.cc passes/*.cc runtime/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS fuzz/*_test.cc ir/*.cc kernels/*.cc passes/*.cc runtime/*.cc)
 list(FILTER sources EXCLUDE REGEX "allocation_test|threads_test")
 add_executable(solder_tests ${sources})
 target_link_libraries(solder_tests PRIVATE solder_test_support)
+target_include_directories(solder_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
+
+add_executable(solder_property_tests properties/properties_test.cc properties/random_graph.cc)
+target_link_libraries(solder_property_tests PRIVATE solder_test_support)
 
 # It replaces the global operator new.
 add_executable(solder_allocation_test runtime/allocation_test.cc)
@@ -17,6 +21,17 @@ target_link_libraries(solder_allocation_test PRIVATE solder_test_support)
 # It is all that the ThreadSanitizer build needs.
 add_executable(solder_threads_test runtime/threads_test.cc)
 target_link_libraries(solder_threads_test PRIVATE solder_test_support)
+
+# The fuzz preset links this with libFuzzer. Otherwise it is here for the linter.
+add_library(solder_fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/main.cc)
+target_include_directories(solder_fuzz_entry PRIVATE . ${PROJECT_SOURCE_DIR}/runtime/src)
+target_link_libraries(solder_fuzz_entry PUBLIC solder::solder)
+if(CMAKE_CXX_FLAGS_DEBUG MATCHES fuzzer)
+  add_executable(solder_fuzz)
+  target_link_libraries(solder_fuzz PRIVATE solder_fuzz_entry)
+  target_link_options(solder_fuzz PRIVATE -fsanitize=fuzzer)
+  target_link_options(solder_library PRIVATE LINKER:-z,undefs)
+endif()
 
 # For the linter. The tests build these against the installed package.
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/examples/*.cc)
@@ -34,6 +49,8 @@ solder_suite(emulated */emulated*-FullSize*)
 solder_suite(gpu */cuda*)
 solder_suite(regression FullSize/Regression*/cpu* LABELS slow PROCESSORS 2)
 solder_suite(regression_16_bit FullSize/HalfRegression*-*/cuda LABELS slow)
+add_test(NAME properties COMMAND solder_property_tests)
+set_tests_properties(properties PROPERTIES LABELS slow)
 add_test(NAME allocation COMMAND solder_allocation_test)
 add_test(NAME threads COMMAND solder_threads_test)
 

@@ -4,6 +4,11 @@ find_package(nlohmann_json 3 CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(solder ${sources})
 target_link_libraries(solder PRIVATE solder::solder CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cli/report.html)
+file(READ cli/report.html page)
+file(CONFIGURE OUTPUT generated/report_page.h @ONLY
+  CONTENT "inline constexpr const char* kReportPage = R\"page(@page@)page\";\n")
+target_include_directories(solder SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 # Parsing a command line needs no speed, and this halves the compile time.
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
@@ -20,7 +21,39 @@ namespace {
 
 std::string system_reason() { return std::generic_category().message(errno); }
 
+fs::path folder_of(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+/// So that after a power cut, no later change of name is there without this one.
+void sync_names_beside(const fs::path& path) {
+  const int folder = ::open(folder_of(path).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return;
+  ::fsync(folder);
+  ::close(folder);
+}
+
+/// Tries names beside `path` until `create` makes a file of one. Empty if it cannot.
+template <class Create>
+fs::path temporary_beside(const fs::path& path, Create create) {
+  for (int attempt = 0;; ++attempt) {
+    fs::path name = path.parent_path() / str(".solder-{}-{}.tmp", ::getpid(), attempt);
+    if (create(name.c_str())) return name;
+    if (errno != EEXIST) return {};
+  }
+}
+
 }  // namespace
+
+bool has_extension(const fs::path& path, std::string_view extension) {
+  return std::ranges::equal(path.extension().string(), extension, {},
+                            [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
+}
+
+bool is_same_file(const fs::path& a, const fs::path& b) {
+  std::error_code missing;
+  return fs::equivalent(a, b, missing);
+}
 
 std::string read_file(const fs::path& path) {
   const auto close = [](std::FILE* file) { std::fclose(file); };
@@ -65,15 +98,19 @@ void MappedFile::forget(size_t offset, size_t count) const {
 PendingFile::PendingFile(const fs::path& path) : path_(path) {
   struct stat existing{};
   const bool exists = ::stat(path.c_str(), &existing) == 0;
-  if (exists && !S_ISREG(existing.st_mode)) {
+  const mode_t mode = exists ? existing.st_mode & 0777 : 0666;
+  is_direct_ = exists && !S_ISREG(existing.st_mode);
+  if (is_direct_) {
     descriptor_ = ::open(path.c_str(), O_WRONLY | O_CLOEXEC);
-  } else {
-    int attempt = 0;
-    do {
-      temporary_ = path.parent_path() / str(".solder-{}-{}.tmp", ::getpid(), attempt++);
-      descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                           exists ? existing.st_mode & 0777 : 0666);
-    } while (descriptor_ < 0 && errno == EEXIST);
+  } else if (::access("/proc/self/fd", F_OK) == 0) {
+    // With no name until it is whole, it leaves nothing behind if the process is killed.
+    descriptor_ = ::open(folder_of(path).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);
+  }
+  if (descriptor_ < 0 && !is_direct_) {
+    temporary_ = temporary_beside(path, [&](const char* name) {
+      descriptor_ = ::open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+      return descriptor_ >= 0;
+    });
   }
   if (descriptor_ < 0) fail_to_write();
 }
@@ -96,16 +133,33 @@ void PendingFile::write(std::string_view bytes) {
 }
 
 void PendingFile::commit() {
-  if (temporary_.empty()) return;
-  if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0 ||
+  if (is_direct_) return;
+  if (::fsync(descriptor_) != 0) fail_to_write();
+  if (temporary_.empty()) {
+    const std::string nameless = str("/proc/self/fd/{}", descriptor_);
+    temporary_ = temporary_beside(path_, [&](const char* name) {
+      return ::linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0;
+    });
+  }
+  if (temporary_.empty() || ::close(std::exchange(descriptor_, -1)) != 0 ||
       ::rename(temporary_.c_str(), path_.c_str()) != 0) {
     fail_to_write();
   }
   temporary_.clear();
+  sync_names_beside(path_);
 }
 
 void PendingFile::fail_to_write() const {
   fail("cannot write {}: {}", path_.string(), system_reason());
+}
+
+bool link_over(const fs::path& from, const fs::path& to) {
+  const fs::path temporary =
+      temporary_beside(to, [&](const char* name) { return ::link(from.c_str(), name) == 0; });
+  if (temporary.empty()) return false;
+  const bool done = ::rename(temporary.c_str(), to.c_str()) == 0;
+  done ? sync_names_beside(to) : static_cast<void>(::unlink(temporary.c_str()));
+  return done;
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {

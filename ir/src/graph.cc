@@ -42,6 +42,7 @@ Graph::Graph(const Graph& other) : Graph(*other.registry_) {
     for (Value*& input : spec.inputs) input = copies.at(input);
     Node* copy = add_foreign_node(std::move(spec), node->foreign_);
     copy->def_ = node->def_;
+    copy->is_kept_ = node->is_kept_;
     for (const auto& output : node->owned_) {
       Value* result = copies[output.get()] = copy->outputs_[output->slot_];
       result->name_ = output->name_;
@@ -149,6 +150,13 @@ void Graph::make_input(Value* initializer) {
   inputs_.push_back(initializer);
 }
 
+void Graph::make_constant(Value* input) {
+  if (!input->stored_) fail("{} has no default", *input);
+  input->origin_ = Origin::initializer;
+  input->type_ = Type::of(*input->stored_);
+  std::erase(inputs_, input);
+}
+
 void Graph::store(Value* value, Tensor tensor) {
   const Type type = Type::of(tensor);
   if (value->producer_) fail("{} is computed, so it cannot store a tensor", *value);
@@ -237,6 +245,12 @@ Value* Graph::require_output(Node* node, size_t slot) {
   node->spec_.outputs.resize(node->outputs_.size());
   node->spec_.outputs[slot] = true;
   return add_result(node, slot, std::move(types[slot]));
+}
+
+void Graph::keep(Node* node) { node->is_kept_ = true; }
+
+void Graph::announce(const Change& change) const {
+  if (watcher_) watcher_(change);
 }
 
 void Graph::place_at(Node* node, const Node& anchor) { node->position_ = anchor.position_; }

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "solder/ir/op.h"
+#include "solder/ir/text.h"
 
 namespace solder {
 namespace {
@@ -85,12 +86,29 @@ size_t remove_dead_code(Graph& graph) {
   std::ranges::reverse(nodes);
   for (Node* node : nodes) {
     const auto unread = [](const Value* value) { return !value || value->uses().empty(); };
-    if (node->foreign().domain.empty() && std::ranges::all_of(node->outputs(), unread)) {
+    if (node->foreign().domain.empty() && !node->is_kept() &&
+        std::ranges::all_of(node->outputs(), unread)) {
       graph.erase(node);
     }
   }
   graph.release_unused();
   return before - graph.node_count();
+}
+
+void keep_nodes(Graph& graph, const std::vector<std::string>& globs) {
+  for (const std::string& glob : globs) {
+    const auto fits = [&](const std::string& name) {
+      return !name.empty() && matches_glob(glob, name);
+    };
+    const auto is_named = [&](const Value* output) { return output && fits(output->name()); };
+    bool any = false;
+    for (Node* node : graph.nodes()) {
+      if (!fits(node->name()) && std::ranges::none_of(node->outputs(), is_named)) continue;
+      graph.keep(node);
+      any = true;
+    }
+    if (!any) fail("there is no node to keep whose name, or whose output's, is '{}'", glob);
+  }
 }
 
 void infer_types(Graph& graph) {

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "solder/ir/error.h"
+#include "solder/ir/limits.h"
 
 namespace solder {
 namespace {
@@ -199,6 +200,7 @@ size_t byte_size(DType dtype, std::span<const int64_t> sizes) {
 }
 
 Tensor::Tensor(DType dtype, Ints sizes) {
+  limits::require_memory(solder::byte_size(dtype, sizes));
   std::string zeros(solder::byte_size(dtype, sizes), '\0');
   *this = Tensor(dtype, std::move(sizes), std::move(zeros));
 }

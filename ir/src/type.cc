@@ -66,6 +66,27 @@ bool Dim::is_size() const {
   return factor_ >= 0 && std::ranges::all_of(symbols_, [](const auto& s) { return s->is_size; });
 }
 
+int64_t Dim::evaluate(const std::function<int64_t(const Dim&)>& size_of) const {
+  Dim result = factor_;
+  for (const auto& symbol : symbols_) {
+    if (symbol->operands.size() != 2) {
+      Dim alone = 1;
+      alone.symbols_ = {symbol};
+      result = result * size_of(alone);
+      continue;
+    }
+    const Dim a = symbol->operands[0].evaluate(size_of);
+    const Dim b = symbol->operands[1].evaluate(size_of);
+    const std::string& name = symbol->name;
+    if (name == "sum" || name == "div") {
+      result = result * (name == "sum" ? a + b : a / b);
+    } else {
+      result = result * (name == "min" ? smaller(a, b) : broadcast(a, b));
+    }
+  }
+  return result.value();
+}
+
 bool Dim::operator==(const Dim& other) const {
   if (factor_ != other.factor_ || symbols_.size() != other.symbols_.size()) return false;
   return symbols_.size() == 1 ? Symbol::same(symbols_[0], other.symbols_[0])

@@ -21,6 +21,9 @@ file(GLOB sources CONFIGURE_DEPENDS src/gpu/*.cu)
 add_library(solder_cuda_gpu OBJECT ${sources})
 target_link_libraries(solder_cuda_gpu PUBLIC solder_cuda_headers CUDA::cudart_static CUDA::cublasLt)
 target_compile_features(solder_cuda_gpu PRIVATE cuda_std_20)
-target_compile_options(solder_cuda_gpu PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+# Left to choose, nvcc rounds a product in one use and not in the next, and x·y - x·y is no longer 0.
+# The kernels spell out each fused multiply-add, so the emulator rounds as the GPU does.
+target_compile_options(solder_cuda_gpu PRIVATE
+  --fmad=false --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 set_target_properties(solder_cuda_gpu PROPERTIES UNITY_BUILD OFF)
 solder_cuda_module(solder_cuda solder_cuda_gpu)

@@ -5,9 +5,12 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "solder/ir/limits.h"
+
 namespace solder {
 
 Memory allocate_on_host(size_t bytes) {
+  limits::require_memory(bytes);
   // Matrix products walk far apart in memory, and with small pages would miss the TLB.
   constexpr size_t kHugePage = 2 << 20;
   const bool is_huge = bytes >= kHugePage;
@@ -35,6 +38,11 @@ void Device::download(void* host, const void* device, size_t bytes) {
 }
 void Device::copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
 
-Kernel Device::record(std::vector<Kernel> kernels) { return in_sequence(std::move(kernels)); }
+Kernel Device::record(const std::vector<Task>& tasks) {
+  std::vector<Kernel> kernels;
+  kernels.reserve(tasks.size());
+  for (const Task& task : tasks) kernels.push_back(task.kernel);
+  return in_sequence(std::move(kernels));
+}
 
 }  // namespace solder

@@ -49,7 +49,24 @@ const Tensor* KernelContext::constant_in(Buffer<const float> input) const {
   return nullptr;
 }
 
+Buffer<const float> KernelContext::narrowest_input(size_t slot) {
+  const Node* cast =
+      input_type(slot).dtype == DType::float32 ? node_->input(slot)->producer() : nullptr;
+  if (!cast || !cast->is("Cast") || !is_half(cast->input(0)->dtype())) return input<float>(slot);
+  return operand<const float>(Role::narrow_input, slot, cast->input(0));
+}
+
+std::vector<Touch> KernelContext::touches() const {
+  std::vector<Touch> all = touches_;
+  for (const auto& [role, slot, bytes, address] : bindings_) {
+    const bool reads = role == Role::input || role == Role::narrow_input || role == Role::random;
+    all.push_back({address, bytes, !reads});
+  }
+  return all;
+}
+
 void KernelContext::reset() {
+  touches_.clear();
   bindings_.clear();
   in_place_.clear();
   flops_ = 0;
@@ -103,11 +120,11 @@ Buffer<const float> activation_operand(KernelContext& context) {
                                                                                      : layout.x());
 }
 
-std::optional<AdamWBuffers> adamw_buffers(KernelContext& context) {
+std::optional<AdamWBuffers> adamw_buffers(KernelContext& context, Buffer<const float> gradient) {
   const Attributes& a = context.attributes();
   AdamWBuffers x{
       .settings = {a.real("beta1"), a.real("beta2"), a.real("epsilon"), a.real("weight_decay")},
-      .g = context.input<float>(1),
+      .g = gradient,
       .rate = context.input<float>(4),
       .step = context.input<int64_t>(5),
       .applies = context.optional_input<uint8_t>(6)};

@@ -104,7 +104,7 @@ std::vector<Pass> default_passes(const std::vector<Pass>& own) {
                            "fold_constants",
                            "fused_elementwise"}) {
     if (name == std::string_view("raise_linear")) list.insert(list.end(), own.begin(), own.end());
-    list.push_back(new_pass(name));
+    list.emplace_back(new_pass(name)).repeats = true;
   }
   return list;
 }

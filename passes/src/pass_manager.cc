@@ -7,12 +7,12 @@
 namespace solder {
 namespace {
 
-PassReport run_pass(const Pass& pass, Graph& graph) {
+PassReport run_pass(const Pass& pass, Graph& graph, bool is_repeat = false) {
   PassReport report{pass.name};
   const auto start = std::chrono::steady_clock::now();
   try {
     pass.run(graph, report);
-    graph.verify();
+    if (!is_repeat || report.rewrites > 0) graph.verify();
   } catch (const Error& error) {
     fail("pass '{}': {}", pass.name, error.what());
   }
@@ -28,7 +28,7 @@ PassManager& PassManager::skip(const std::string& name) {
   return *this;
 }
 
-std::vector<PassReport> PassManager::apply(Graph& graph) const {
+std::vector<PassReport> PassManager::apply(Graph& graph, const Hooks& hooks) const {
   graph.verify();
   std::vector<PassReport> reports;
   std::set<std::string> begun;
@@ -38,10 +38,29 @@ std::vector<PassReport> PassManager::apply(Graph& graph) const {
       const auto listed = std::ranges::find(passes_, need, &Pass::name);
       if (!begun.contains(need)) run(listed != passes_.end() ? *listed : new_pass(need));
     }
-    if (std::ranges::find(skipped_, pass.name) == skipped_.end())
-      reports.push_back(run_pass(pass, graph));
+    if (std::ranges::count(skipped_, pass.name) > 0) return;
+    if (hooks.before) hooks.before(pass);
+    reports.push_back(run_pass(pass, graph));
+    if (hooks.after) hooks.after(reports.back());
   };
   for (const Pass& pass : passes_) run(pass);
+
+  // A late pass may open the way for an early one. What that does counts toward its last report.
+  constexpr size_t kMostRounds = 8;
+  size_t idle = 0;
+  for (size_t i = 0; idle < passes_.size() && i < kMostRounds * passes_.size(); ++i, ++idle) {
+    const Pass& pass = passes_[i % passes_.size()];
+    if (!pass.repeats || std::ranges::count(skipped_, pass.name) > 0) continue;
+    if (hooks.before) hooks.before(pass);
+    const PassReport again = run_pass(pass, graph, true);
+    PassReport& report =
+        *std::ranges::find(reports.rbegin(), reports.rend(), pass.name, &PassReport::pass);
+    report.seconds += again.seconds;
+    if (again.rewrites == 0) continue;
+    report.rewrites += again.rewrites;
+    idle = 0;
+    if (hooks.after) hooks.after(again);
+  }
   return reports;
 }
 

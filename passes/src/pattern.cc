@@ -1,6 +1,7 @@
 #include "solder/passes/pattern.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "solder/ir/op.h"
@@ -26,19 +27,67 @@ namespace {
 using Tree = Pat::Tree;
 using Kind = Tree::Kind;
 
+/// The one way in which a near miss does not fit.
+struct Flaw {
+  const Tree* tree = nullptr;
+  const Value* value = nullptr;  // Where a number was wanted.
+  const Node* node = nullptr;    // Or where an attribute was.
+  const std::string* attribute = nullptr;
+
+  explicit operator bool() const { return tree != nullptr; }
+  /// Of the number, relative to the one that was wanted.
+  double distance() const {
+    const std::optional<double> found = value ? value->scalar() : std::nullopt;
+    return found ? std::abs(*found / tree->literal - 1) : HUGE_VAL;
+  }
+};
+
+const Attribute* wanted_attribute(const Tree& tree, const Node& node, const std::string& name) {
+  const Attribute* required = tree.required.find(name);
+  return required ? required : node.def()->defaults.find(name);
+}
+
+std::string explain(const Flaw& flaw) {
+  if (flaw.node) {
+    const Attribute* wanted = wanted_attribute(*flaw.tree, *flaw.node, *flaw.attribute);
+    return str("wanted {}, found {} = {} in {}",
+               wanted ? str("{} = {}", *flaw.attribute, *wanted) : "no " + *flaw.attribute,
+               *flaw.attribute, *flaw.node->attributes().find(*flaw.attribute), *flaw.node);
+  }
+  const std::optional<double> found = flaw.value->scalar();
+  if (!found) {
+    return str("wanted {}, found {}, which is an input and so may change",
+               flaw.tree->kind == Kind::literal ? str("{:g}", flaw.tree->literal) : "a constant",
+               *flaw.value);
+  }
+  const double wanted = flaw.tree->literal;
+  int digits = 6;
+  while (digits < 17 && str("{:.{}g}", wanted, digits) == str("{:.{}g}", *found, digits)) ++digits;
+  return str("wanted {:.{}g}, found {:.{}g}", wanted, digits, *found, digits);
+}
+
 /// Finds every match by backtracking: `then` is the rest of the search.
 class Matcher {
  public:
   using Then = std::function<void()>;
 
-  std::vector<Binding> run(const Pat& pattern, Value* root) && {
-    match(pattern.tree(), root, [this] {
-      if (!current_.nodes.empty()) found_.push_back(current_);
+  /// `found` gets each match, and with `forgives` also each that has one flaw.
+  void run(const Pat& pattern, Value* root, bool forgives,
+           const std::function<void(const Binding&, const Flaw&)>& found) && {
+    forgives_ = forgives;
+    match(pattern.tree(), root, [&] {
+      if (!current_.nodes.empty()) found(current_, flaw_);
     });
-    return std::move(found_);
   }
 
  private:
+  void despite(const Flaw& flaw, const Then& then) {
+    if (!forgives_ || flaw_) return;
+    flaw_ = flaw;
+    then();
+    flaw_ = {};
+  }
+
   void match(const Tree& tree, Value* value, const Then& then) {
     if (tree.label.empty()) return match_unnamed(tree, value, then);
     auto& values = current_.values;
@@ -61,7 +110,14 @@ class Matcher {
         match_node(tree, *value->producer(), then);
     } else if (accepts(tree, value)) {
       then();
+    } else if (value && (value->scalar() || is_scalar_input(*value))) {
+      despite({&tree, value}, then);
     }
+  }
+
+  static bool is_scalar_input(const Value& value) {
+    return value.origin() == Origin::input && value.type().is_static() &&
+           std::ranges::all_of(value.type().dims(), [](const Dim& size) { return size == 1; });
   }
 
   static bool accepts(const Tree& leaf, const Value* value) {
@@ -73,24 +129,25 @@ class Matcher {
     return value->scalar() == (rounds ? round_to(value->dtype(), leaf.literal) : leaf.literal);
   }
 
-  static bool attributes_fit(const Tree& tree, const Node& node) {
-    const auto fits = [&](const Attributes::Entry& entry) {
-      const Attribute* wanted = tree.required.find(entry.first);
-      if (!wanted && tree.all_are_free) return true;
-      if (!wanted) wanted = node.def()->defaults.find(entry.first);
-      return std::ranges::count(tree.free, entry.first) > 0 || (wanted && *wanted == entry.second);
-    };
-    const auto present = [&](const Attributes::Entry& entry) {
+  void match_node(const Tree& tree, Node& node, const Then& then) {
+    const auto is_present = [&](const Attributes::Entry& entry) {
       return node.attributes().has(entry.first);
     };
-    return std::ranges::all_of(node.attributes(), fits) &&
-           std::ranges::all_of(tree.required, present);
+    if (!node.is(tree.op) || node.inputs().size() > tree.parts.size() ||
+        !std::ranges::all_of(tree.required, is_present))
+      return;
+    for (const auto& [name, value] : node.attributes()) {
+      if ((tree.all_are_free && !tree.required.has(name)) ||
+          std::ranges::count(tree.free, name) > 0)
+        continue;
+      const Attribute* wanted = wanted_attribute(tree, node, name);
+      if (!wanted || *wanted != value)
+        return despite({&tree, nullptr, &node, &name}, [&] { match_operands(tree, node, then); });
+    }
+    match_operands(tree, node, then);
   }
 
-  void match_node(const Tree& tree, Node& node, const Then& then) {
-    if (!node.is(tree.op) || node.inputs().size() > tree.parts.size() ||
-        !attributes_fit(tree, node))
-      return;
+  void match_operands(const Tree& tree, Node& node, const Then& then) {
     const bool is_new = std::ranges::count(current_.nodes, &node) == 0;
     if (is_new) current_.nodes.push_back(&node);
     Values inputs = node.inputs();
@@ -109,7 +166,8 @@ class Matcher {
   }
 
   Binding current_;
-  std::vector<Binding> found_;
+  bool forgives_ = false;
+  Flaw flaw_;
 };
 
 Tree op_tree(const Pat& pattern) {
@@ -164,9 +222,27 @@ std::vector<std::string> Pat::root_ops() const {
 }
 
 std::vector<Binding> Pat::match(Node& root) const {
-  std::vector<Binding> found = Matcher().run(*this, root.output());
+  std::vector<Binding> found;
+  Matcher().run(*this, root.output(), false,
+                [&](const Binding& binding, const Flaw&) { found.push_back(binding); });
   std::ranges::stable_sort(found, std::greater(), [](const Binding& b) { return b.nodes.size(); });
   return found;
+}
+
+std::string Pat::near_miss(Node& root) const {
+  // Around fewer nodes, another number is simply another formula.
+  constexpr size_t kFewestAroundANumber = 3;
+  size_t largest = 0;
+  Flaw best;
+  Matcher().run(*this, root.output(), true, [&](const Binding& binding, const Flaw& flaw) {
+    const size_t size = binding.nodes.size();
+    if (flaw.value && size < kFewestAroundANumber) return;
+    const bool is_closer = best && (!flaw || flaw.distance() < best.distance());
+    if (size < largest || (size == largest && !is_closer)) return;
+    largest = size;
+    best = flaw;
+  });
+  return best ? explain(best) : "";
 }
 
 std::string to_string(const Pat& pattern) {

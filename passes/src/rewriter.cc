@@ -144,7 +144,8 @@ void erase_all(Graph& graph, const std::vector<Node*>& nodes) {
 }  // namespace
 
 std::optional<std::string> try_rewrite(Graph& graph, std::span<Node* const> matched,
-                                       const std::function<Rewrite(Builder&)>& propose) {
+                                       const std::function<Rewrite(Builder&)>& propose,
+                                       std::string_view rule) {
   Builder builder(graph);
   Transaction t{builder, producers_first(matched)};
   t.doomed = t.matched;
@@ -169,12 +170,16 @@ std::optional<std::string> try_rewrite(Graph& graph, std::span<Node* const> matc
 
     const size_t forward_count = builder.added().size();
     rewrite_backward(t);
+    for (const Node* node : t.doomed) {
+      if (node->is_kept()) fail("{} is kept", *node);
+    }
     switch_readers(t);
     inherit(t, *matched.front(), forward_count);
   } catch (const Error& reason) {
     erase_all(graph, builder.added());
     return reason.what();
   }
+  graph.announce({rule, t.doomed, builder.added(), t.replaced});
   erase_all(graph, t.doomed);
   return std::nullopt;
 }

@@ -1,10 +1,58 @@
 #include "solder/passes/rule.h"
 
+#include <algorithm>
 #include <map>
 #include <ranges>
+#include <unordered_set>
+#include <utility>
 
 namespace solder {
 namespace {
+
+/// The matches that a pass has declined. One stands while any of its nodes is left, even if a
+/// smaller match has since taken others.
+class Misses {
+ public:
+  void add(Declined declined, const std::vector<Node*>& nodes) {
+    // Outputs come first, so a larger match that this is part of has been declined by now.
+    const auto includes_it = [&](const Miss& other) {
+      return other.size > nodes.size() && std::ranges::count(other.left, nodes.front()) > 0 &&
+             other.declined.reason == declined.reason;
+    };
+    if (std::ranges::any_of(misses_, includes_it)) return;
+    std::pair key(nodes.front(), declined.rule);
+    const auto [place, is_new] = places_.try_emplace(std::move(key), misses_.size());
+    if (is_new) misses_.emplace_back();
+    if (Miss& miss = misses_[place->second]; nodes.size() >= miss.size)
+      miss = {std::move(declined), nodes, nodes.size()};
+  }
+  /// Before the graph gains a node, which could have the address of one that is gone.
+  void keep_only(const std::vector<Node*>& nodes) {
+    if (misses_.empty()) return;
+    const std::unordered_set<const Node*> left(nodes.begin(), nodes.end());
+    for (Miss& miss : misses_)
+      std::erase_if(miss.left, [&](const Node* node) { return !left.contains(node); });
+    std::erase_if(places_, [&](const auto& place) { return !left.contains(place.first.first); });
+  }
+  /// Inputs first.
+  std::vector<Declined> standing() const {
+    std::vector<Declined> all;
+    for (const Miss& miss : std::views::reverse(misses_)) {
+      if (!miss.left.empty()) all.push_back(miss.declined);
+    }
+    return all;
+  }
+
+ private:
+  struct Miss {
+    Declined declined;
+    std::vector<Node*> left;
+    size_t size = 0;
+  };
+
+  std::vector<Miss> misses_;
+  std::map<std::pair<const Node*, std::string>, size_t> places_;  // By root and rule.
+};
 
 class RuleSet {
  public:
@@ -17,12 +65,12 @@ class RuleSet {
 
   void operator()(Graph& graph, PassReport& report) const {
     const size_t most_rewrites = 16 * graph.node_count() + 100;
+    Misses misses;
     for (bool changed = true; changed;) {
       changed = false;
-      report.declined.clear();
       for (const std::vector<Node*> nodes = graph.nodes();
            Node* node : std::views::reverse(nodes)) {
-        const Rule* fired = node->erased() ? nullptr : rewrite_at(graph, *node, report);
+        const Rule* fired = node->erased() ? nullptr : rewrite_at(graph, *node, misses);
         if (!fired) continue;
         changed = true;
         if (++report.rewrites > most_rewrites) {
@@ -33,28 +81,39 @@ class RuleSet {
       if (changed) {
         remove_dead_code(graph);
         infer_types(graph);
+        misses.keep_only(graph.nodes());
       }
     }
     graph.release_unused();
+    report.declined = misses.standing();
+    for (Node* node : graph.nodes()) {
+      for (const auto& rule : rules_for(*node)) {
+        if (std::string flaw = rule->pattern.near_miss(*node); !flaw.empty())
+          report.declined.push_back({rule->name, to_string(*node), std::move(flaw)});
+      }
+    }
   }
 
  private:
-  const Rule* rewrite_at(Graph& graph, Node& root, PassReport& report) const {
-    const auto rules = by_root_.find(root.op());
-    if (rules == by_root_.end()) return nullptr;
-    for (const auto& rule : rules->second) {
-      std::string first_reason;
+  const Rule* rewrite_at(Graph& graph, Node& root, Misses& misses) const {
+    for (const auto& rule : rules_for(root)) {
+      bool is_first = true;
       for (const Binding& binding : rule->pattern.match(root)) {
-        const std::optional<std::string> reason =
-            try_rewrite(graph, binding.nodes,
-                        [&](Builder& builder) { return rule->rewrite(Match(binding, builder)); });
+        const std::optional<std::string> reason = try_rewrite(
+            graph, binding.nodes,
+            [&](Builder& builder) { return rule->rewrite(Match(binding, builder)); }, rule->name);
         if (!reason) return rule.get();
-        if (first_reason.empty()) first_reason = *reason;
+        if (!reason->empty() && std::exchange(is_first, false))
+          misses.add({rule->name, to_string(root), *reason}, binding.nodes);
       }
-      if (!first_reason.empty())
-        report.declined.push_back({rule->name, to_string(root), first_reason});
     }
     return nullptr;
+  }
+
+  std::span<const std::shared_ptr<const Rule>> rules_for(const Node& root) const {
+    const auto found = by_root_.find(root.op());
+    if (found == by_root_.end()) return {};
+    return found->second;
   }
 
   std::map<std::string, std::vector<std::shared_ptr<const Rule>>> by_root_;

@@ -1,6 +1,7 @@
 #include "solder/runtime/data.h"
 
 #include <charconv>
+#include <cmath>
 
 #include "numpy.h"
 #include "solder/ir/file.h"
@@ -31,6 +32,17 @@ std::string name_by_position(const fs::path& file, const Graph& graph) {
   fail("{}: the tensor has no name, and the model no input at that position", file.string());
 }
 
+std::string only_input(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const Value* input : graph.inputs()) {
+    if (!input->stored()) names.push_back(input->name());
+  }
+  if (names.size() != 1)
+    fail("it is one array, and the model takes {}; name them with numpy.savez",
+         names.empty() ? "none" : join(names));
+  return names[0];
+}
+
 }  // namespace
 
 Tensors load_inputs(const fs::path& path, const Graph& graph) {
@@ -39,13 +51,19 @@ Tensors load_inputs(const fs::path& path, const Graph& graph) {
       fail("input {} is not a tensor of numbers, which is not supported", *input);
   }
   std::error_code error;
-  if (!fs::is_directory(path, error)) return parse_file(path, parse_npz);
+  if (!fs::is_directory(path, error)) {
+    return parse_file(path, [&](std::string_view bytes) {
+      return bytes.starts_with("\x93NUMPY") ? Tensors{{only_input(graph), parse_npy(bytes)}}
+                                            : parse_npz(bytes);
+    });
+  }
   Tensors tensors;
   for (const fs::path& file : fs::directory_iterator(path, error)) {
     std::pair<std::string, Tensor> named;
-    if (file.extension() == ".npy") {
+    if (file.filename().string().starts_with("._")) continue;  // macOS leaves these in archives.
+    if (has_extension(file, ".npy")) {
       named = {file.stem(), parse_file(file, parse_npy)};
-    } else if (file.extension() == ".pb" && file.stem().string().starts_with("input_")) {
+    } else if (has_extension(file, ".pb") && file.stem().string().starts_with("input_")) {
       named = load_tensor(file);
       if (named.first.empty()) named.first = name_by_position(file, graph);
     } else {
@@ -58,8 +76,43 @@ Tensors load_inputs(const fs::path& path, const Graph& graph) {
   return tensors;
 }
 
+bool converts(DType from, DType to) {
+  const auto is_integer = [](DType dtype) { return is_integral(dtype) && dtype != DType::boolean; };
+  return from != to && ((is_float(from) && is_float(to)) || (is_integer(from) && is_integer(to)));
+}
+
+Tensor convert_for(const Value& input, const Tensor& tensor) {
+  if (!converts(tensor.dtype(), input.dtype())) return tensor;
+  Tensor result(input.dtype(), tensor.sizes());
+  for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
+    const double number = tensor.at(i);
+    if (is_float(input.dtype())) {
+      result.set(i, number);
+      if (std::isfinite(result.at(i)) == std::isfinite(number)) continue;
+    } else {
+      write_element(result.mutable_data(), result.dtype(), i, tensor.int_at(i));
+      if (result.at(i) == number) continue;
+    }
+    fail("input {} is {}, which cannot hold the {} that it was given", input, input.dtype(),
+         number);
+  }
+  return result;
+}
+
+std::vector<std::string> convert_inputs(Tensors& inputs, const Graph& graph) {
+  std::vector<std::string> notes;
+  for (const Value* input : graph.inputs()) {
+    const auto given = inputs.find(input->name());
+    if (given == inputs.end() || !converts(given->second.dtype(), input->dtype())) continue;
+    notes.push_back(
+        str("converted input {} from {} to {}", *input, given->second.dtype(), input->dtype()));
+    given->second = convert_for(*input, given->second);
+  }
+  return notes;
+}
+
 void save_outputs(const Tensors& outputs, const fs::path& path, const Graph& graph) {
-  if (path.extension() == ".npz") return write_file(path, serialize_npz(outputs));
+  if (has_extension(path, ".npz")) return write_file(path, serialize_npz(outputs));
   std::error_code error;
   fs::create_directories(path, error);
   if (error) fail("cannot create the folder {}: {}", path.string(), error.message());

@@ -15,9 +15,9 @@ class Executor::State {
       : graph_(std::move(graph)),
         device_(std::move(device)),
         pool_(device_, options.initial_pool_bytes, options.memory_limit_bytes),
+        most_trips_(options.most_trips),
         inputs_(graph_.inputs().size()) {
     remove_dead_code(graph_);
-
     std::unordered_map<const Value*, size_t> next;
     if (options.carry_state) {
       for (const auto& [input, output] : state_of(graph_)) next[input] = output;
@@ -188,7 +188,7 @@ class Executor::State {
     }
     try {
       kept_.push_front({inputs_, std::make_unique<Plan>(graph_, arguments, ports, random_.get(),
-                                                        *device_, pool_)});
+                                                        *device_, pool_, most_trips_)});
     } catch (const Pool::Exhausted&) {
       if (kept_.empty()) throw;
       drop_plans();
@@ -200,6 +200,7 @@ class Executor::State {
   Graph graph_;
   std::shared_ptr<Device> device_;
   Pool pool_;
+  int64_t most_trips_;
   std::vector<Input> inputs_;
   Memory random_;
   std::list<Kept> kept_;  // The last used first.

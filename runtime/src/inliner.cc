@@ -4,14 +4,27 @@
 #include <unordered_map>
 
 #include "solder/ir/bodies.h"
+#include "solder/ir/limits.h"
 #include "solder/ir/op.h"
 #include "solder/kernels/device.h"
 
 namespace solder {
 namespace {
 
-constexpr int kMostDepth = 64;
-constexpr int64_t kMostTrips = 100'000;
+struct Budget {
+  int64_t most_trips;
+  int64_t trips = 0;
+  int64_t nodes = 0;
+
+  void spend(int depth, size_t node_count) {
+    if (depth > limits::kCallDepth)
+      fail("functions and subgraphs nest more than {} deep", limits::kCallDepth);
+    if (depth > 0 && ++trips > most_trips)
+      fail("more than {} trips and calls are not supported", most_trips);
+    if ((nodes += static_cast<int64_t>(node_count)) > limits::kExpandedNodes)
+      fail("unrolled, it has more than {} nodes", limits::kExpandedNodes);
+  }
+};
 
 std::vector<Type> types_of(const Items& items) {
   std::vector<Type> types;
@@ -39,9 +52,9 @@ int64_t known_integer(const Item& item) {
 /// Inlines one graph, at one place.
 class Frame {
  public:
-  Frame(Builder& builder, const Graph& graph, int depth = 0, uint64_t place = 0)
-      : builder_(builder), graph_(graph), depth_(depth), place_(place) {
-    if (depth > kMostDepth) fail("functions and subgraphs nest more than {} deep", kMostDepth);
+  Frame(Builder& builder, const Graph& graph, Budget& budget, int depth = 0, uint64_t place = 0)
+      : builder_(builder), graph_(graph), budget_(budget), depth_(depth), place_(place) {
+    budget.spend(depth, graph.node_count());
   }
 
   Items run(const Items& arguments) && {
@@ -104,7 +117,7 @@ class Frame {
     uint64_t place = place_ + trip;
     for (const char letter : node.output() ? node.output()->name() : node.op())
       place = (place + letter) * 0x9e3779b97f4a7c15;
-    return Frame(builder_, body, depth_ + 1, place >> 33).run(arguments);
+    return Frame(builder_, body, budget_, depth_ + 1, place >> 33).run(arguments);
   }
 
   std::optional<Items> call(const Node& node, Items inputs) const {
@@ -148,8 +161,8 @@ class Frame {
   }
 
   Items loop(const Node& node, const Items& inputs, const Items& captures) const {
+    if (inputs.size() < 2) fail("its operands do not fit its body");
     const int64_t most = inputs[0].tensor ? known_integer(inputs[0]) : INT64_MAX;
-
     Items state = Items{inputs[1].tensor ? inputs[1] : scalar(DType::boolean, 1)} +
                   part(inputs, 2, inputs.size());
     const Graph body = subgraph_of(graph_, node, "body",
@@ -157,7 +170,6 @@ class Frame {
     if (body.outputs().size() < state.size()) fail("its body has too few outputs");
     std::vector<Exprs> collected(body.outputs().size() - state.size());
     for (int64_t trip = 0; trip < most && known_integer(state[0]) != 0; ++trip) {
-      if (trip == kMostTrips) fail("more than {} trips are not supported", kMostTrips);
       const Items results =
           enter(node, body, Items{scalar(DType::int64, trip)} + state + captures, trip);
       state = part(results, 0, state.size());
@@ -181,7 +193,6 @@ class Frame {
     if (scanned.empty() || body.outputs().size() < state.size())
       fail("its operands do not fit its body");
     const int64_t length = scanned[0].as_tensor().type().dim(setting("scan_input_axes", 0)).value();
-    if (length > kMostTrips) fail("more than {} trips are not supported", kMostTrips);
     std::vector<Exprs> collected(body.outputs().size() - state.size());
     for (int64_t trip = 0; trip < length; ++trip) {
       Items slices;
@@ -206,6 +217,7 @@ class Frame {
 
   Builder& builder_;
   const Graph& graph_;
+  Budget& budget_;
   int depth_;
   uint64_t place_;
   std::unordered_map<const Value*, Item> items_;
@@ -229,8 +241,10 @@ const Tensor& known_value(Expr x) {
   return *x->constant();
 }
 
-Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments) {
-  return Frame(builder, graph).run(arguments);
+Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments,
+                  int64_t most_trips) {
+  Budget budget{most_trips};
+  return Frame(builder, graph, budget).run(arguments);
 }
 
 }  // namespace solder

@@ -27,7 +27,7 @@ const Tensor& known_value(Expr x);
 
 /// Copies a graph as straight-line code. It inlines functions, takes the branch of each If, unrolls
 /// loops, and resolves sequences, so `builder` must fold constants.
-Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments);
+Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments, int64_t most_trips);
 
 /// The results of a standard op on sequences. Empty if `node` is not one.
 std::optional<Items> run_sequence_op(Builder& builder, const Node& node, const Items& x);

@@ -2,17 +2,14 @@
 #include "inputs.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <random>
 #include <unordered_set>
 
 #include "solder/ir/op.h"
-#include "solder/runtime/verify.h"
 
 namespace solder {
 namespace {
-
-constexpr auto kSmallSizes = std::to_array<int64_t>({2, 5, 3, 7, 4, 6});
 
 /// The smallest table that `input` indexes, directly or by way of ops that only move it.
 std::optional<int64_t> index_limit(const Value& input) {
@@ -71,11 +68,18 @@ void size_decoder_mask(const Graph& graph, AxisSizes& axes) {
   }
 }
 
-Tensor generate(const Value& input, const Ints& sizes, std::mt19937_64& random) {
+/// A mask means nothing with other numbers than 0 and 1.
+bool is_plain_integer(const Value& input) {
+  return is_integral(input.dtype()) && input.dtype() != DType::boolean &&
+         input.name().find("mask") == std::string::npos && !index_limit(input);
+}
+
+Tensor generate(const Value& input, const Ints& sizes, Integers integers, std::mt19937_64& random) {
   if (!is_numeric(input.dtype()))
     fail("cannot make up input {}: it is not a tensor of numbers", input);
   Tensor tensor(input.dtype(), sizes);
   const std::optional<int64_t> limit = is_float(input.dtype()) ? std::nullopt : index_limit(input);
+  const bool has_digits = integers == Integers::digits && is_plain_integer(input);
   const int64_t row = sizes.empty() ? 1 : sizes.back();
   for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
     const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
@@ -84,6 +88,8 @@ Tensor generate(const Value& input, const Ints& sizes, std::mt19937_64& random) 
     } else if (limit) {
       tensor.set(i, uniform * std::min(static_cast<double>(*limit),
                                        std::ldexp(1, bits(input.dtype()) - 1)));
+    } else if (has_digits) {
+      tensor.set(i, std::floor(1 + 9 * uniform) * (random() % 2 == 0 ? 1 : -1));
     } else {
       // Most likely a mask. Whichever value hides a position, no row is hidden entirely.
       tensor.set(i, i % row == 0 || (i % row > 1 && uniform < 0.75) ? 1 : 0);
@@ -123,8 +129,7 @@ int64_t AxisSizes::prefer(const Dim& dim, int64_t size, const Value& input) {
 
 int64_t AxisSizes::choose(const Dim& dim, const Value& input) {
   if (dim.is_static()) return dim.value();
-  return prefer(dim, named_.contains(dim.name()) ? 0 : kSmallSizes[chosen_++ % kSmallSizes.size()],
-                input);
+  return prefer(dim, named_.contains(dim.name()) ? 0 : choices[chosen_++ % choices.size()], input);
 }
 
 Ints AxisSizes::choose(const Value& input) {
@@ -133,8 +138,7 @@ Ints AxisSizes::choose(const Value& input) {
   for (const Dim& dim : input.type().dims()) {
     // Nameless axes at one place, in different inputs, are most often the same axis.
     const bool is_nameless = !dim.is_static() && dim.name().empty();
-    sizes.push_back(is_nameless ? kSmallSizes[sizes.size() % kSmallSizes.size()]
-                                : choose(dim, input));
+    sizes.push_back(is_nameless ? choices[sizes.size() % choices.size()] : choose(dim, input));
   }
   return sizes;
 }
@@ -170,18 +174,47 @@ void pin_shapes(Graph& graph, const InputSizes& sizes) {
   infer_types(graph);
 }
 
-Tensors generate_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given) {
+InputSizes choose_sizes(const Graph& graph, const InputSizes& sizes, const Tensors& given,
+                        const Ints& choices) {
   AxisSizes axes = check_inputs(graph, given);
+  axes.choices = choices;
   for (const auto& [name, chosen] : sizes) axes.bind(input_named(graph, name), chosen);
   size_decoder_mask(graph, axes);
-  std::mt19937_64 random(seed);
+  InputSizes all;
   for (const Value* input : graph.inputs()) {
     if (input->stored() || given.contains(input->name())) continue;
     const auto chosen = sizes.find(input->name());
-    given[input->name()] =
-        generate(*input, chosen != sizes.end() ? chosen->second : axes.choose(*input), random);
+    all[input->name()] = chosen != sizes.end() ? chosen->second : axes.choose(*input);
+  }
+  return all;
+}
+
+bool has_plain_integers(const Graph& graph, const InputSizes& sizes) {
+  return std::ranges::any_of(graph.inputs(), [&](const Value* input) {
+    return sizes.contains(input->name()) && is_plain_integer(*input);
+  });
+}
+
+Tensors make_up_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given,
+                       Integers integers) {
+  size_t bytes = 0;
+  for (const auto& [name, chosen] : sizes) {
+    bytes += byte_size(input_named(graph, name).dtype(), chosen);
+    if (bytes > limits::memory() / 8)
+      fail("cannot make up input '{}': {} bytes are more than an eighth of the memory", name,
+           bytes);
+  }
+  std::mt19937_64 random(seed);
+  for (const Value* input : graph.inputs()) {
+    if (const auto chosen = sizes.find(input->name()); chosen != sizes.end())
+      given[input->name()] = generate(*input, chosen->second, integers, random);
   }
   return given;
+}
+
+Tensors generate_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given) {
+  const InputSizes all = choose_sizes(graph, sizes, given, AxisSizes().choices);
+  return make_up_inputs(graph, all, seed, std::move(given));
 }
 
 }  // namespace solder

@@ -3,13 +3,16 @@
 #include <map>
 #include <string>
 
-#include "solder/ir/graph.h"
+#include "solder/runtime/verify.h"
 
 namespace solder {
 
 /// The sizes of a graph's named axes, as the inputs set them.
 class AxisSizes {
  public:
+  /// The sizes that free axes get, in turn.
+  Ints choices = {2, 5, 3, 7, 4, 6};
+
   /// Throws if `sizes` do not fit `input`, or an earlier input.
   void bind(const Value& input, const Ints& sizes);
   /// Sizes for `input`. Each dynamic axis that is still free gets a small size of its own.
@@ -30,5 +33,17 @@ class AxisSizes {
 const Value& input_named(const Graph& graph, std::string_view name);
 /// Throws if a tensor fits no input. Returns the sizes that they give to the named axes.
 AxisSizes check_inputs(const Graph& graph, const Tensors& inputs);
+
+/// Sizes for each input that `given` lacks and that has no default. Free axes take `choices`.
+InputSizes choose_sizes(const Graph& graph, const InputSizes& sizes, const Tensors& given,
+                        const Ints& choices);
+
+/// What integers that index no table are made up of: 0 and 1, or one-digit numbers of either sign.
+enum class Integers : uint8_t { bits, digits };
+/// Whether that choice matters.
+bool has_plain_integers(const Graph& graph, const InputSizes& sizes);
+/// Adds a value for each of `sizes`.
+Tensors make_up_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given,
+                       Integers integers = Integers::bits);
 
 }  // namespace solder

@@ -1,10 +1,10 @@
 #include "lowering.h"
 
 #include <algorithm>
-
 #include <unordered_set>
 
 #include "inliner.h"
+#include "solder/ir/limits.h"
 #include "solder/ir/op.h"
 #include "solder/passes/folding.h"
 
@@ -31,7 +31,8 @@ Exprs in_float32(Builder& builder, const Node& node) {
 
 }  // namespace
 
-Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device)
+Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device,
+                 int64_t most_trips)
     : device_(device), graph_(source.registry()) {
   for (const auto& [type, value] : arguments) {
     inputs_.push_back(value ? graph_.add_literal(*value) : graph_.add_input("", type));
@@ -40,7 +41,7 @@ Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, De
   Items results;
   for (Value* input : inputs_) results.push_back({builder(input)});
   try {
-    results = inline_flat(builder, source, results);
+    results = inline_flat(builder, source, results, most_trips);
   } catch (const ValueNeeded& needed) {
     ask_for_inputs_of(needed.value);
   }
@@ -82,6 +83,12 @@ std::optional<Exprs> Lowered::choose_implementation(Builder& builder, const Node
     if (!output || output->type().is_static()) continue;
     if (node.def()->decompose) return decompose(builder, node);
     fail("a result of type {} is not supported", output->type());
+  }
+  if (std::ranges::all_of(node.inputs(), [](const Value* x) { return !x || x->constant(); })) {
+    for (const Value* y : node.outputs())
+      folded_bytes_ += y ? byte_size(y->dtype(), y->type().sizes()) : 0;
+    if (folded_bytes_ > limits::memory() / 2)
+      fail("its constants take {} bytes, which is more than half of the memory", folded_bytes_);
   }
   if (std::optional<Exprs> constants = fold_node(builder, node)) return constants;
   if (node.def()->is_view) return std::nullopt;

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <string>
-
 #include <vector>
 
 #include "solder/ir/builder.h"
@@ -31,7 +30,8 @@ class Lowered {
     std::vector<size_t> indices;
   };
 
-  Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device);
+  Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device,
+          int64_t most_trips);
 
   /// For each input of the source, its value here.
   const Values& inputs() const { return inputs_; }
@@ -59,6 +59,7 @@ class Lowered {
   Value* next_random_ = nullptr;
   std::vector<Step> steps_;
   std::string origin_;
+  size_t folded_bytes_ = 0;
 };
 
 }  // namespace solder

@@ -7,8 +7,11 @@
 #include <charconv>
 #include <cstring>
 #include <deque>
+#include <utility>
 
 #include "solder/ir/error.h"
+#include "solder/ir/file.h"
+#include "solder/ir/limits.h"
 
 namespace solder {
 namespace {
@@ -50,6 +53,7 @@ Ints parse_sizes(std::string_view text) {
         std::from_chars(text.data(), text.data() + text.size(), sizes.emplace_back());
     if (error != std::errc()) fail("its shape is malformed");
     text.remove_prefix(end - text.data());
+    if (text.starts_with('L')) text.remove_prefix(1);  // As Python 2 wrote them.
   }
   return sizes;
 }
@@ -80,28 +84,60 @@ std::string read_all(Read read) {
   return bytes;
 }
 
+/// From the layout in which the first axis is the dense one.
+std::string in_row_order(std::string_view bytes, const Ints& sizes, size_t width) {
+  std::string rows(bytes.size(), '\0');
+  Ints index(sizes.size());
+  for (size_t from = 0; from < bytes.size(); from += width) {
+    int64_t to = 0;
+    for (size_t axis = 0; axis < sizes.size(); ++axis) to = to * sizes[axis] + index[axis];
+    std::memcpy(&rows[to * width], &bytes[from], width);
+    for (size_t axis = 0; axis < sizes.size() && ++index[axis] == sizes[axis]; ++axis)
+      index[axis] = 0;
+  }
+  return rows;
+}
+
 }  // namespace
 
-Tensor parse_npy(std::string_view bytes) {
+NpyHeader NpyHeader::parse(std::string_view bytes) {
   constexpr size_t kLengthAt = 8;
+  constexpr size_t kMostAxes = 64;
+  refuse_lookalikes(bytes);
   if (!bytes.starts_with(kMagic) || bytes.size() < kLengthAt + 4) fail("it is not an .npy array");
   const size_t width = bytes[kMagic.size()] == 1 ? 2 : 4;
   uint32_t length = 0;
   std::memcpy(&length, bytes.data() + kLengthAt, width);
-  bytes.remove_prefix(kLengthAt + width);
-  if (length > bytes.size()) fail("it is truncated");
-  const std::string_view header = bytes.substr(0, length);
+  if (length > bytes.size() - kLengthAt - width) fail("it is truncated");
+  const std::string_view text = bytes.substr(kLengthAt + width, length);
 
-  const std::string_view code = field(header, "'descr'", '\'', "'");
-  const auto* known =
-      std::ranges::find(kCodes, code.substr(std::min<size_t>(1, code.size())), &Code::first);
+  if (field(text, "'descr'", ':', "'").find('[') != std::string_view::npos)
+    fail("its elements are records; save each field as an array of its own");
+  const std::string_view code = field(text, "'descr'", '\'', "'");
+  const std::string_view kind = code.substr(std::min<size_t>(1, code.size()));
+  if (kind.starts_with('O'))
+    fail("it holds pickled Python objects, as NumPy makes of rows of unequal length; save numbers");
+  const auto* known = std::ranges::find(kCodes, kind, &Code::first);
   if (known == kCodes.end()) fail("its element type '{}' is not a plain number", code);
-  if (code[0] == '>') fail("it is big-endian; save it as little-endian");
-  if (field(header, "'fortran_order'", ':', ",}").find("True") != std::string_view::npos) {
-    fail("it is in Fortran order; save numpy.ascontiguousarray of it");
-  }
-  return {known->second, parse_sizes(field(header, "'shape'", '(', ")")),
-          std::string(bytes.substr(length))};
+  NpyHeader header{
+      known->second, parse_sizes(field(text, "'shape'", '(', ")")), kLengthAt + width + length,
+      code[0] == '>',
+      field(text, "'fortran_order'", ':', ",}").find("True") != std::string_view::npos};
+  if (header.sizes.size() > kMostAxes) fail("it has more than {} axes", kMostAxes);
+  return header;
+}
+
+Tensor parse_npy(std::string_view bytes) {
+  const NpyHeader header = NpyHeader::parse(bytes);
+  bytes.remove_prefix(header.offset);
+  const size_t width = bits(header.dtype) / 8;
+  const bool reorders = header.is_fortran && bytes.size() == byte_size(header.dtype, header.sizes);
+  Tensor tensor(header.dtype, header.sizes,
+                reorders ? in_row_order(bytes, header.sizes, width) : std::string(bytes));
+  char* const elements = static_cast<char*>(tensor.mutable_data());
+  for (size_t at = 0; header.is_big_endian && at < bytes.size(); at += width)
+    std::reverse(elements + at, elements + at + width);
+  return tensor;
 }
 
 std::string serialize_npy(const Tensor& tensor) {
@@ -120,9 +156,11 @@ std::string serialize_npy(const Tensor& tensor) {
 }
 
 Tensors parse_npz(std::string_view bytes) {
+  refuse_lookalikes(bytes);
   const Source source(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr));
   const Archive archive = open_archive(source, ZIP_RDONLY);
   Tensors tensors;
+  size_t total = 0;
   for (zip_int64_t i = 0; i < zip_get_num_entries(archive.get(), 0); ++i) {
     const char* entry = zip_get_name(archive.get(), i, 0);
     const std::unique_ptr<zip_file_t, Freer<zip_fclose>> file(zip_fopen_index(archive.get(), i, 0));
@@ -130,8 +168,18 @@ Tensors parse_npz(std::string_view bytes) {
     std::string name = entry;
     if (name.ends_with(".npy")) name.resize(name.size() - 4);
     try {
-      tensors[name] = parse_npy(
-          read_all([&](char* to, size_t count) { return zip_fread(file.get(), to, count); }));
+      zip_stat_t claimed{};
+      zip_stat_index(archive.get(), i, 0, &claimed);
+      if (claimed.size > limits::memory() / 2 - total)
+        fail("unpacked, the archive takes more than half of the memory");
+      total += claimed.size;
+      const Tensor tensor = parse_npy(read_all([&](char* to, size_t count) {
+        const zip_int64_t got = zip_fread(file.get(), to, count);
+        if (got < 0 || std::cmp_greater(got, claimed.size)) return zip_int64_t{-1};
+        claimed.size -= got;
+        return got;
+      }));
+      if (!tensors.emplace(name, tensor).second) fail("it is there twice");
     } catch (const Error& error) {
       fail("array '{}': {}", name, error.what());
     }

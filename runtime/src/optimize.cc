@@ -2,41 +2,44 @@
 
 #include <algorithm>
 
+#include "inputs.h"
+#include "pipeline.h"
+#include "verification/blame.h"
+
 namespace solder {
 
 OptimizeReport optimize(Graph& graph, const OptimizeOptions& options) {
+  check_inputs(graph, options.inputs);
   // The copy keeps every weight alive, even one that a pass replaces.
   const std::optional<Graph> original = options.device ? std::optional(graph) : std::nullopt;
   OptimizeReport report{.verdict = {.reason = "verification is off"}};
-  const auto apply = [&](const std::vector<Pass>& passes) {
-    PassManager manager(passes);
-    for (const std::string& name : options.skipped) {
-      const auto is_in = [&](const std::vector<Pass>& list) {
-        return std::ranges::count(list, name, &Pass::name) > 0;
-      };
-      // One's own pass may be in no registry, and so be unknown to the other manager.
-      if (is_in(passes) || !is_in(options.passes) || std::ranges::count(pass_names(), name) > 0)
-        manager.skip(name);
-    }
-    std::ranges::move(manager.apply(graph), std::back_inserter(report.passes));
-  };
-  const auto check = [&](std::optional<double> rtol, std::optional<double> atol) {
+  const OptimizeListener& listener = options.listener;
+  size_t steps = 0;
+  Pipeline pipeline(graph, options, [&](const Pipeline::Step& step) {
+    ++steps;
+    if (step.change && listener.rewritten)
+      listener.rewritten(step.pass, step.change->rule, Region::of(graph, *step.change));
+    if (!step.change && listener.after_pass) listener.after_pass(step.pass, graph);
+  });
+  const auto check = [&] {
     if (!original || report.verdict.kind == Verdict::Kind::differ) return;
-    report.verdict =
-        verify(*original, graph, options.device,
-               {.seed = options.seed, .tolerance = Tolerance::of(*original, graph, rtol, atol)});
+    report.verdict = verify_for(options, *original, graph, {options.inputs});
+    if (report.verdict.kind == Verdict::Kind::differ)
+      report.culprit = bisect(*original, options, report.verdict, steps);
   };
 
-  apply(options.passes);
+  report.passes = pipeline.fuse();
   if (!options.conversions.empty()) {
-    check({}, {});  // A narrow type's tolerance would hide a wrong fusion.
-    apply(options.conversions);
+    check();  // A narrow type's tolerance would hide a wrong fusion.
+    std::ranges::move(pipeline.convert(), std::back_inserter(report.passes));
   }
   for (const Node* node : graph.nodes()) {
     if (node->def() && node->op().starts_with("Fused")) ++report.fused[node->op()];
   }
-  retarget(graph, options.target, options.opset);
-  check(options.rtol, options.atol);
+  pipeline.retarget();
+  check();
+  if (original && report.verdict.kind == Verdict::Kind::unverified)
+    verify_regions(*original, options, report);
   return report;
 }
 

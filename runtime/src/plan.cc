@@ -17,6 +17,8 @@ size_t bytes_of(const Value* value) { return byte_size(value->dtype(), value->ty
 const Value* storage_for(const Step& step, const Binding& binding, const Lowered& lowered) {
   switch (binding.role) {
     case Role::input: return Lowered::storage_of(step.context->node().input(binding.slot));
+    case Role::narrow_input:
+      return Lowered::storage_of(step.context->node().input(binding.slot)->producer()->input(0));
     case Role::output: return step.context->node().output(binding.slot);
     case Role::random: return lowered.random();
     default: return nullptr;
@@ -26,8 +28,9 @@ const Value* storage_for(const Step& step, const Binding& binding, const Lowered
 }  // namespace
 
 Plan::Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
-           const std::vector<Port>& ports, void* random, Device& device, Pool& pool)
-    : device_(device), lowered_(graph, arguments, device) {
+           const std::vector<Port>& ports, void* random, Device& device, Pool& pool,
+           int64_t most_trips)
+    : device_(device), lowered_(graph, arguments, device, most_trips) {
   std::vector<Carry> carries;
   addresses_[lowered_.random()] = random;
   for (size_t i = 0; i < ports.size(); ++i) {
@@ -58,11 +61,11 @@ void Plan::move_inputs(const std::vector<void*>& addresses) {
   step_ = nullptr;  // In case recording fails.
   for (Step& step : lowered_.steps()) {
     for (Binding& binding : step.context->bindings()) {
-      if (binding.role == Role::input)
+      if (binding.role == Role::input || binding.role == Role::narrow_input)
         binding.address = addresses_.at(storage_for(step, binding, lowered_));
     }
   }
-  step_ = device_.record(kernels_);
+  step_ = device_.record(tasks_);  // No task writes an input, so their old touches will do.
 }
 
 // What a step needs is what its kernel asked for, which may be less than its node's inputs.
@@ -170,7 +173,7 @@ void Plan::record(const std::vector<Carry>& copies) {
   for (const Step& step : lowered_.steps()) {
     if (!step.kernel) continue;
     summary_.flops += step.context->flops();
-    kernels_.emplace_back([&step] {
+    const Kernel kernel = [&step] {
       try {
         step.kernel();
       } catch (const DeviceFailure&) {
@@ -178,14 +181,18 @@ void Plan::record(const std::vector<Carry>& copies) {
       } catch (const Error& error) {
         fail("{}: {}", step.origin, error.what());
       }
-    });
+    };
+    tasks_.push_back({kernel, step.context->touches()});
   }
-  summary_.kernels = kernels_.size();
+  summary_.kernels = tasks_.size();
   for (const auto& [state, next] : copies) {
-    kernels_.emplace_back([&device = device_, to = address_of(state), from = address_of(next),
-                           bytes = bytes_of(state)] { device.copy(to, from, bytes); });
+    void* to = address_of(state);
+    const void* from = address_of(next);
+    const size_t bytes = bytes_of(state);
+    tasks_.push_back({[=, &device = device_] { device.copy(to, from, bytes); },
+                      {{to, bytes, true}, {from, bytes, false}}});
   }
-  step_ = device_.record(kernels_);
+  step_ = device_.record(tasks_);
 }
 
 std::vector<KernelTime> Plan::run_timed() {
@@ -201,11 +208,11 @@ std::vector<KernelTime> Plan::run_timed() {
     for (const Binding& binding : step.context->bindings())
       time.bytes += storage_for(step, binding, lowered_) ? binding.bytes : 0;
     time.start = now();
-    kernels_[times.size() - 1]();
+    tasks_[times.size() - 1].kernel();
     device_.synchronize();
     time.seconds = now() - time.start;
   }
-  for (const Kernel& copy : std::span(kernels_).subspan(times.size())) copy();
+  for (const Task& copy : std::span(tasks_).subspan(times.size())) copy.kernel();
   return times;
 }
 

@@ -19,7 +19,8 @@ class Plan {
 
   /// `ports` has one entry for each input. `random` holds the `RandomState`.
   Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
-       const std::vector<Port>& ports, void* random, Device& device, Pool& pool);
+       const std::vector<Port>& ports, void* random, Device& device, Pool& pool,
+       int64_t most_trips);
 
   /// For inputs that are not carried state. A null address leaves that input where it is.
   void move_inputs(const std::vector<void*>& addresses);
@@ -46,7 +47,7 @@ class Plan {
   std::unordered_map<const Value*, void*> addresses_;   // By storage.
   std::vector<Memory> memory_;
   PlanSummary summary_;
-  std::vector<Kernel> kernels_;  // Those of the steps, and then the copies of state.
+  std::vector<Task> tasks_;  // Those of the steps, and then the copies of state.
   Kernel step_;
 };
 

@@ -54,7 +54,7 @@ TEST(PlantedFault, EachMissingBarrier) {
       {"float[70,16,17] x", "y = Transpose<perm = [0, 2, 1]>(x)"},
       {"float[400] x, float r", "e = Exp(x) y, m, v = solder.AdamW(x, x, x, e, r, t)",
        "int64 t = {2}", "y, m, v"},
-      {"float[1,99] x, float[99,97] w", R"(y = solder.Fp8Linear(x, w, "", s, s, s))",
+      {"float[1,250] x, float[250,250] w", R"(y = solder.Fp8Linear(x, w, "", s, s, s))",
        "float[3] s = {1, 1, 1}"}};
   const auto all_pass = [&] {
     return std::ranges::all_of(std::vector{"forward", "reversed", "shuffled"},
@@ -80,6 +80,24 @@ TEST(PlantedFault, ASwappedLeadingDimension) {
     EXPECT_FALSE(passes(product));
     swaps_leading_dimensions = false;
   }
+}
+
+/// Tells the device of nothing that a task reads.
+class HidesReads final : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+  Kernel record(const std::vector<Task>& tasks) override {
+    std::vector<Task> hidden = tasks;
+    for (Task& task : hidden) std::erase_if(task.touches, [](Touch x) { return !x.writes; });
+    return ForwardingDevice::record(hidden);
+  }
+};
+
+TEST(PlantedFault, AMissingEdgeInTheGraph) {
+  const ScopedVariable order("SOLDER_EMULATED_ORDER", "reversed");
+  const Text text{"float[9] x", "e = Exp(x) y = Softmax(e)"};
+  EXPECT_TRUE(passes(text));
+  EXPECT_FALSE(matches_reference(text, std::make_shared<HidesReads>(cuda::make_device({}))));
 }
 
 /// Each replay of its graph sees the dropout counter that the capture saw.

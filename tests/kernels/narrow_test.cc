@@ -44,9 +44,17 @@ class NarrowKernels : public OnDevice {
     ASSERT_GT(PassManager({fp8_linear(options)}).apply(graph).back().rewrites, 0U);
     Executor right(graph, make_device("reference"), {.carry_state = true});
     Executor other(graph, device, {.carry_state = true});
+    // An H100 cuts its sums short. The emulator, which is held to the reference, can do that too.
+    const auto emulator = GetParam() == "cuda" ? device_named("emulated_forward") : nullptr;
+    std::optional<Executor> hopper;
+    if (emulator) hopper.emplace(graph, emulator, ExecutorOptions{.carry_state = true});
     for (const uint64_t seed : {0, 7}) {
       inputs["x"] = generate_inputs(graph, {}, seed).at("x");
-      EXPECT_TRUE(agree(right.run(inputs), other.run(inputs)));
+      const Tensors got = other.run(inputs);
+      const testing::AssertionResult is_exact = agree(right.run(inputs), got);
+      const ScopedVariable sums("SOLDER_EMULATED_FP8_SUMS", "hopper");
+      const bool is_hoppers = hopper && agree(hopper->run(inputs), got);
+      EXPECT_TRUE(is_exact || is_hoppers) << is_exact.message();
     }
   }
 
@@ -194,6 +202,7 @@ TEST_P(NarrowKernels, Fp8LayersMatchTheReference) {
     check_fp8({inputs, "y = solder.Linear(x, u, a)"});
     check_fp8({inputs, "y = solder.Linear<transposed = 1>(x, v)"}, {{1, 2, true}});
   }
+  check_fp8({block_inputs(3, 300, 132), "y = solder.Linear(x, u, a)"});
   const std::string inputs = block_inputs(5, 9, 7);
   for (const std::vector<std::string>& excluded : {std::vector<std::string>{}, {"u"}, {"v"}})
     check_fp8(

@@ -99,7 +99,8 @@ TEST(Driver, NamesARuleThatDoesNotSettle) {
 TEST(Patterns, WantDefaultAttributesAndTrueConstants) {
   const Pat softmax = op("Softmax", {var("x")});
   const Text other_axis{"float[2,2] x", "y = Softmax<axis = 0>(x)"};
-  EXPECT_EQ(attempt(other_axis, softmax, same), "no match");
+  EXPECT_EQ(attempt(other_axis, softmax, same),
+            "wanted axis = -1, found axis = 0 in Softmax node 'y'");
   EXPECT_EQ(attempt(other_axis, softmax.with("axis", 0), same), "fired");
   EXPECT_EQ(attempt({"float[2] x, float k", "y = Mul(x, k)", "float k = {1}"}, var("x") * 1, same),
             "no match");

@@ -44,13 +44,5 @@ TEST(ControlFlow, AStandardOpRunsThroughItsFunctionBody) {
   EXPECT_TRUE(executor.run({{"x", floats({2}, {-4, 4})}}).at("y") == floats({2}, {-1, 4}));
 }
 
-TEST(ControlFlow, AFunctionThatCallsItselfIsRefused) {
-  const Graph graph = parse_model(
-      R"(<ir_version: 10, opset_import: ["" : 20, "own" : 1]> g (float[1] x) => (float[1] y) { y = own.F(x) }
-      <domain: "own", opset_import: ["" : 20, "own" : 1]> F (a) => (b) { b = own.F(a) })");
-  EXPECT_TRUE(fails_with("nest more than",
-                         [&] { Executor(graph, make_device("cpu")).run(generate_inputs(graph)); }));
-}
-
 }  // namespace
 }  // namespace solder::test

@@ -29,9 +29,9 @@ TEST(Executor, PlansAgainWhenShapesOrShapeValuesChange) {
 class CountsPlans final : public ForwardingDevice {
  public:
   using ForwardingDevice::ForwardingDevice;
-  Kernel record(std::vector<Kernel> kernels) override {
+  Kernel record(const std::vector<Task>& tasks) override {
     ++plans;
-    return ForwardingDevice::record(std::move(kernels));
+    return ForwardingDevice::record(tasks);
   }
   int plans = 0;
 };

@@ -53,7 +53,7 @@ def test_passes_can_be_chosen_and_skipped():
     assert "fused_feedforward" in [entry["name"] for entry in solder_json("passes")["passes"]]
 
 
-def test_optimize_writes_nothing_when_the_results_differ():
+def test_a_result_that_rounding_decides_is_unverified():
     # Raising the norm changes its rounding, and a subtraction and a huge factor lay that bare.
     model = write(
         "m.onnxtxt",
@@ -62,8 +62,10 @@ def test_optimize_writes_nothing_when_the_results_differ():
             m = ReduceMean(x, k) c = Sub(x, m) q = Mul(c, c) v = ReduceMean(q, k) e = Add(v, eps)
             d = Sqrt(e) u = Div(c, d) far = Mul(u, big) y = Sin(far) }""",
     )
-    assert "the results differ" in solder("optimize", model, "-o", "out.onnx", status=1).stdout
+    strict = solder("optimize", model, "-o", "out.onnx", "--rtol", 1e-4, status=1)
+    assert "the results differ" in strict.stdout
     assert not Path("out.onnx").exists()
+    assert "own rounding decides" in solder("optimize", model, "-o", "out.onnx").stdout
 
 
 def test_optimize_says_why_a_result_is_unverified():

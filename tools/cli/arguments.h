@@ -31,6 +31,11 @@ struct Arguments {
   int opset = 0;
   bool no_verify = false;
   bool no_optimize = false;
+  std::vector<std::string> keep;
+  bool freeze_weights = false;
+  bool explain = false;
+  std::string report;
+  std::string dump;
 
   std::string precision = "fp32";
   std::optional<int> fp8_window;
@@ -52,13 +57,14 @@ struct Arguments {
   bool profile = false;
   std::string trace;
   bool text = false;
+  bool dot = false;
   double dropout = 0.1;
 };
 
 enum class Exit : uint8_t { done = 0, differ = 1, refused = 2 };
 
-/// `text` with its control characters replaced: names in a model may hold any.
-std::string printable(std::string text);
+/// Throws if a file that the command would write is one that it reads, other than a model in place.
+void check_paths(const Arguments& arguments, bool output_is_model);
 
 Exit optimize_command(const Arguments& arguments);
 Exit verify_command(const Arguments& arguments);

@@ -20,17 +20,24 @@ class Console {
     write_line(str(text, args...));
   }
   Json& operator[](const char* key) { return json_[key]; }
+  const Json& json() const { return json_; }
   /// Prints the object, if it is wanted.
   Exit finish(Exit status = Exit::done) const;
 
  private:
-  void write_line(std::string line) const;
+  void write_line(std::string_view line) const;
 
   bool wants_json_;
   Json json_ = Json::object();
 };
 
 void warn(const std::string& text);
+void note(const std::string& text);
+
+/// Throws if `written` is a file that `graph` was loaded from.
+void spare_weights(const Graph& graph, const std::string& written);
+/// Applies `--freeze-weights` and `--keep`.
+void prepare(Graph& graph, const Arguments& arguments);
 
 std::shared_ptr<Device> device_of(const Arguments& arguments);
 InputSizes sizes_of(const Arguments& arguments);

@@ -12,8 +12,9 @@ namespace solder::cli {
 Exit show_command(const Arguments& arguments) {
   Console console(arguments);
   const Graph graph = load_model(arguments.model);
-  if (arguments.text) {
-    std::string text = console["text"] = to_string(graph);
+  if (arguments.text || arguments.dot) {
+    std::string text = arguments.dot ? to_dot(graph) : to_string(graph);
+    console[arguments.dot ? "dot" : "text"] = text;
     text.pop_back();
     for (const auto line : std::views::split(text, '\n'))
       console.say("{}", std::string_view(line.begin(), line.end()));

@@ -1,8 +1,10 @@
 // The command line's grammar.
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 
 #include "arguments.h"
+#include "solder/ir/text.h"
 #include "solder/passes/pass.h"
 #include "solder/runtime/version.h"
 
@@ -15,8 +17,8 @@ class Grammar {
       : app_("Solder fuses ONNX graphs, forward and backward, and checks the result.", "solder") {
     app_.set_version_flag("--version", [] { return to_string(version()); });
     app_.footer(
-        "MODEL is .onnx or .onnxtxt. DATA is an .npz file, or a folder of .npy or input_K.pb "
-        "files.\n"
+        "MODEL is ONNX, binary or text. DATA is an .npz or .npy file, or a folder of .npy or "
+        "input_K.pb files.\n"
         "Exit status: 0 done, 1 the results differ, 2 refused.");
     app_.require_subcommand(0, 1);
     declare_optimizing();
@@ -37,6 +39,7 @@ class Grammar {
     }
     for (const std::string& plugin : a_.plugins)
       std::ranges::move(load_plugin(plugin), std::back_inserter(a_.plugin_passes));
+    if (chosen_ != example_command) check_paths(a_, chosen_ != run_command);
     if (chosen_) return chosen_(a_);
     std::cerr << app_.help();
     return Exit::refused;
@@ -88,6 +91,8 @@ class Grammar {
   void passes() {
     list("--passes", a_.passes, "A,B", "Run only these passes, and those they need");
     list("--skip", a_.skip, "A,B", "Leave these passes out");
+    list("--keep", a_.keep, "GLOB,...", "Nodes that no rewrite may touch, by name or by output");
+    flag("--freeze-weights", a_.freeze_weights, "Make constants of inputs that have a default");
     option("--option", a_.options, "PASS.NAME=VALUE", "Set an option of a pass")
         ->allow_extra_args(false);
     option("--rules", a_.rules, "FILE", "Pairs of ONNX functions: a source and its replacement")
@@ -127,6 +132,10 @@ class Grammar {
     model();
     output("Where to write the optimized model")->required();
     flag("--no-verify", a_.no_verify, "Do not run the two graphs to compare them");
+    option("--inputs", a_.data, "DATA", "Inputs to verify on; any that are missing are generated");
+    flag("--explain", a_.explain, "List each near miss, and why it was not fused");
+    option("--report", a_.report, "FILE.html", "Write a page that shows what was done");
+    option("--dump", a_.dump, "FOLDER", "Write the graph as text after each pass");
     option("--target", a_.target, "NAME",
            "solder: fused ops as functions; onnx: standard ops only; ort: also ONNX Runtime's own")
         ->check(CLI::IsMember({"solder", "onnx", "ort"}).description(""))
@@ -192,6 +201,7 @@ class Grammar {
     command("show", "Summarize a model, or list its graph", show_command);
     model();
     flag("--text", a_.text, "List every node, with the types that Solder infers");
+    current_->add_flag("--dot", a_.dot, "Print the graph for Graphviz")->excludes("--text");
 
     command("example", "Write one of the built-in example models", example_command);
     option("NAME", a_.model, "",
@@ -217,12 +227,14 @@ class Grammar {
 }  // namespace solder::cli
 
 int main(int argc, char** argv) {
+  std::signal(SIGXFSZ,
+              SIG_IGN);  // A file that grows past its limit is then an error like any other.
   try {
     return static_cast<int>(solder::cli::Grammar().run(argc, argv));
   } catch (const std::bad_alloc&) {
     std::cerr << "solder: out of memory\n";
   } catch (const std::exception& error) {
-    std::cerr << "solder: " << solder::cli::printable(error.what()) << '\n';
+    std::cerr << "solder: " << solder::printable(error.what()) << '\n';
   }
   return static_cast<int>(solder::cli::Exit::refused);
 }

@@ -1,5 +1,8 @@
 // solder optimize, solder verify.
-#include "common.h"
+#include <algorithm>
+
+#include "report.h"
+#include "solder/ir/file.h"
 #include "solder/ir/io.h"
 
 namespace solder::cli {
@@ -15,13 +18,26 @@ void report_passes(Console& console, const std::vector<PassReport>& reports) {
                     {"rewrites", report.rewrites},
                     {"ms", 1e3 * report.seconds},
                     {"declined", declined}});
-    if (report.rewrites == 0 && declined.empty()) continue;
+    if (report.rewrites == 0) continue;
     console.say("  {:<28}{:>6}{:>9.1f} ms", report.pass, report.rewrites, 1e3 * report.seconds);
-    if (declined.empty()) continue;
-    const Declined& first = report.declined.front();
-    console.say("    left {}: {}{}", first.node, first.reason,
-                declined.size() > 1 ? str(" (and {} more)", declined.size() - 1) : "");
   }
+}
+
+void report_misses(Console& console, const std::vector<NearMiss>& misses, bool explains) {
+  Json& list = console["near_misses"] = Json::array();
+  for (const auto& [pass, first, others] : misses) {
+    list.push_back({{"pass", pass},
+                    {"rule", first.rule},
+                    {"node", first.node},
+                    {"reason", first.reason},
+                    {"other_nodes", others}});
+    if (!explains) continue;
+    console.say("not fused: {} ({} at {}{})", first.reason, first.rule, first.node,
+                others.empty() ? "" : str(", and {} more like it", others.size()));
+  }
+  if (explains && misses.empty()) console.say("no near misses");
+  if (!explains && !misses.empty())
+    console.say("near misses: {}; --explain lists them", misses.size());
 }
 
 void report_fusions(Console& console, const std::map<std::string, size_t>& ops) {
@@ -46,8 +62,65 @@ void report_verdict(Console& console, const Verdict& verdict) {
                              {"largest_difference", difference.largest},
                              {"allowed", difference.allowed},
                              {"relative_l2", difference.relative_l2},
-                             {"relative_absolute", difference.relative_absolute}};
+                             {"relative_absolute", difference.relative_absolute},
+                             {"noise", difference.noise},
+                             {"trials", verdict.trials},
+                             {"summary", to_string(difference)}};
   console.say("{}: {}", difference.agrees() ? "verified" : "the results differ", difference);
+}
+
+void report_regions(Console& console, const OptimizeReport& report) {
+  if (report.verdict.kind != Verdict::Kind::unverified || report.regions == 0) return;
+  console["verification"]["regions"] = report.regions;
+  console["verification"]["regions_verified"] = report.regions_verified;
+  console.say("verified on their own: {} of {}", report.regions_verified,
+              counted(report.regions, "rewritten region"));
+}
+
+/// Beside `output`, under a name that no file has.
+std::string save_reproducer(const Graph& graph, const std::filesystem::path& output) {
+  std::error_code none;
+  for (int count = 1;; ++count) {
+    const std::filesystem::path path = std::filesystem::path(output).replace_extension(
+        count == 1 ? ".repro.onnx" : str(".repro{}.onnx", count));
+    if (std::filesystem::exists(std::filesystem::symlink_status(path, none))) continue;
+    save_model(graph, path);
+    return path;
+  }
+}
+
+void report_culprit(Console& console, const Culprit& culprit, const std::string& output) {
+  Json& entry = console["culprit"] = {{"pass", culprit.pass},
+                                      {"rule", culprit.rule},
+                                      {"nodes", culprit.nodes},
+                                      {"largest_difference", culprit.difference.largest},
+                                      {"summary", to_string(culprit.difference)}};
+  console.say("the first wrong step is {}pass '{}'",
+              culprit.rule.empty() ? "" : str("rule '{}' of ", culprit.rule), culprit.pass);
+  if (!culprit.nodes.empty()) console.say("  at {}", join(culprit.nodes));
+  console.say("  {}", culprit.difference);
+  if (!culprit.reproducer) return;
+  try {
+    const std::string path = save_reproducer(*culprit.reproducer, output);
+    entry["reproducer"] = path;
+    console.say("  {} ({}) reproduces it, with the same passes", path,
+                counted(culprit.reproducer->node_count(), "node"));
+  } catch (const Error& error) {
+    warn(error.what());
+  }
+}
+
+/// A file for the graph as it is now, and one after each pass.
+auto dump_into(const std::filesystem::path& folder, const Graph& first) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) fail("cannot create the folder {}: {}", folder.string(), error.message());
+  auto dump = [folder, count = 0](std::string pass, const Graph& graph) mutable {
+    std::ranges::replace(pass, '/', '_');
+    write_file(folder / str("{:02}-{}.txt", count++, pass), to_string(graph));
+  };
+  dump("original", first);
+  return dump;
 }
 
 }  // namespace
@@ -58,19 +131,40 @@ Exit optimize_command(const Arguments& arguments) {
   if (!arguments.no_verify) options.device = device_of(arguments);
   const InputSizes sizes = sizes_of(arguments);
   Graph graph = load_model(arguments.model);
+  spare_weights(graph, arguments.report);
   if (!sizes.empty()) pin_shapes(graph, sizes);
+  prepare(graph, arguments);
+  options.inputs = data_of(arguments, graph);
   const size_t nodes_before = graph.node_count();
-  const auto [reports, fused, verdict] = optimize(graph, options);
+  console["ops_before"] = op_counts(graph);
+  Json rewrites = Json::array();
+  if (!arguments.report.empty()) {
+    options.listener.rewritten = [&](const std::string& pass, std::string_view rule,
+                                     const Region& region) {
+      rewrites.push_back(describe_rewrite(pass, rule, region));
+    };
+  }
+  if (!arguments.dump.empty()) options.listener.after_pass = dump_into(arguments.dump, graph);
+  const OptimizeReport report = optimize(graph, options);
 
   console.say("  {:<26}{:>8}{:>12}", "pass", "rewrites", "time");
-  report_passes(console, reports);
-  report_fusions(console, fused);
+  report_passes(console, report.passes);
+  report_misses(console, near_misses(report.passes), arguments.explain);
+  report_fusions(console, report.fused);
+  console["ops_after"] = op_counts(graph);
   console["nodes_before"] = nodes_before;
   console["nodes_after"] = graph.node_count();
   console.say("nodes: {} -> {}", nodes_before, graph.node_count());
-  report_verdict(console, verdict);
-  if (verdict.kind == Verdict::Kind::differ) {
-    console.say("nothing was written{}",
+  report_verdict(console, report.verdict);
+  report_regions(console, report);
+  if (report.culprit) report_culprit(console, *report.culprit, arguments.output);
+  if (!arguments.report.empty()) {
+    Json facts = console.json();
+    facts["rewrites"] = std::move(rewrites);
+    write_report(console, arguments, std::move(facts));
+  }
+  if (report.verdict.kind == Verdict::Kind::differ) {
+    console.say("{} was not written{}", arguments.output,
                 arguments.precision == "fp32" ? "" : "; --rtol allows a larger loss of precision");
     return console.finish(Exit::differ);
   }

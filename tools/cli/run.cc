@@ -49,6 +49,8 @@ Exit run_command(const Arguments& arguments) {
   Console console(arguments);
   const auto device = device_of(arguments);
   Graph graph = load_model(arguments.model);
+  spare_weights(graph, arguments.output);
+  prepare(graph, arguments);
   const Tensors inputs = data_of(arguments, graph);
   optimize(graph, options_of(arguments));
   const Tensors outputs = Executor(graph, device, {arguments.seed}).run(inputs);
@@ -65,6 +67,8 @@ Exit bench_command(const Arguments& arguments) {
   Console console(arguments);
   const auto device = device_of(arguments);
   Graph original = load_model(arguments.model);
+  spare_weights(original, arguments.trace);
+  prepare(original, arguments);
   const Tensors inputs =
       generate_inputs(original, sizes_of(arguments), arguments.seed, data_of(arguments, original));
   Graph optimized = original;

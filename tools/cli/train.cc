@@ -80,6 +80,7 @@ Exit train_command(const Arguments& arguments) {
   const Tensors data = data_of(arguments, model);
   const std::string loss = find_loss(model, arguments.loss);
   Graph graph = model;
+  prepare(graph, arguments);
   make_trainable(graph, arguments, console);
   optimize(graph, options_of(arguments));
 

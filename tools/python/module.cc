@@ -11,6 +11,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "solder/ir/file.h"
 #include "solder/ir/io.h"
 #include "solder/passes/precision.h"
 #include "solder/passes/rule.h"
@@ -26,6 +27,7 @@ namespace nb = nanobind;
 using Released = nb::call_guard<nb::gil_scoped_release>;
 using Names = std::vector<std::string>;
 using Array = nb::ndarray<nb::ro>;
+using Arrays = std::map<std::string, std::pair<Array, bool>>;
 using PassOptions =
     std::map<std::string, std::variant<int64_t, double, std::string, Ints, std::vector<float>>>;
 using PassSpec = std::pair<std::string, PassOptions>;
@@ -52,6 +54,13 @@ Tensor host_tensor(const ExternalData& external) {
   const size_t count = byte_size(external.dtype, external.sizes);
   return {external.dtype, external.sizes,
           count > 0 ? std::string(static_cast<const char*>(external.data), count) : ""};
+}
+
+Tensors tensors_of(const Arrays& arrays) {
+  Tensors tensors;
+  for (const auto& [name, array] : arrays)
+    tensors[name] = host_tensor(external_of(array.first, array.second));
+  return tensors;
 }
 
 std::vector<Pass> passes_of(const std::vector<PassSpec>& specs) {
@@ -100,29 +109,38 @@ void bind_graphs(nb::module_& m) {
       Released());
   m.def(
       "optimize",
-      [](Graph& graph, const std::string& rules, const Names& skip, std::string_view precision,
+      [](Graph& graph, const std::optional<std::filesystem::path>& rules, const Names& skip,
+         const Names& keep, bool freezes, const Arrays& inputs, std::string_view precision,
          std::string_view target, int opset, const std::string& device,
          std::optional<double> rtol) {
-        return told(optimize(graph, {.passes = default_passes(rules.empty() ? std::vector<Pass>()
-                                                                            : parse_rules(rules)),
-                                     .conversions = precision_passes(precision),
-                                     .skipped = skip,
-                                     .target = target_named(target),
-                                     .opset = opset,
-                                     .device = device.empty() ? nullptr : make_device(device),
-                                     .rtol = rtol})
-                        .verdict);
+        if (freezes) freeze_defaults(graph);
+        keep_nodes(graph, keep);
+        const OptimizeReport report = optimize(
+            graph,
+            {.passes = default_passes(rules ? parse_rules(read_file(*rules)) : std::vector<Pass>()),
+             .conversions = precision_passes(precision),
+             .skipped = skip,
+             .target = target_named(target),
+             .opset = opset,
+             .device = device.empty() ? nullptr : make_device(device),
+             .rtol = rtol,
+             .inputs = tensors_of(inputs)});
+        auto result = told(report.verdict);
+        if (const auto& culprit = report.culprit) {
+          std::get<1>(result) += str("; the first wrong step is in pass '{}'{}{}", culprit->pass,
+                                     culprit->nodes.empty() ? "" : ", at ", join(culprit->nodes));
+        }
+        return result;
       },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-      Released());
+      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      nb::arg(), nb::arg(), nb::arg().none(), Released());
   m.def(
       "verify",
-      [](const Graph& a, const Graph& b,
-         const std::map<std::string, std::pair<Array, bool>>& inputs, int steps,
+      [](const Graph& a, const Graph& b, const Arrays& inputs, int steps,
          std::optional<double> rtol, std::optional<double> atol, std::string_view device) {
-        VerifyOptions options{.steps = steps, .tolerance = Tolerance::of(a, b, rtol, atol)};
-        for (const auto& [name, array] : inputs)
-          options.inputs[name] = host_tensor(external_of(array.first, array.second));
+        const VerifyOptions options{.inputs = tensors_of(inputs),
+                                    .steps = steps,
+                                    .tolerance = Tolerance::of(a, b, rtol, atol)};
         return told(verify(a, b, make_device(device), options));
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),

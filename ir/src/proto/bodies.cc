@@ -6,6 +6,7 @@
 
 #include "proto/proto.h"
 #include "solder/ir/io.h"
+#include "solder/ir/text.h"
 
 namespace solder {
 namespace {
@@ -90,6 +91,7 @@ Graph subgraph_of(const Graph& owner, const Node& node, std::string_view attribu
 
 std::optional<Graph> function_body(const Graph& owner, const Node& node,
                                    const std::vector<Type>& arguments) {
+  const PlainNumbers numbers;
   auto model = parsed<onnx::ModelProto>(owner.header().carried);
   auto call = parsed<onnx::NodeProto>(node.spec().carried);
   call.set_op_type(node.op());
@@ -140,8 +142,9 @@ std::optional<Graph> function_body(const Graph& owner, const Node& node,
 
 std::vector<Graph> parse_functions(std::string_view text, const Registry& registry) {
   // On the same line, so that errors have the file's line numbers.
-  onnx::ModelProto file = parse_text(
-      str(R"(<ir_version: 10, opset_import: ["" : {}]> g () => () {{}} {})", newest_opset(), text));
+  onnx::ModelProto file =
+      parse_text(str(R"(<ir_version: 10, opset_import: ["" : {}]> g () => () {{}} {})",
+                     newest_opset(), decode_text(text)));
   std::vector<Graph> graphs;
   for (onnx::FunctionProto& function : *file.mutable_functions()) {
     onnx::ModelProto model;
@@ -173,6 +176,7 @@ std::vector<Graph> parse_functions(std::string_view text, const Registry& regist
 }
 
 bool is_same_op(const std::string& op, int opset, int other_opset) {
+  const PlainNumbers numbers;
   const onnx::OpSchema* first = onnx::OpSchemaRegistry::Schema(op, opset, "");
   return first && first == onnx::OpSchemaRegistry::Schema(op, other_opset, "");
 }

@@ -138,6 +138,12 @@ void put_attribute(const std::string& name, const Attribute& attribute, onnx::No
   }
 }
 
+PlainNumbers::PlainNumbers() {
+  static const auto kPlain = newlocale(LC_ALL_MASK, "C", nullptr);
+  before_ = uselocale(kPlain);
+}
+PlainNumbers::~PlainNumbers() { uselocale(before_); }
+
 std::string one_line(std::string_view message) {
   constexpr size_t kLongest = 400;
   std::istringstream stream{std::string(message)};

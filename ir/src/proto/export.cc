@@ -74,13 +74,15 @@ class NodeWriter {
     }
     Names written;
     for (const auto& output : graph_.outputs()) {
+      if (names_[output.value] == output.name || !written.insert(output.name).second) continue;
       const std::string& name = define(output.value);
-      if (name == output.name || !written.insert(output.name).second) continue;
       onnx::NodeProto& copy = *nodes_.Add();
       copy.set_op_type("Identity");
       copy.add_input(name);
       copy.add_output(output.name);
     }
+    // After the copies, which are ordinary nodes once loaded, so that saving again keeps the order.
+    for (const auto& output : graph_.outputs()) define(output.value);
     for (const Value* source : graph_.sources()) {
       if (source->origin() == Origin::initializer && source->uses().empty()) define(source);
     }
@@ -354,6 +356,7 @@ int64_t lowest_ir_version(const onnx::ModelProto& model, int opset, bool is_rais
 }  // namespace
 
 onnx::ModelProto export_model(const Graph& graph, Detached* weights) {
+  const PlainNumbers numbers;
   const Graph::Header& header = graph.header();
   auto model = parsed<onnx::ModelProto>(header.carried);
   if (header.carried.empty()) model.set_producer_name("solder");

@@ -4,6 +4,8 @@
 
 #include "proto/proto.h"
 #include "solder/ir/file.h"
+#include "solder/ir/limits.h"
+#include "solder/ir/text.h"
 
 namespace solder::proto {
 namespace fs = std::filesystem;
@@ -35,6 +37,8 @@ Extent locate(const onnx::TensorProto& tensor, const DataOpener& open, Files& fi
     if (entry.key() == "offset") offset = parse_count(entry);
     if (entry.key() == "length") length = parse_count(entry);
   }
+  if (location.native().find('\0') != std::string::npos)
+    fail("its data file's name has a zero byte");
   if (location.empty() || location.is_absolute() || *location.begin() == "..") {
     fail("its data file '{}' is not inside the model's folder", location.string());
   }
@@ -43,12 +47,22 @@ Extent locate(const onnx::TensorProto& tensor, const DataOpener& open, Files& fi
   } catch (const Error& error) {
     fail("cannot read its data file {}", error.what());
   }
+  // Weights may start with any bytes, but are never such a text.
+  if (const std::string_view bytes(files[location].bytes.get(), files[location].size);
+      is_text(bytes.substr(0, kHeadBytes))) {
+    try {
+      refuse_lookalikes(bytes);
+    } catch (const Error& error) {
+      fail("its data file {}: {}", location.string(), error.what());
+    }
+  }
   const uint64_t size = files[location].size;
   const Ints sizes(tensor.dims().begin(), tensor.dims().end());
   const uint64_t count =
       length ? *length : byte_size(static_cast<DType>(tensor.data_type()), sizes);
   if (offset > size || count > size - offset) {
-    fail("its data file {} is too short: it has {} bytes", location.string(), size);
+    fail("its data file {} is too short: it has {} bytes, and the tensor takes {} from byte {}",
+         location.string(), size, count, offset);
   }
   return {files[location], offset, count};
 }
@@ -70,6 +84,7 @@ ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open)
   }
   ExternalData data;
   Files files;
+  size_t copied = 0;  // Many tensors may name the same bytes.
   for_each_tensor(model, [&](onnx::TensorProto& tensor) {
     if (tensor.data_location() != onnx::TensorProto::EXTERNAL) return;
     data.is_used = true;
@@ -82,6 +97,7 @@ ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open)
         data.mapped[tensor.name()] = Tensor(dtype, {tensor.dims().begin(), tensor.dims().end()},
                                             {file.bytes, file.bytes.get() + offset}, count);
       } else {
+        limits::require_memory(copied += count);
         tensor.set_raw_data(std::string_view(file.bytes.get() + offset, count));
         file.forget(offset, count);
       }
@@ -91,6 +107,16 @@ ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open)
     tensor.clear_external_data();
   });
   return data;
+}
+
+std::vector<std::string*> data_locations(onnx::ModelProto& model) {
+  std::vector<std::string*> locations;
+  for_each_tensor(model, [&](onnx::TensorProto& tensor) {
+    for (auto& entry : *tensor.mutable_external_data()) {
+      if (entry.key() == "location") locations.push_back(entry.mutable_value());
+    }
+  });
+  return locations;
 }
 
 // Protobuf would need a copy of each weight, and then one of the whole model.
@@ -139,7 +165,6 @@ void write_external_data(onnx::ModelProto& model, const Detached& weights,
       entry.set_value(value);
     }
     tensor.set_data_location(onnx::TensorProto::EXTERNAL);
-
     offset += length;
   }
 }

@@ -192,8 +192,7 @@ class Importer {
 
   void check(const onnx::NodeProto& node) const {
     for (const std::string& name : node.input()) {
-      if (!name.empty() && !values_.contains(name))
-        fail("its input '{}' is not defined before it", name);
+      if (!name.empty() && !values_.contains(name)) fail("its input '{}' is not defined", name);
     }
     if (!checker_.get_opset_imports().contains(node.domain())) {
       fail("the model imports no opset for its domain '{}'", node.domain());
@@ -344,6 +343,9 @@ Graph import_model(onnx::ModelProto model, const Registry& registry, const Detac
   if (!model.has_graph() || model.ir_version() <= 0)
     fail("it is not an ONNX model: it has no graph");
   if (model.opset_import().empty()) fail("it imports no opset; is it truncated?");
+  const PlainNumbers numbers;
+  check_nesting(model);
+  sort_nodes(model);
   accept_opset(model);
   return Importer(std::move(model), registry, weights).run();
 }

@@ -1,53 +1,97 @@
 #include "solder/ir/io.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl.h>
 #include <onnx/common/version.h>
 
 #include <algorithm>
-#include <cctype>
 #include <fstream>
 
 #include "proto/proto.h"
 #include "solder/ir/file.h"
+#include "solder/ir/limits.h"
+#include "solder/ir/text.h"
 
 namespace solder {
 namespace fs = std::filesystem;
 namespace {
 
-constexpr size_t kLargestProto = INT32_MAX;
+using proto::kLargestProto;
+namespace streams = google::protobuf::io;
 
-bool is_text(const fs::path& path) {
-  std::string extension = path.extension().string();
-  std::ranges::transform(extension, extension.begin(),
-                         [](unsigned char c) { return std::tolower(c); });
-  return extension == ".onnxtxt";
+/// Returns whether a model that starts so is text.
+bool check_head(std::string_view head) {
+  refuse_lookalikes(head);
+  if (head.starts_with("PK\x03\x04") || head.starts_with("\x93NUMPY"))
+    fail("it is a zip archive or a NumPy file, not a model");
+  // A binary model starts with byte 8, and UTF-16 with no mark is text that `parse_text` explains.
+  return is_text(head) || head.starts_with(std::string_view("<\0", 2));
 }
 
-/// A binary model streams in, so that its bytes are never in memory twice.
-onnx::ModelProto parse_file(const fs::path& path, std::ifstream& file) {
-  if (file.peek() == EOF) fail("the file is empty");
-  if (is_text(path)) return proto::parse_text(std::string(std::istreambuf_iterator(file), {}));
+onnx::ModelProto parse_binary(streams::ZeroCopyInputStream& stream) {
+  streams::CodedInputStream coded(&stream);
+  // Deep enough that `check_nesting` is what refuses a model a little beyond its limit.
+  coded.SetRecursionLimit(12 * limits::kSubgraphDepth);
   onnx::ModelProto model;
-  if (!model.ParseFromIstream(&file)) fail("it is not an ONNX model, or it is truncated");
+  if (!model.ParseFromCodedStream(&coded) || !coded.ConsumedEntireMessage())
+    fail("it is not an ONNX model, or it is truncated or nested too deep");
   return model;
+}
+
+bool is_within(const fs::path& file, const fs::path& folder) {
+  return std::ranges::mismatch(folder, file).in1 == folder.end();
+}
+
+/// A hub's cache links a model and its data from one folder into another. Any other link could
+/// make Solder copy a file that the model's author has no business reading.
+fs::path find_data_file(const fs::path& model, const fs::path& location) {
+  std::error_code error;
+  const fs::path folder = fs::canonical(fs::absolute(model, error).parent_path(), error);
+  const fs::path real_folder = fs::canonical(model, error).parent_path();
+  if (error) fail("{}: {}", location.string(), error.message());
+  fs::path file = fs::canonical(folder / location, error);
+  if (error) file = fs::canonical(real_folder / location, error);
+  if (error)
+    fail("{}: {}; it belongs beside the model", (folder / location).string(), error.message());
+  if (!is_within(file, folder) && !is_within(file, real_folder))
+    fail("{}: it links to {}, outside the model's folder", location.string(), file.string());
+  return file;
 }
 
 }  // namespace
 
-Graph load_model(const fs::path& path, const Registry& registry) {
+// A binary model streams in, so that its bytes are never in memory twice.
+onnx::ModelProto proto::read_model(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
-  if (!file || (file.peek(), file.bad()))
+  std::string head(kHeadBytes, '\0');
+  if (!file || file.read(head.data(), std::ssize(head)).bad())
     fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
+  head.resize(file.gcount());
   try {
-    onnx::ModelProto model = parse_file(path, file);
+    if (head.empty()) fail("the file is empty");
+    if (check_head(head)) return parse_text(head + std::string(std::istreambuf_iterator(file), {}));
+    streams::ArrayInputStream first(head.data(), static_cast<int>(head.size()));
+    streams::IstreamInputStream rest(&file);
+    streams::ZeroCopyInputStream* const parts[] = {&first, &rest};
+    streams::ConcatenatingInputStream whole(parts, 2);
+    return parse_binary(whole);
+  } catch (const Error& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
+}
+
+Graph load_model(const fs::path& path, const Registry& registry) {
+  onnx::ModelProto model = proto::read_model(path);
+  try {
+    std::vector<std::string> files = {fs::absolute(path)};
+    const auto open = [&](const fs::path& location) {
+      return MappedFile::open(files.emplace_back(find_data_file(path, location)));
+    };
     const proto::ExternalData data =
-        model.has_graph()
-            ? proto::open_external_data(model,
-                                        [&](const fs::path& location) {
-                                          return MappedFile::open(path.parent_path() / location);
-                                        })
-            : proto::ExternalData();
+        model.has_graph() ? proto::open_external_data(model, open) : proto::ExternalData();
     Graph graph = proto::import_model(std::move(model), registry, data.mapped);
     graph.header().external_data = data.is_used;
+    graph.header().files = std::move(files);
     return graph;
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
@@ -61,9 +105,10 @@ Graph parse_model(std::string_view text, const Registry& registry) {
 Graph deserialize_model(std::string_view bytes, std::string_view weights,
                         const Registry& registry) {
   if (bytes.empty()) fail("the model's buffer is empty");
-  onnx::ModelProto model;
-  if (bytes.size() > kLargestProto || !model.ParseFromString(bytes))
-    fail("the buffer is not an ONNX model, or it is truncated");
+  if (bytes.size() > kLargestProto) fail("the model's buffer exceeds 2 GB");
+  streams::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
+  onnx::ModelProto model =
+      check_head(bytes.substr(0, kHeadBytes)) ? proto::parse_text(bytes) : parse_binary(stream);
   int files = 0;
   const auto open = [&](const fs::path& location) {
     if (weights.empty()) fail("'{}': no buffer of weights was given", location.string());
@@ -121,40 +166,17 @@ std::string serialize_model(const Graph& graph) {
   return bytes;
 }
 
-void save_model(const Graph& graph, const fs::path& path) {
-  if (is_text(path)) return write_file(path, print_model(graph));
-  proto::Detached weights;
-  onnx::ModelProto model = proto::export_model(graph, &weights);
-  constexpr size_t kFraming = 16;
-  size_t bytes = model.ByteSizeLong();
-  for (const auto& [name, tensor] : weights) bytes += tensor.byte_size() + kFraming;
-
-  PendingFile file(path);
-  std::optional<PendingFile> data;
-  if (graph.header().external_data || bytes > kLargestProto) {
-    const fs::path data_path = path.string() + ".data";
-    proto::write_external_data(
-        model, std::exchange(weights, {}), data_path.filename(),
-        [&](std::string_view part) { (data ? *data : data.emplace(data_path)).write(part); });
-  }
-  if (model.ByteSizeLong() > kLargestProto)
-    fail("cannot write {}: even without its weights it exceeds 2 GB", path.string());
-  proto::write_embedded(std::move(model), weights,
-                        [&](std::string_view part) { file.write(part); });
-  if (data) data->commit();
-  file.commit();
-}
-
 std::string print_model(const Graph& graph) {
   return proto::print_text(proto::export_model(graph));
 }
 
 std::pair<std::string, Tensor> load_tensor(const fs::path& path) {
-  onnx::TensorProto tensor;
-  if (!tensor.ParseFromString(read_file(path)) || !tensor.has_data_type()) {
-    fail("{}: it is not an ONNX tensor, or it is truncated", path.string());
-  }
+  const std::string bytes = read_file(path);
   try {
+    refuse_lookalikes(bytes);
+    onnx::TensorProto tensor;
+    if (!tensor.ParseFromString(bytes) || !tensor.has_data_type())
+      fail("it is not an ONNX tensor, or it is truncated");
     std::string name = tensor.name();
     return {std::move(name), proto::take_tensor(tensor)};
   } catch (const Error& error) {

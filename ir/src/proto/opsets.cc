@@ -106,7 +106,10 @@ void accept_opset(onnx::ModelProto& model) {
   const int opset = standard_opset(model);
   const int newest = newest_opset();
   if (opset > newest)
-    fail("opset {} is newer than {}, the newest that Solder knows", opset, newest);
+    fail(
+        "opset {0} is newer than {1}, the newest that Solder knows; export it with opset {1} or "
+        "lower",
+        opset, newest);
   if (opset == 0 || opset >= kOldestOpset) return;
   // The converter would drop the batch axis from the model's own inputs.
   for_each_node(model, [&](onnx::NodeProto& node) {
@@ -115,6 +118,7 @@ void accept_opset(onnx::ModelProto& model) {
   try {
     pass_defaults(model);
     if (!model.functions().empty()) onnx::inliner::InlineLocalFunctions(model);
+    check_well_formed(model);
     onnx::ModelProto converted = onnx::version_conversion::ConvertVersion(model, kOldestOpset);
     *converted.mutable_graph()->mutable_metadata_props() = model.graph().metadata_props();
     model.mutable_graph()->Swap(converted.mutable_graph());
@@ -192,5 +196,6 @@ void to_opset_spelling(NodeSpec& spec, int opset) {
 }  // namespace solder::proto
 
 int solder::newest_opset() {
+  const proto::PlainNumbers numbers;
   return onnx::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
 }

@@ -4,6 +4,7 @@
 
 #include <onnx/onnx_pb.h>
 
+#include <clocale>
 #include <filesystem>
 #include <functional>
 #include <set>
@@ -49,6 +50,19 @@ Message parsed(const std::string& bytes) {
 /// A message of libonnx as one line.
 std::string one_line(std::string_view message);
 
+/// libonnx reads numbers in the thread's locale, where the decimal point may be a comma. While this
+/// lasts, it is a point.
+class PlainNumbers {
+ public:
+  PlainNumbers();
+  PlainNumbers(const PlainNumbers&) = delete;
+  PlainNumbers& operator=(const PlainNumbers&) = delete;
+  ~PlainNumbers();
+
+ private:
+  locale_t before_;
+};
+
 // walk.cc
 
 using Names = std::set<std::string, std::less<>>;
@@ -65,6 +79,16 @@ void for_each_name(onnx::GraphProto& graph,
                    const std::function<void(std::string&, bool defines)>& visit);
 /// The names that `graph` reads from the graphs around it.
 Names free_names(onnx::GraphProto& graph);
+
+// structure.cc
+
+/// Throws if subgraphs or calls nest too deep, or the calls stand for too many nodes.
+void check_nesting(onnx::ModelProto& model);
+/// Throws unless each name is defined, once, and each standard node fits its schema. libonnx's
+/// converter takes that for granted.
+void check_well_formed(onnx::ModelProto& model);
+/// Puts each node after those that it reads, and otherwise keeps their order.
+void sort_nodes(onnx::ModelProto& model);
 
 // opsets.cc
 
@@ -96,9 +120,11 @@ using DataOpener = std::function<MappedFile(const std::filesystem::path&)>;
 ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open);
 
 using Sink = std::function<void(std::string_view)>;
-/// Hands the bytes of each weight to `write`, and points its initializer at `location`.
+/// Hands the bytes of each weight to `write`, and points its initializer at them, in `location`.
 void write_external_data(onnx::ModelProto& model, const Detached& weights,
                          const std::string& location, const Sink& write);
+/// Each mention of a data file.
+std::vector<std::string*> data_locations(onnx::ModelProto& model);
 /// Serializes the model with the weights in their places.
 void write_embedded(onnx::ModelProto model, const Detached& weights, const Sink& write);
 
@@ -116,6 +142,12 @@ class ForeignTypes {
   onnx::ModelProto scratch_;
   std::map<std::string, onnx::TypeProto> containers_;  // Of the values that are not tensors.
 };
+
+// io.cc
+
+inline constexpr size_t kLargestProto = INT32_MAX;
+/// As text or binary, whichever it is, with any external data left where it is.
+onnx::ModelProto read_model(const std::filesystem::path& path);
 
 // import.cc, export.cc, text.cc
 

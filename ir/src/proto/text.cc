@@ -3,6 +3,7 @@
 // The syntax has no place for most doc strings and metadata. They go in comments of the form
 //   #! KIND "NAME" FIELDS
 // which merge FIELDS, in protobuf's text format, into that part of the model.
+#include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
 #include <google/protobuf/util/message_differencer.h>
 #include <onnx/defs/parser.h>
@@ -14,6 +15,8 @@
 #include <sstream>
 
 #include "proto/proto.h"
+#include "solder/ir/limits.h"
+#include "solder/ir/text.h"
 
 namespace solder::proto {
 namespace {
@@ -263,6 +266,12 @@ std::string notes_text(onnx::ModelProto& model) {
 }
 
 void apply_notes(std::string_view text, onnx::ModelProto& model) {
+  struct Silence : google::protobuf::io::ErrorCollector {
+    void RecordError(int /*line*/, int /*column*/, absl::string_view /*message*/) override {}
+  } silence;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&silence);
+  parser.SetRecursionLimit(3 * limits::kSubgraphDepth);
   const std::map<std::string, Part> parts = addressable_parts(model);
   std::istringstream lines{std::string(text)};
   for (std::string line; std::getline(lines, line);) {
@@ -272,11 +281,34 @@ void apply_notes(std::string_view text, onnx::ModelProto& model) {
     std::string name;
     std::string fields;
     std::getline(words >> kind >> std::quoted(name), fields);
-    const auto part = parts.find(kind + " " + quote(name));
-    if (part != parts.end() &&
-        !google::protobuf::TextFormat::MergeFromString(fields, part->second.message)) {
-      fail("cannot read the note on {}", part->first);
+    const auto found = parts.find(kind + " " + quote(name));
+    if (found == parts.end()) continue;
+    const auto& [message, noted] = found->second;
+    const std::unique_ptr<Message> note(message->New());
+    if (!parser.MergeFromString(fields, note.get()))
+      fail("cannot read the note on {}", found->first);
+    std::vector<const google::protobuf::FieldDescriptor*> given;
+    note->GetReflection()->ListFields(*note, &given);
+    for (const auto* field : given) {
+      if (std::ranges::count(noted, field->name()) == 0)
+        fail("the note on {} cannot set '{}'", found->first, std::string(field->name()));
     }
+    message->MergeFrom(*note);
+  }
+}
+
+/// libonnx's parser recurses once for each.
+void check_brackets(std::string_view text) {
+  constexpr int kMostOpen = 4 * limits::kSubgraphDepth;
+  int open = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '#') i = std::min(text.find('\n', i), text.size());
+    while (c == '"' && ++i < text.size() && text[i] != '"') i += text[i] == '\\' ? 1 : 0;
+    if (c == '(' || c == '{' || c == '[' || c == '<') ++open;
+    if (c == ')' || c == '}' || c == ']' || (c == '>' && i > 0 && text[i - 1] != '=')) --open;
+    if (open > kMostOpen)
+      fail("its subgraphs or types nest more than {} deep", limits::kSubgraphDepth);
   }
 }
 
@@ -289,8 +321,17 @@ void use_raw_bytes(onnx::ModelProto& model) {
 }  // namespace
 
 onnx::ModelProto parse_text(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  const std::string source(text);
+  const std::string source = decode_text(text);
+  if (const size_t at = source.find('\0'); at != std::string::npos)
+    fail("its text has a zero byte at {}; UTF-16 needs a byte-order mark", at);
+  size_t first = 0;
+  while ((first = source.find_first_not_of(" \t\r\n", first)) < source.size() &&
+         source[first] == '#')
+    first = source.find('\n', first);
+  if (first >= source.size() || source[first] != '<')
+    fail("it is not an ONNX model: as text, that starts with <ir_version: ...>");
+  check_brackets(source);
+  const PlainNumbers numbers;
   onnx::ModelProto model;
   onnx::OnnxParser parser(source.c_str());
   try {
@@ -299,7 +340,7 @@ onnx::ModelProto parse_text(std::string_view text) {
   } catch (const std::logic_error&) {
     fail("the number before {} is malformed or out of range", parser.GetCurrentPos());
   }
-  apply_notes(text, model);
+  apply_notes(source, model);
   return model;
 }
 

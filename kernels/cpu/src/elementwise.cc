@@ -122,7 +122,7 @@ Kernel sgd(const Machine& machine, KernelContext& context) {
 }
 
 Kernel adamw(const Machine& machine, KernelContext& context) {
-  const std::optional<AdamWBuffers> found = adamw_buffers(context);
+  const std::optional<AdamWBuffers> found = adamw_buffers(context, context.input<float>(1));
   if (!found) return {};
   return flat(machine, context.output_sizes(), [machine, x = *found](int64_t i, int64_t count) {
     const std::array from = {x.state[0].get() + i, x.state[1].get() + i, x.state[2].get() + i};

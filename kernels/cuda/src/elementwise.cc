@@ -9,20 +9,20 @@ namespace solder::cuda {
 namespace {
 
 struct Operand {
-  Buffer<const void> buffer;
-  DType dtype = DType::undefined;
+  In buffer;
   Ints strides;
+
+  DType dtype() const { return buffer.dtype(); }
 };
 
 /// One launch, on up to three operands.
-Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x, Buffer<void> y) {
+Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x, Out y) {
   const DType dtype = context.output_type().dtype;
   Loops loops{context.output_sizes()};
   for (const Operand& operand : x) loops.strides.push_back(operand.strides);
   loops = loops.merged();
   const auto fits = [](DType type) { return type == DType::float32 || is_half(type); };
   const bool is_real = fits(dtype) && std::ranges::all_of(x, fits, &Operand::dtype);
-  x.resize(3);
   const std::optional<Walk<3>> walk = walk_of<3>(loops);
   if (!walk) return {};
 
@@ -33,15 +33,15 @@ Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x,
     for (size_t k = 0; k < loops.strides.size(); ++k) map.repeats[k] = loops.strides[k].back() == 0;
     return gpu.kernel([=] {
       Map args = map;
-      for (size_t k = 0; k < x.size(); ++k) args.x[k] = {x[k].buffer.get(), x[k].dtype};
+      for (size_t k = 0; k < x.size(); ++k) args.x[k] = typed(x[k].buffer);
       args.y = {y.get(), dtype};
       return args;
     });
   }
   const bool divides = is_integral(dtype) && (op == Op::div || op == Op::mod || op == Op::fmod);
-  return gpu.kernel([=, site = divides ? gpu.fault_site(context.node()) : FaultSite{}] {
+  return gpu.kernel([=, site = divides ? gpu.fault_site(context) : FaultSite{}] {
     AnyMap args{.op = op, .y = {y.get(), dtype}, .walk = *walk, .site = site};
-    for (size_t k = 0; k < x.size(); ++k) args.x[k] = {x[k].buffer.get(), x[k].dtype};
+    for (size_t k = 0; k < x.size(); ++k) args.x[k] = typed(x[k].buffer);
     return args;
   });
 }
@@ -50,19 +50,19 @@ Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x,
 Kernel map(Gpu& gpu, KernelContext& context, Op op) {
   if (!has_common_numbers(context.node())) return {};
   const Loops loops = broadcast_loops(context);
-  const Buffer<void> y = context.output();
+  const Out y = context.output<float>();
   const size_t width = op == Op::add || op == Op::where ? 3 : 2;
   if (loops.strides.size() > width && is_half(context.output_type().dtype)) return {};
   std::vector<Kernel> launches;
   std::vector<Operand> x;
   for (size_t k = 0; k < loops.strides.size(); ++k) {
-    x.push_back({context.input(k), context.input_type(k).dtype, loops.strides[k]});
+    x.push_back({context.narrowest_input(k), loops.strides[k]});
     if (x.size() < width && k + 1 < loops.strides.size()) continue;
     const bool combines = op == Op::add || op == Op::min || op == Op::max;
     Op chosen = combines && x.size() == 1 ? Op::copy : op;
     if (op == Op::add && x.size() == 3) chosen = Op::add3;
     if (!launches.emplace_back(map_once(gpu, context, chosen, x, y))) return {};
-    x = {{y, context.output_type().dtype, dense_strides(loops.sizes)}};
+    x = {{y, dense_strides(loops.sizes)}};
   }
   return in_sequence(std::move(launches));
 }
@@ -77,20 +77,20 @@ Kernel activation_grad(const Gpu& gpu, KernelContext& context) {
 
 Kernel sgd(const Gpu& gpu, KernelContext& context) {
   context.allow_in_place(0, 0);
-  return gpu.kernel([w = context.input<float>(0), g = context.input<float>(1),
+  return gpu.kernel([w = context.input<float>(0), g = context.narrowest_input(1),
                      rate = context.input<float>(2), next = context.output<float>(),
-                     count = element_count(context.output_sizes()), fault = gpu.fault(),
+                     count = element_count(context.output_sizes()), fault = gpu.fault(context),
                      applies = context.optional_input<uint8_t>(3)] {
-    return Sgd{w.get(), g.get(), rate.get(), next.get(), count, fault, applies.get()};
+    return Sgd{w.get(), typed(g), rate.get(), next.get(), count, fault, applies.get()};
   });
 }
 
 Kernel adamw(const Gpu& gpu, KernelContext& context) {
-  const std::optional<AdamWBuffers> found = adamw_buffers(context);
+  const std::optional<AdamWBuffers> found = adamw_buffers(context, context.narrowest_input(1));
   if (!found) return {};
   return gpu.kernel(
-      [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault()] {
-        return AdamW{x.settings,       x.state[0].get(), x.g.get(),    x.state[1].get(),
+      [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault(context)] {
+        return AdamW{x.settings,       x.state[0].get(), typed(x.g),   x.state[1].get(),
                      x.state[2].get(), x.rate.get(),     x.step.get(), x.next[0].get(),
                      x.next[1].get(),  x.next[2].get(),  count,        fault,
                      x.applies.get()};
@@ -153,7 +153,7 @@ Kernel chain(const Gpu& gpu, KernelContext& context) {
   for (const ChainStep& step : steps) {
     Chain::Link& link = args.links[operands.size()];
     link.op = std::ranges::find(kMaps, step.op, &std::pair<const char*, Op>::first)->second;
-    operands.push_back(step.is_binary() ? context.input<float>(step.operand) : In());
+    operands.push_back(step.is_binary() ? context.narrowest_input(step.operand) : In());
     if (!step.is_binary()) continue;
     const Ints& strides = loops.strides[step.operand];
     const auto rows = walk_of<1>(

@@ -8,7 +8,7 @@ namespace {
 Kernel sum(const Gpu& gpu, KernelContext& context, AxisSplit s) {
   const auto divisor = static_cast<float>(context.node().is("ReduceMean") ? s.length : 1);
   const int64_t needed = Sum::scratch_for(gpu.stream(), s.outer, s.length, s.inner);
-  return gpu.kernel([=, x = context.input<float>(0), y = context.output<float>(),
+  return gpu.kernel([=, x = context.narrowest_input(0), y = context.output<float>(),
                      scratch = context.scratch<float>(needed)] {
     return Sum{typed(x), typed(y), scratch.get(), s.outer, s.length, s.inner, divisor};
   });

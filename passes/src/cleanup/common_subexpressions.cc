@@ -68,7 +68,9 @@ void merge_duplicates(Graph& graph, PassReport& report) {
     const auto is_term = [](const Value* x) {
       return x && x->producer() && is_grad(*x->producer());
     };
-    if (node->erased() || !is_pure(*node) || is_grad(*node) ||
+    // Each output that copies a value needs a node of its own in the file.
+    const bool names_output = node->is("Identity") && node->output() && node->output()->is_output();
+    if (node->erased() || node->is_kept() || names_output || !is_pure(*node) || is_grad(*node) ||
         std::ranges::any_of(node->inputs(), is_term))
       continue;
     std::vector<Node*>& candidates = seen[hash_of(*node)];

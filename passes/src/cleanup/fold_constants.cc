@@ -1,5 +1,6 @@
 // f(constants) -> constant, where that does not make the file larger.
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "builtin.h"
@@ -78,7 +79,8 @@ std::optional<std::vector<Tensor>> compute(const Node& node, const Registry& reg
 }
 
 bool fold(Graph& graph, Node& node) {
-  if (!is_pure(node) || !node.def()->folds || !has_known_result(node) || !keeps_file_small(node))
+  if (node.is_kept() || !is_pure(node) || !node.def()->folds || !has_known_result(node) ||
+      !keeps_file_small(node))
     return false;
   const std::optional<std::vector<Tensor>> tensors = compute(node, graph.registry());
   if (!tensors) return false;
@@ -86,13 +88,16 @@ bool fold(Graph& graph, Node& node) {
     return input && input->origin() == Origin::initializer && is_float(input->dtype()) &&
            input->type().rank() > 0;
   });
+  std::vector<std::pair<Value*, Value*>> replaced;
   for (Value* output : node.outputs()) {
     if (!output) continue;
     const Tensor& tensor = (*tensors)[output->slot()];
     Value* constant = from_weight ? graph.add_initializer("", tensor) : graph.add_literal(tensor);
     graph.rename(constant, output->name());
     graph.replace_all_uses(output, constant);
+    replaced.emplace_back(output, constant);
   }
+  graph.announce({.removed = std::array{&node}, .replaced = replaced});
   graph.erase(&node);
   return true;
 }

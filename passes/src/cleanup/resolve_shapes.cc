@@ -51,7 +51,7 @@ class Resolver {
 
   bool is_resolved(const Node& node) const {
     const Value* y = node.outputs().size() == 1 ? node.output() : nullptr;
-    return node.def() && y && y->dtype() == DType::int64 && y->type().contents &&
+    return node.def() && !node.is_kept() && y && y->dtype() == DType::int64 && y->type().contents &&
            !y->type().ints() && std::ranges::all_of(*y->type().contents, [&](const Dim& dim) {
              return dim.is_static() || sources_.contains(dim);
            });

@@ -10,8 +10,8 @@ namespace solder::passes {
 namespace {
 
 bool can_be_step(const Node* node) {
-  return node && node->def() && ChainStep::takes(node->op(), node->inputs().size()) &&
-         is_float(node->output()->dtype());
+  return node && node->def() && !node->is_kept() &&
+         ChainStep::takes(node->op(), node->inputs().size()) && is_float(node->output()->dtype());
 }
 
 /// The step before `node`, or null.

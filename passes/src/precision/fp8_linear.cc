@@ -1,6 +1,4 @@
 // Linear(x, w, b) -> Fp8Linear(x, w, b, states). A fused op takes the same states for each layer.
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -8,6 +6,7 @@
 #include "precision/policy.h"
 #include "solder/ir/fused_ops.h"
 #include "solder/ir/gradient.h"
+#include "solder/ir/text.h"
 #include "solder/passes/precision.h"
 #include "training/state.h"
 
@@ -91,9 +90,7 @@ class Fp8Conversion {
   bool is_excluded(const std::vector<std::string>& names) {
     bool any = false;
     for (const std::string& glob : options_.excluded) {
-      const auto matches = [&](const std::string& name) {
-        return name == glob || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
-      };
+      const auto matches = [&](const std::string& name) { return matches_glob(glob, name); };
       if (std::ranges::none_of(names, matches)) continue;
       matched_.insert(glob);
       any = true;
@@ -102,6 +99,7 @@ class Fp8Conversion {
   }
 
   std::string obstacle(const Node& node, const Block::Stage& stage) {
+    if (passes::is_kept_with_twins(node)) return "it is kept";
     const DType dtype = node.input(0)->dtype();
     if (dtype != DType::float32 && !is_half(dtype)) return str("it computes in {}", dtype);
     if (weights_behind(node.input(stage.weight)).empty()) return "its weight is not stored";

@@ -36,7 +36,8 @@ class Narrowing {
  private:
   bool convert(Node& node, const Slots& narrowed) {
     const std::vector<Node*> twins = twins_of(node);
-    if (!std::ranges::all_of(twins, [&](const Node* twin) { return mirrors(*twin, node); }))
+    if (passes::is_kept_with_twins(node) ||
+        !std::ranges::all_of(twins, [&](const Node* twin) { return mirrors(*twin, node); }))
       return false;
     Values inputs = node.inputs();
     for (size_t i = 0; i < inputs.size(); ++i)

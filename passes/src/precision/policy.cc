@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "solder/ir/fused_ops.h"
+#include "solder/ir/gradient.h"
 #include "solder/ir/op.h"
 
 namespace solder::passes {
@@ -72,6 +73,10 @@ bool is_residual_of_scores(const Node& node, size_t slot) {
 }
 
 }  // namespace
+
+bool is_kept_with_twins(const Node& node) {
+  return node.is_kept() || std::ranges::any_of(twins_of(node), &Node::is_kept);
+}
 
 Policy::Kind Policy::kind_of_size(double size) const {
   if (std::isfinite(size) && size > largest(half_)) return Kind::huge;

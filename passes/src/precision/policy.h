@@ -7,6 +7,9 @@
 
 namespace solder::passes {
 
+/// Whether it is kept, or a grad node of it is.
+bool is_kept_with_twins(const Node& node);
+
 /// Decides which nodes of a float32 graph compute in 16 bits. It must see producers first.
 class Policy {
  public:

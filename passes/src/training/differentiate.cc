@@ -1,11 +1,10 @@
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <ranges>
 #include <unordered_set>
 
 #include "solder/ir/gradient.h"
 #include "solder/ir/scaling.h"
+#include "solder/ir/text.h"
 #include "solder/passes/training.h"
 #include "training/state.h"
 
@@ -57,8 +56,7 @@ Values chosen_parameters(const Graph& graph, const std::vector<std::string>& glo
     bool any = false;
     for (const Value* value : candidates) {
       // An input with no stored value is data, unless it is asked for by its full name.
-      if (value->name() != glob &&
-          !(value->stored() && fnmatch(glob.c_str(), value->name().c_str(), 0) == 0))
+      if (value->name() != glob && !(value->stored() && matches_glob(glob, value->name())))
         continue;
       chosen.insert(value);
       any = true;

@@ -32,9 +32,7 @@ Values differentiated_inputs(const Graph& graph) {
 }
 
 bool is_training_graph(const Graph& graph) {
-  const auto is_scaling = [](const auto& state) {
-    return state.first->name().find(".fp8.") != std::string::npos;
-  };
+  const auto is_scaling = [](const auto& state) { return is_fp8_state(state.first->name()); };
   return !differentiated_inputs(graph).empty() || !std::ranges::all_of(state_of(graph), is_scaling);
 }
 

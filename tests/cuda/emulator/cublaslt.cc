@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "emulator.h"
+#include "hopper_sums.h"
 #include "solder/ir/tensor.h"
 
 namespace solder::emulator {
@@ -213,9 +214,12 @@ void multiply(const Problem& p, const Operands& x, int64_t item) {
   const double alpha =
       double{x.alpha} * (p.op.a_scale ? *p.op.a_scale : 1) * (p.op.b_scale ? *p.op.b_scale : 1);
   const DType dtype = p.d.dtype();
+  const bool truncates = p.is_fp8() && setting("FP8_SUMS") == "hopper";
   for (int64_t j = 0; j < p.d.columns; ++j) {
     for (int64_t i = 0; i < p.d.rows; ++i) {
-      double z = alpha * dot(&a[i * k], &b[j * k], k);
+      double z =
+          alpha * (truncates ? hopper_dot({&a[i * k], p.a.dtype()}, {&b[j * k], p.b.dtype()}, k)
+                             : dot(&a[i * k], &b[j * k], k));
       if (x.beta != 0)
         z += x.beta * read_element<double>(x.c, dtype, item * p.c.batch_stride + j * p.c.ld + i);
       if (p.op.has(CUBLASLT_EPILOGUE_BIAS)) z += read_element<double>(p.op.bias, p.bias_type(), i);

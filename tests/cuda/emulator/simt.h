@@ -57,7 +57,7 @@ inline void __syncthreads(std::source_location where = std::source_location::cur
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
+T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   const uint64_t* lanes = solder::emulator::exchange(mask, bits);
@@ -74,14 +74,13 @@ inline unsigned __ballot_sync(unsigned mask, int predicate) {
 
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
+inline int __clz(int bits) { return __builtin_clz(bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+
 inline unsigned atomicCAS(unsigned* address, unsigned expected, unsigned desired) {
   const unsigned old = *address;
   if (old == expected) *address = desired;
   return old;
-}
-
-inline void atomicMax(unsigned* address, unsigned value) {
-  *address = *address > value ? *address : value;
 }
 
 // NOLINTEND(readability-identifier-naming)

@@ -35,8 +35,11 @@ def check_passes(passes: _Passes, /) -> None: ...
 def apply(graph: Graph, passes: _Passes, /) -> dict[str, int]: ...
 def optimize(
     graph: Graph,
-    rules: str,
+    rules: str | PathLike[str] | None,
     skip: Sequence[str],
+    keep: Sequence[str],
+    freezes: bool,
+    inputs: Mapping[str, tuple[Any, bool]],
     precision: str,
     target: str,
     opset: int,

@@ -7,7 +7,6 @@ With `output` it writes that file and returns None, which also works above 2 GB.
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from . import _core
@@ -58,15 +57,19 @@ def optimize(
     precision: str = "fp32",
     skip: Sequence[str] = (),
     rules: FilePath | None = None,
+    keep: Sequence[str] = (),
+    freeze_weights: bool = False,
+    inputs: Mapping[str, Any] | None = None,
     verify: bool = True,
     rtol: float | None = None,
     device: str = "cpu",
 ) -> Any:
     """Fuse a model. Raises `VerificationError` if its results change; warns if it cannot run."""
     graph = _load(model)
-    text = "" if rules is None else Path(rules).read_text(encoding="utf-8")
-    settings = (names("skip", skip), precision, target, opset or 0, device if verify else "", rtol)
-    verdict = Verdict(*_core.optimize(graph, text, *settings))
+    arrays = {name: array(name, value) for name, value in by_name(inputs).items()}
+    choices = (rules, names("skip", skip), names("keep", keep), freeze_weights, arrays)
+    settings = (precision, target, opset or 0, device if verify else "", rtol)
+    verdict = Verdict(*_core.optimize(graph, *choices, *settings))
     if verdict.status == "differ":
         raise VerificationError(f"the results differ: {verdict.message}")
     if verify and not verdict:

@@ -35,7 +35,7 @@ bool is_float(DType dtype);
 /// An integer of 8 to 64 bits, or bool.
 bool is_integral(DType dtype);
 inline bool is_numeric(DType dtype) { return is_float(dtype) || is_integral(dtype); }
-inline bool is_half(DType dtype) { return is_float(dtype) && bits(dtype) == 16; }
+constexpr bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
 /// These are not numeric: only casts take them.
 inline bool is_float8(DType dtype) {
   return dtype == DType::float8e4m3 || dtype == DType::float8e5m2;

@@ -3,13 +3,23 @@
 #include <filesystem>
 #include <memory>
 #include <string>
-
 #include <string_view>
 
 namespace solder {
 
 /// Throws with the system's reason.
 std::string read_file(const std::filesystem::path& path);
+
+/// Whether its name ends in `extension`, such as ".npz", in either case.
+bool has_extension(const std::filesystem::path& path, std::string_view extension);
+/// Whether both exist, and are one file.
+bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
+
+/// How much of a file tells its kind.
+inline constexpr size_t kHeadBytes = 512;
+/// Throws, saying what to do instead, if a file that starts so is one that people mistake for a
+/// model or its data.
+void refuse_lookalikes(std::string_view head);
 
 /// A file's bytes, read when first touched. The file must not shrink while they are in use.
 struct MappedFile {
@@ -24,8 +34,8 @@ struct MappedFile {
   void forget(size_t offset, size_t count) const;
 };
 
-/// A file that is written under a temporary name, and takes its own only on `commit`.
-/// A device or a pipe is written directly.
+/// A file that takes its name only on `commit`, by when it is whole on the disk. A device or a pipe
+/// is written directly.
 class PendingFile {
  public:
   explicit PendingFile(const std::filesystem::path& path);
@@ -42,7 +52,12 @@ class PendingFile {
   std::filesystem::path path_;
   std::filesystem::path temporary_;
   int descriptor_ = -1;
+  bool is_direct_ = false;
 };
+
+/// Gives the file `from` the further name `to`, in place of whatever had that. Returns false,
+/// changing nothing, if the file system cannot.
+bool link_over(const std::filesystem::path& from, const std::filesystem::path& to);
 
 /// The file appears whole or not at all.
 void write_file(const std::filesystem::path& path, std::string_view bytes);

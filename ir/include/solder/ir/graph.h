@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -107,6 +108,8 @@ class Node {
   const Foreign& foreign() const { return foreign_; }
   /// An erased node stays valid, with no inputs, until `Graph::release_unused`.
   bool erased() const { return erased_; }
+  /// Whether rewrites are to leave it alone.
+  bool is_kept() const { return is_kept_; }
 
  private:
   friend class Graph;
@@ -120,11 +123,19 @@ class Node {
   size_t position_ = 0;                // Orders nodes where their edges leave a choice.
   size_t depth_ = 0;                   // Greater than that of every producer.
   bool erased_ = false;
+  bool is_kept_ = false;
 };
 
 /// For messages: "Add node 'name'", "'name'".
 std::string to_string(const Node& node);
 std::string to_string(const Value& value);
+
+/// A rewrite as it takes effect: readers have their new values, and the old nodes are still there.
+struct Change {
+  std::string_view rule;  ///< May be empty.
+  std::span<Node* const> removed, added;
+  std::span<const std::pair<Value*, Value*>> replaced;  ///< Old and new.
+};
 
 /// A model: an acyclic graph in SSA form with use lists. Its operations keep it so, or throw.
 class Graph {
@@ -141,6 +152,8 @@ class Graph {
     bool external_data = false;      ///< Whether large tensors are saved beside the model.
     bool inlines_functions = false;  ///< Whether it is saved with no functions.
     std::string carried;             ///< The rest of the file: metadata, functions, other opsets.
+    /// The model's file and then its data files, if it was loaded. Saving spares them.
+    std::vector<std::string> files;
   };
 
   explicit Graph(const Registry& registry = default_registry());
@@ -169,6 +182,8 @@ class Graph {
   Value* add_opaque(std::string name, Type type);
   /// Lists an initializer as an input, so that it stops being a constant.
   void make_input(Value* initializer);
+  /// The reverse, for an input with a default.
+  void make_constant(Value* input);
   /// Replaces the tensor of an initializer, or an input's default.
   void store(Value* value, Tensor tensor);
 
@@ -182,6 +197,7 @@ class Graph {
   Node* add_foreign_node(NodeSpec spec, Foreign foreign);
   /// Output `slot` of `node`, which gains it if need be.
   Value* require_output(Node* node, size_t slot);
+  void keep(Node* node);
   /// Lists `node` where `anchor` is listed, as far as its inputs allow.
   void place_at(Node* node, const Node& anchor);
   /// None of its outputs may have a use.
@@ -201,6 +217,10 @@ class Graph {
   /// A dropout stream id that no node of this graph has, the same on every load of one file.
   int64_t new_stream();
   void reserve_stream(int64_t id);
+
+  /// `watcher`, which may be empty, hears of each change that is announced. Copies have none.
+  void watch(std::function<void(const Change&)> watcher) { watcher_ = std::move(watcher); }
+  void announce(const Change& change) const;
 
   /// Throws if use lists, order, names or types are inconsistent.
   void verify() const;
@@ -225,18 +245,26 @@ class Graph {
   std::vector<Output> outputs_;
   std::vector<size_t> output_use_positions_;
   std::unique_ptr<Streams> streams_;
+  std::function<void(const Change&)> watcher_;
   size_t node_count_ = 0;
   size_t next_position_ = 0;
 };
 
 /// Erases the nodes and constants that no output depends on; returns the number of nodes.
-/// A node of an unknown domain stays, since it may have an effect.
+/// A kept node stays, and so does one of an unknown domain, since it may have an effect.
 size_t remove_dead_code(Graph& graph);
 
 /// Infers types again, after a change that may have made more of them known.
 void infer_types(Graph& graph);
 
+/// Keeps each node whose name, or an output's, fits one of the globs. Throws if one fits nothing.
+void keep_nodes(Graph& graph, const std::vector<std::string>& globs);
+
 /// One line for each node, for people to read. Large tensors are left out.
 std::string to_string(const Graph& graph);
+/// The same for Graphviz.
+std::string to_dot(const Graph& graph);
+/// Its op, with the attributes that are not at their defaults.
+std::string call_text(const Node& node);
 
 }  // namespace solder

@@ -9,7 +9,7 @@
 
 namespace solder {
 
-/// Reads ONNX, as text if the name ends in `.onnxtxt`. An opset below 13 is converted to 13.
+/// Reads ONNX, binary or text, whatever the file's name. An opset below 13 is converted to 13.
 /// What Solder does not understand is carried, to be saved as it was.
 Graph load_model(const std::filesystem::path& path, const Registry& registry = default_registry());
 /// Reads ONNX's text syntax.
@@ -24,7 +24,8 @@ Graph deserialize_model(std::string_view bytes, std::string_view weights = {},
 Graph with_input_sizes(const Graph& graph, const std::map<std::string, Ints, std::less<>>& sizes);
 
 /// Writes ordinary ONNX, as text if the name ends in `.onnxtxt`. The file appears whole or not at
-/// all. With external data, and always above 2 GB, large tensors go to `<path>.data`.
+/// all. With external data, and always above 2 GB, large tensors go to `<path>.data`, or to
+/// `<path>.1.data` and so on if that is a file which something else may need.
 void save_model(const Graph& graph, const std::filesystem::path& path);
 /// The bytes of an `.onnx` file with its weights inside. Throws above 2 GB.
 std::string serialize_model(const Graph& graph);

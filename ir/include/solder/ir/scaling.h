@@ -11,6 +11,11 @@
 
 namespace solder {
 
+/// Whether an input or output of that name holds the scaling of an FP8 layer.
+inline bool is_fp8_state(std::string_view name) {
+  return name.find(".fp8.") != std::string_view::npos;
+}
+
 /// scale = largest value of the type / greatest amax of the last `window` steps / 2^margin.
 struct ScalingRecipe {
   int64_t window = 16;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -31,6 +32,10 @@ class Dim {
   std::string name() const;
   /// Whether it is known not to be negative.
   bool is_size() const;
+
+  /// The number that it comes to. `size_of` is asked for each symbol that is no arithmetic on
+  /// others.
+  int64_t evaluate(const std::function<int64_t(const Dim&)>& size_of) const;
 
   bool operator==(const Dim& other) const;
   friend Dim operator*(const Dim& a, const Dim& b);

@@ -116,10 +116,11 @@ template <class T>
 __global__ void reduce(const __grid_constant__ AnyReduce a) {
   for (int64_t i = blockIdx.x; i < a.kept.count; i += gridDim.x) {
     const int64_t first = Offsets<1>(a.kept, i).of[0];
-    T total[1] = {a.op == Op::add || a.op == Op::mul ? T(a.op == Op::mul) : load<T>(a.x, first)};
+    const T neutral = a.op == Op::add || a.op == Op::mul ? T(a.op == Op::mul) : load<T>(a.x, first);
+    T total[1] = {neutral};
     for (int64_t j = threadIdx.x; j < a.reduced.count; j += blockDim.x)
       total[0] = combine(a.op, total[0], load<T>(a.x, first + Offsets<1>(a.reduced, j).of[0]));
-    combine_in_block(total, [&](T p, T q) { return combine(a.op, p, q); });
+    combine_in_block(total, neutral, [&](T p, T q) { return combine(a.op, p, q); });
     if (threadIdx.x == 0) store(a.y, i, total[0] / static_cast<T>(a.divisor));
   }
 }

@@ -18,7 +18,7 @@ __device__ __forceinline__ T sigmoid(T x) {
 template <class... Rest>
 __device__ __forceinline__ float polynomial(float x, double highest, Rest... rest) {
   auto result = static_cast<float>(highest);
-  ((result = result * x + static_cast<float>(rest)), ...);
+  ((result = std::fma(result, x, static_cast<float>(rest))), ...);
   return result;
 }
 
@@ -29,22 +29,27 @@ struct Activated {
 __device__ __forceinline__ Activated activate(Activation activation, float x) {
   constexpr float kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
   constexpr float kCubic = 0.044715F;
+  constexpr float kLog2e = std::numbers::log2e;
+  // Much shorter than `sigmoid`, and a few units in the last place less exact.
+  const auto logistic = [](float u) { return __fdividef(1, 1 + std::exp2(u * -kLog2e)); };
   switch (activation.kind) {
     case Activation::relu: return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
     case Activation::gelu: {
-      const float bell = std::exp(-x * x / 2);
-      const float t = 1 / (1 + kNormalTailSlope * std::abs(x));
+      const float bell = std::exp2(x * x * (-kLog2e / 2));
+      const float t = __fdividef(1, std::fma(kNormalTailSlope, std::abs(x), 1.0F));
       const float tail = bell * t * polynomial(t, SOLDER_NORMAL_TAIL_COEFFICIENTS);
       const float cdf = x < 0 ? tail : 1 - tail;
-      return {x * cdf, cdf + x * (kRoot / 2) * bell};
+      return {x * cdf, std::fma(x * (kRoot / 2), bell, cdf)};
     }
     case Activation::gelu_tanh: {
-      const float cdf = sigmoid(2 * kRoot * x * (1 + kCubic * x * x));  // (1 + tanh u) / 2
-      return {x * cdf, cdf + x * cdf * (1 - cdf) * 2 * kRoot * (1 + 3 * kCubic * x * x)};
+      // (1 + tanh u) / 2
+      const float cdf = logistic(x * polynomial(x * x, 2 * kRoot * kCubic, 2 * kRoot));
+      const float growth = polynomial(x * x, 6 * kRoot * kCubic, 2 * kRoot);
+      return {x * cdf, std::fma(x * cdf * (1 - cdf), growth, cdf)};
     }
     case Activation::swish: {
-      const float gate = sigmoid(activation.alpha * x);
-      return {x * gate, gate + activation.alpha * x * gate * (1 - gate)};
+      const float gate = logistic(activation.alpha * x);
+      return {x * gate, std::fma(activation.alpha * x * gate, 1 - gate, gate)};
     }
     default: return {x, 1};
   }

@@ -39,6 +39,14 @@ __device__ __forceinline__ void for_items(int64_t count, Body body) {
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) body(i);
 }
 
+/// Calls `body(0)` to `body(kCount - 1)`, unrolled, so that the arrays it indexes stay in
+/// registers.
+template <int kCount, class Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) body(k);
+}
+
 struct Division {
   int64_t quotient, remainder;
 };
@@ -66,30 +74,30 @@ struct Offsets {
 };
 
 /// Combines each of `values` over a one-dimensional block, in a fixed order. All threads call it,
-/// and all get the results.
+/// and all get the results. Combining with `neutral` changes nothing.
 template <class T, int kCount, class Combine>
-static __device__ __forceinline__ void combine_in_block(T (&values)[kCount], Combine combine) {
-  for (T& value : values) {
-    for (int distance = kWarp / 2; distance > 0; distance /= 2)
-      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
-  }
+static __device__ __forceinline__ void combine_in_block(T (&values)[kCount], T neutral,
+                                                        Combine combine) {
+  const auto exchange = [&](unsigned distance) {
+    for (T& value : values) value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  };
+  unrolled<5>([&](int k) { exchange(1 << k); });
   if (blockDim.x == kWarp) return;
-  __shared__ T of_warp[kWarp][kCount];
-  if (threadIdx.x % kWarp == 0) {
-    for (int k = 0; k < kCount; ++k) of_warp[threadIdx.x / kWarp][k] = values[k];
-  }
+  __shared__ T of_warp[kCount][kWarp];
+  if (threadIdx.x % kWarp == 0)
+    unrolled<kCount>([&](int k) { of_warp[k][threadIdx.x / kWarp] = values[k]; });
   __syncthreads();
-  for (int k = 0; k < kCount; ++k) values[k] = of_warp[0][k];
+  const unsigned warps = blockDim.x / kWarp;
+  const unsigned mine = threadIdx.x & (~0U >> __clz(static_cast<int>(warps - 1)));
+  unrolled<kCount>([&](int k) { values[k] = mine < warps ? of_warp[k][mine] : neutral; });
 #pragma unroll 1
-  for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) {
-    for (int k = 0; k < kCount; ++k) values[k] = combine(values[k], of_warp[warp][k]);
-  }
+  for (unsigned distance = 1; distance < warps; distance *= 2) exchange(distance);
   __syncthreads();
 }
 
 template <int kCount>
 static __device__ __forceinline__ void sum_in_block(float (&values)[kCount]) {
-  combine_in_block(values, [](float a, float b) { return a + b; });
+  combine_in_block(values, 0.0F, [](float a, float b) { return a + b; });
 }
 
 __device__ inline void report(FaultSite site, Fault::Kind kind, int64_t index, int64_t size) {

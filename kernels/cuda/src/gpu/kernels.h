@@ -3,8 +3,8 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
-
 #include <type_traits>
+
 #include "solder/ir/dtype.h"
 #include "solder/ir/scale_rule.h"
 #include "solder/kernels/adamw.h"
@@ -106,7 +106,9 @@ void launch(Stream stream, const ActivationGrad& args);
 /// The optimizers leave their state as it is in a step that met a fault, or if `applies`, which may
 /// be null, is false.
 struct Sgd {
-  const float *w, *g, *rate;
+  const float* w;
+  Source g;
+  const float* rate;
   float* next;
   int64_t count;
   const Fault* fault;
@@ -116,7 +118,9 @@ void launch(Stream stream, const Sgd& args);
 
 struct AdamW {
   AdamWSettings settings;
-  const float *w, *g, *m, *v, *rate;
+  const float* w;
+  Source g;
+  const float *m, *v, *rate;
   const int64_t* step;
   float *next_w, *next_m, *next_v;
   int64_t count;
@@ -317,8 +321,10 @@ struct Quantize {
   const float* state;
   float* next_state;  ///< May be null.
   float* inverse_scale;
-  unsigned* amax;  ///< Two words of scratch memory.
+  unsigned* amax;  ///< Scratch memory: two words for each block.
   int64_t rows, columns;
+
+  static int64_t blocks_for(Stream stream, int64_t rows, int64_t columns);
 };
 void launch(Stream stream, const Quantize& args);
 

@@ -26,55 +26,69 @@ __global__ void copy(const __grid_constant__ Copy a) {
   });
 }
 
-/// Matrices of four-byte elements whose rows are dense in `x`, and whose columns are in `y`.
+/// Matrices whose rows are dense in `x`, and whose columns are in `y`.
 struct Transpose {
-  const uint32_t* x;
-  uint32_t* y;
+  static constexpr int kTile = 64;
+
+  const void* x;
+  void* y;
   Walk<2> matrices;
   int64_t rows, columns, x_row_stride, y_column_stride;
 
   constexpr int64_t tiles() const {
-    return matrices.count * ceil_div(rows, kWarp) * ceil_div(columns, kWarp);
+    return matrices.count * ceil_div(rows, kTile) * ceil_div(columns, kTile);
   }
 };
 
 /// Through shared memory, so that a warp both reads and writes adjacent elements.
+template <class Unit>
 __global__ void transpose(const __grid_constant__ Transpose a) {
-  __shared__ uint32_t tile[kWarp][kWarp + 1];  // The padding spreads a column over all banks.
+  constexpr int kTile = Transpose::kTile;
+  constexpr int kLines = kThreads / kTile;
+  constexpr int kEach = kTile / kLines;
+  // The padding spreads a column over all banks.
+  __shared__ Unit tile[kTile][kTile + 4 / sizeof(Unit)];
+  const int along = static_cast<int>(threadIdx.x % kTile);
+  const int line = static_cast<int>(threadIdx.x / kTile);
   for (int64_t item = blockIdx.x; item < a.tiles(); item += gridDim.x) {
-    const Division across = divide(item, ceil_div(a.columns, kWarp));
-    const Division down = divide(across.quotient, ceil_div(a.rows, kWarp));
+    const Division across = divide(item, ceil_div(a.columns, kTile));
+    const Division down = divide(across.quotient, ceil_div(a.rows, kTile));
     const Offsets<2> first(a.matrices, down.quotient);
-    const int64_t top = down.remainder * kWarp;
-    const int64_t left = across.remainder * kWarp;
-    for (unsigned i = threadIdx.y; i < kWarp; i += blockDim.y) {
-      if (top + i < a.rows && left + threadIdx.x < a.columns)
-        tile[i][threadIdx.x] = a.x[first.of[0] + (top + i) * a.x_row_stride + left + threadIdx.x];
-    }
+    const int64_t top = down.remainder * kTile;
+    const int64_t left = across.remainder * kTile;
+    const auto height = static_cast<int>(std::min<int64_t>(+kTile, a.rows - top));
+    const auto width = static_cast<int>(std::min<int64_t>(+kTile, a.columns - left));
+    const auto* x = static_cast<const Unit*>(a.x) + first.of[0] + top * a.x_row_stride + left;
+    auto* y = static_cast<Unit*>(a.y) + first.of[1] + left * a.y_column_stride + top;
+    Unit held[kEach] = {};
+    unrolled<kEach>([&](int k) {
+      const int i = line + k * kLines;
+      if (i < height && along < width) held[k] = x[i * a.x_row_stride + along];
+    });
+    unrolled<kEach>([&](int k) { tile[line + k * kLines][along] = held[k]; });
     __syncthreads();
-    for (unsigned i = threadIdx.y; i < kWarp; i += blockDim.y) {
-      if (left + i < a.columns && top + threadIdx.x < a.rows)
-        a.y[first.of[1] + (left + i) * a.y_column_stride + top + threadIdx.x] =
-            tile[threadIdx.x][i];
-    }
+    unrolled<kEach>([&](int k) {
+      const int i = line + k * kLines;
+      if (i < width && along < height) y[i * a.y_column_stride + along] = tile[along][i];
+    });
     __syncthreads();
   }
 }
 
-/// Returns false if the copy is no transposition of matrices that fill most of a tile's side.
+/// Returns false if the copy is no transposition of matrices that fill much of a tile's side.
 bool start_transpose(Stream stream, const Copy& args) {
   const Walk<2>& walk = args.walk;
   const int last = walk.rank - 1;
-  if (args.unit != 4 || last < 1 || walk.strides[1][last] != 1) return false;
+  if ((args.unit != 2 && args.unit != 4) || last < 1 || walk.strides[1][last] != 1) return false;
   const auto dense = std::find(walk.strides[0], walk.strides[0] + last, 1) - walk.strides[0];
   if (dense == last || std::min(walk.sizes[dense], walk.sizes[last]) < kWarp / 2) return false;
-  Transpose t{static_cast<const uint32_t*>(args.x), static_cast<uint32_t*>(args.y), walk};
+  Transpose t{args.x, args.y, walk};
   t.rows = std::exchange(t.matrices.sizes[last], 1);
   t.columns = std::exchange(t.matrices.sizes[dense], 1);
   t.matrices.count /= t.rows * t.columns;
   t.x_row_stride = walk.strides[0][last];
   t.y_column_stride = walk.strides[1][dense];
-  start(stream, transpose, t.tiles(), dim3(kWarp, kThreads / kWarp), t);
+  start(stream, args.unit == 2 ? transpose<uint16_t> : transpose<uint32_t>, t.tiles(), kThreads, t);
   return true;
 }
 

@@ -1,6 +1,9 @@
 // Four floats at a time: a thread's unit of work, and one access, of 16 bytes in float32.
 #pragma once
 
+#include <cmath>
+#include <initializer_list>
+
 #include "reals.cuh"
 
 namespace solder::cuda {
@@ -30,9 +33,36 @@ __device__ __forceinline__ Quad operator*(Quad a, Quad b) {
 __device__ __forceinline__ Quad operator-(Quad a, float b) { return a - Quad::all(b); }
 __device__ __forceinline__ Quad operator*(Quad a, float b) { return a * Quad::all(b); }
 
+__device__ __forceinline__ Quad mul_add(Quad a, Quad b, Quad c) {
+  return Quad::of([&](int i) { return std::fma(a[i], b[i], c[i]); });
+}
+__device__ __forceinline__ Quad mul_add(Quad a, float b, Quad c) {
+  return mul_add(a, Quad::all(b), c);
+}
+
+/// The type of arrays that each say their own.
+inline constexpr DType kAnyType = DType::undefined;
+
+/// A quad of float16 or bfloat16, as it is in memory.
+template <DType kType>
 struct alignas(8) Halves {
-  uint16_t lane[4];
+  uint32_t pair[2];
+
+  static __device__ __forceinline__ Halves of(Quad x) {
+    return {{narrow(kType, x[0], x[1]), narrow(kType, x[2], x[3])}};
+  }
+  __device__ __forceinline__ operator Quad() const {  // NOLINT(google-explicit-constructor)
+    return Quad::of([&](int i) {
+      if (kType == DType::bfloat16 && i % 2 == 1)
+        return std::bit_cast<float>(pair[i / 2] & 0xffff0000U);
+      return widen(kType, static_cast<uint16_t>(pair[i / 2] >> 16 * (i % 2)));
+    });
+  }
 };
+
+/// A quad that has been asked for. A thread waits for it only where it makes a `Quad` of it.
+template <DType kType>
+using Fetched = std::conditional_t<is_half(kType), Halves<kType>, Quad>;
 
 /// A quad of a mask: one byte for each lane, 1 where the element is kept.
 struct alignas(4) Kept {
@@ -44,12 +74,18 @@ struct alignas(4) Kept {
 };
 
 /// A quad's place in a matrix. Unless it is whole, it may be short or off a 16-byte boundary.
-template <bool kWhole>
+/// Only a whole one may have a `kType`, which every `Source` and `Target` then has.
+template <bool kWhole, DType kType = kAnyType>
 struct Place {
   int64_t index;  ///< Of its first element.
   int64_t column;
   int count = 4;
 
+  /// The quad at `column` of the row that starts at `first`.
+  static __device__ __forceinline__ Place in(int64_t first, int64_t column, int64_t columns) {
+    return {first + column, column,
+            kWhole ? 4 : static_cast<int>(std::min<int64_t>(4, columns - column))};
+  }
   /// The same columns, in a matrix of one row.
   __device__ __forceinline__ Place in_row() const { return {column, column, count}; }
   __device__ __forceinline__ bool has(int lane) const { return kWhole || lane < count; }
@@ -60,48 +96,94 @@ struct Place {
   /// Lanes beyond the end are 0.
   __device__ __forceinline__ Quad load(const float* array) const { return read<Quad>(array); }
   __device__ __forceinline__ Kept load(const uint8_t* array) const { return read<Kept>(array); }
-  __device__ __forceinline__ Quad load(Source x) const {
-    if (x.dtype == DType::float32) return load(static_cast<const float*>(x.data));
-    const auto halves = read<Halves>(static_cast<const uint16_t*>(x.data));
-    return Quad::of([&](int i) { return widen(x.dtype, halves.lane[i]); });
+  __device__ __forceinline__ Quad load(Source x) const { return fetch(x); }
+  __device__ __forceinline__ Fetched<kType> fetch(Source x) const {
+    if constexpr (is_half(kType)) {
+      return read<Halves<kType>>(static_cast<const uint16_t*>(x.data));
+    } else if constexpr (kType == DType::float32) {
+      return load(static_cast<const float*>(x.data));
+    } else if constexpr (kWhole) {
+      return as(x.dtype, [&](auto at) { return at.load(x); });
+    } else {
+      return Quad::of([&](int i) { return has(i) ? get(x, index + i) : 0.0F; });
+    }
   }
+
   __device__ __forceinline__ void store(Quad x, Target y) const {
-    if (y.dtype == DType::float32) return store(x, static_cast<float*>(y.data));
-    Halves halves;
-    for (int i = 0; i < 4; ++i) halves.lane[i] = narrow(y.dtype, x[i]);
-    store(halves, static_cast<uint16_t*>(y.data));
+    if constexpr (is_half(kType)) {
+      store(Halves<kType>::of(x), static_cast<uint16_t*>(y.data));
+    } else if constexpr (kType == DType::float32) {
+      store(x, static_cast<float*>(y.data));
+    } else if constexpr (kWhole) {
+      as(y.dtype, [&](auto at) { at.store(x, y); });
+    } else {
+      unrolled<4>([&](int i) {
+        if (has(i)) put(y, index + i, x[i]);
+      });
+    }
   }
   template <class Four, class T>
   __device__ __forceinline__ void store(Four four, T* array) const {
     if constexpr (kWhole) {
       *reinterpret_cast<Four*>(array + index) = four;
     } else {
-      for (int i = 0; i < 4; ++i) {
-        if (i < count) array[index + i] = four.lane[i];
-      }
+      unrolled<4>([&](int i) {
+        if (has(i)) array[index + i] = four.lane[i];
+      });
     }
   }
 
  private:
   template <class Four, class T>
   __device__ __forceinline__ Four read(const T* array) const {
-    if constexpr (kWhole) return *reinterpret_cast<const Four*>(array + index);
-    Four four{};
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) four.lane[i] = array[index + i];
+    if constexpr (kWhole) {
+      return *reinterpret_cast<const Four*>(array + index);
+    } else {
+      Four four{};
+      unrolled<4>([&](int i) {
+        if (has(i)) four.lane[i] = array[index + i];
+      });
+      return four;
     }
-    return four;
+  }
+  template <class Body>
+  __device__ __forceinline__ auto as(DType dtype, Body body) const {
+    if (dtype == DType::float32) return body(Place<true, DType::float32>{index, column});
+    if (dtype == DType::float16) return body(Place<true, DType::float16>{index, column});
+    return body(Place<true, DType::bfloat16>{index, column});
   }
 };
+
+/// For a kernel that is compiled once for whole quads of each type, and once for all else. Choosing
+/// the type at run time makes a thread wait for each load before it starts the next.
+template <DType kType>
+using TypedPlace = Place<kType != kAnyType, kType>;
+
+/// The quads of each array that a thread of such a kernel asks for at once, to keep memory busy.
+template <DType kType>
+inline constexpr int kBatch = kType == kAnyType ? 1 : (is_half(kType) ? 4 : 2);
+
+/// Calls `body<kType>()` with the type that suits rows of `columns` in those of `arrays` that
+/// exist.
+template <class Body>
+void with_type_of(std::initializer_list<Source> arrays, int64_t columns, Body body) {
+  const auto all_are = [&](DType dtype) {
+    return columns % 4 == 0 &&
+           std::ranges::all_of(arrays, [&](Source x) { return !x || x.dtype == dtype; });
+  };
+  if (all_are(DType::float32)) return body.template operator()<DType::float32>();
+  if (all_are(DType::float16)) return body.template operator()<DType::float16>();
+  if (all_are(DType::bfloat16)) return body.template operator()<DType::bfloat16>();
+  body.template operator()<kAnyType>();
+}
 
 /// Calls `body(place)` for the quad at `column` of the row that starts at `first`.
 template <class Body>
 __device__ __forceinline__ void at_quad(int64_t first, int64_t column, int64_t columns, Body body) {
   if (first % 4 == 0 && column + 4 <= columns) {
-    body(Place<true>{first + column, column});
+    body(Place<true>::in(first, column, columns));
   } else {
-    body(Place<false>{first + column, column,
-                      static_cast<int>(std::min<int64_t>(4, columns - column))});
+    body(Place<false>::in(first, column, columns));
   }
 }
 
@@ -114,27 +196,26 @@ __device__ __forceinline__ void for_quads(int64_t count, Body body) {
 }
 
 /// The mask that `DropoutRule::keeps` gives for a quad.
-template <bool kWhole>
+template <bool kWhole, DType kType>
 __device__ __forceinline__ Kept draw(const DropoutRule& rule, const RandomState& state,
-                                     Place<kWhole> at) {
-  const auto bits_of_group = [&](uint64_t group) {
+                                     Place<kWhole, kType> at) {
+  const auto kept_in = [&](uint64_t group) {
     const Philox random = rule.words(state, group);
-    unsigned bits = 0;
-    for (int i = 0; i < 4; ++i) bits |= (random.word[i] >= rule.threshold ? 1U : 0U) << i;
-    return bits;
+    uint32_t bytes = 0;
+    unrolled<4>([&](int i) { bytes |= random.word[i] >= rule.threshold ? 1U << 8 * i : 0; });
+    return bytes;
   };
   const auto index = static_cast<uint64_t>(at.index);
-  unsigned bits = bits_of_group(index / 4);
-  if (!kWhole && index % 4 != 0) bits = (bits | bits_of_group(index / 4 + 1) << 4) >> index % 4;
-  Kept kept;
-  for (int i = 0; i < 4; ++i) kept.lane[i] = bits >> i & 1;
-  return kept;
+  uint32_t bytes = kept_in(index / 4);
+  if (!kWhole && index % 4 != 0)
+    bytes = (bytes | uint64_t{kept_in(index / 4 + 1)} << 32) >> 8 * (index % 4);
+  return std::bit_cast<Kept>(bytes);
 }
 
 /// What an epilogue's dropout multiplies a quad by. Saves the mask that it draws, if asked to.
-template <bool kWhole>
-__device__ __forceinline__ Quad dropout(const Finishing& e, Place<kWhole> at) {
-  const Kept kept = e.random ? draw(e.dropout, *e.random, at) : at.load(e.saved_mask);
+template <bool kWhole, DType kType>
+__device__ __forceinline__ Quad dropout(const Finishing& e, Place<kWhole, kType> at) {
+  const Kept kept = draw(e.dropout, *e.random, at);
   if (e.mask) at.store(kept, e.mask);
   return kept.times(static_cast<float>(e.dropout.scale));
 }

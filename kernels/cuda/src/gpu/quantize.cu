@@ -7,87 +7,129 @@
 namespace solder::cuda {
 namespace {
 
-constexpr int kTile = 32;
+constexpr int kTile = 64;
 constexpr int kQuadsInTile = kTile / 4;
-static_assert(kTile * kQuadsInTile == kThreads);
+static_assert(kQuadsInTile * kQuadsInTile == kThreads);
 
-struct alignas(4) Codes {
-  uint8_t lane[4];
-};
-
-/// As integers, magnitudes keep their order, and NaN comes last. So the maximum does not depend on
-/// the order in which blocks arrive.
+/// As integers, magnitudes keep their order, and NaN comes last.
 struct Amax {
   unsigned bits[1] = {};
 
+  __device__ __forceinline__ void add(unsigned other) { bits[0] = std::max(bits[0], other); }
   __device__ __forceinline__ void add(Quad x) {
-    for (const float lane : x.lane)
-      bits[0] = std::max(bits[0], std::bit_cast<unsigned>(lane) & 0x7fffffffU);
+    for (const float lane : x.lane) add(std::bit_cast<unsigned>(std::abs(lane)));
   }
-  __device__ __forceinline__ void hand_in(unsigned* total) {
-    combine_in_block(bits, [](unsigned a, unsigned b) { return std::max(a, b); });
-    if (threadIdx.x == 0) atomicMax(total, bits[0]);
+  __device__ __forceinline__ unsigned of_block() {
+    combine_in_block(bits, 0U, [](unsigned a, unsigned b) { return std::max(a, b); });
+    return bits[0];
+  }
+  __device__ __forceinline__ void hand_in(unsigned* of_blocks) {
+    if (of_block(); threadIdx.x == 0) of_blocks[blockIdx.x] = bits[0];
+  }
+  static __device__ __forceinline__ float of_grid(const unsigned* of_blocks, int64_t count) {
+    Amax amax;
+    for (int64_t i = threadIdx.x; i < count; i += blockDim.x) amax.add(of_blocks[i]);
+    return std::bit_cast<float>(amax.of_block());
   }
 };
 
-__global__ void measure(const __grid_constant__ Quantize a) {
+struct Pass {
+  Quantize args;
+  int64_t blocks;
+
+  __device__ __forceinline__ unsigned* measured() const { return args.amax; }
+  __device__ __forceinline__ unsigned* met() const { return args.amax + blocks; }
+};
+
+__global__ void measure(const __grid_constant__ Pass pass) {
+  const Quantize& a = pass.args;
   if (!ScaleRule::is_empty(a.state)) return;
   Amax amax;
   for_quads(a.rows * a.columns, [&](auto at) { amax.add(at.load(a.x)); });
-  amax.hand_in(&a.amax[0]);
+  amax.hand_in(pass.measured());
 }
 
-/// A block takes a square tile, and a thread four neighbours in each result.
-__global__ void quantize(const __grid_constant__ Quantize a) {
-  __shared__ uint8_t tile[kTile][kTile + 4];
-  const float scale = a.rule.scale(a.state, std::bit_cast<float>(a.amax[0]));
+/// Four codes, the first in the low bits.
+__device__ __forceinline__ uint32_t codes_of(Quad x, DType dtype) {
+  const auto as = [&](__nv_fp8_interpretation_t format) {
+    return __nv_cvt_float2_to_fp8x2({x[0], x[1]}, __NV_SATFINITE, format) |
+           uint32_t{__nv_cvt_float2_to_fp8x2({x[2], x[3]}, __NV_SATFINITE, format)} << 16;
+  };
+  return dtype == DType::float8e4m3 ? as(__NV_E4M3) : as(__NV_E5M2);
+}
+
+/// A block takes a square tile, and a thread a square of four by four elements.
+template <DType kType>
+__global__ void quantize(const __grid_constant__ Pass pass) {
+  __shared__ uint32_t tile[kTile][kQuadsInTile + 1];
+  const Quantize& a = pass.args;
+  const float measured =
+      ScaleRule::is_empty(a.state) ? Amax::of_grid(pass.measured(), pass.blocks) : 0;
+  const float scale = a.rule.scale(a.state, measured);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *a.inverse_scale = a.rule.inverse(a.state, measured);
   const int64_t rows = Quantize::padded(a.rows);
   const int64_t columns = Quantize::padded(a.columns);
-  const int64_t across = ceil_div(columns, kTile);
-  const unsigned line = threadIdx.x / kQuadsInTile;
-  const unsigned first = 4 * (threadIdx.x % kQuadsInTile);
+  const int64_t tiles_across = ceil_div(columns, kTile);
+  const int64_t down = 4 * int64_t{threadIdx.x / kQuadsInTile};
+  const int64_t across = 4 * int64_t{threadIdx.x % kQuadsInTile};
   Amax amax;
-  for (int64_t item = blockIdx.x; item < ceil_div(rows, kTile) * across; item += gridDim.x) {
-    const Division at = divide(item, across);
+  for (int64_t item = blockIdx.x; item < ceil_div(rows, kTile) * tiles_across; item += gridDim.x) {
+    const Division at = divide(item, tiles_across);
     const int64_t top = at.quotient * kTile;
     const int64_t left = at.remainder * kTile;
-    Quad x{};
-    if (top + line < a.rows && left + first < a.columns)
-      at_quad((top + line) * a.columns, left + first, a.columns,
-              [&](auto place) { x = place.load(a.x); });
-    amax.add(x);
-    Codes codes;
-    for (int i = 0; i < 4; ++i) {
-      tile[first + i][line] = codes.lane[i] = __nv_cvt_float_to_fp8(
-          x[i] * scale, __NV_SATFINITE, a.dtype == DType::float8e4m3 ? __NV_E4M3 : __NV_E5M2);
+    Fetched<kType> x[4] = {};
+    unrolled<4>([&](int k) {
+      if (top + down + k < a.rows && left + across < a.columns) {
+        x[k] = TypedPlace<kType>::in((top + down + k) * a.columns, left + across, a.columns)
+                   .fetch(a.x);
+      }
+    });
+    uint32_t codes[4];
+    unrolled<4>([&](int k) {
+      amax.add(x[k]);
+      codes[k] = codes_of(x[k] * scale, a.dtype);
+    });
+    if (a.plain && top + down < rows && left + across < columns) {
+      unrolled<4>([&](int k) {
+        Place<true>{(top + down + k) * columns + left + across}.store(codes[k], a.plain);
+      });
     }
-    if (a.plain && top + line < rows && left + first < columns)
-      Place<true>{(top + line) * columns + left + first}.store(codes, a.plain);
     if (!a.transposed) continue;
+    unrolled<4>([&](int i) {
+      uint32_t column = 0;
+      unrolled<4>([&](int k) { column |= (codes[k] >> 8 * i & 0xff) << 8 * k; });
+      tile[across + i][down / 4] = column;
+    });
     __syncthreads();
-    for (int i = 0; i < 4; ++i) codes.lane[i] = tile[line][first + i];
-    if (left + line < columns && top + first < rows)
-      Place<true>{(left + line) * rows + top + first}.store(codes, a.transposed);
+    if (left + down < columns && top + across < rows) {
+      unrolled<4>([&](int k) {
+        Place<true>{(left + down + k) * rows + top + across}.store(tile[down + k][across / 4],
+                                                                   a.transposed);
+      });
+    }
     __syncthreads();
   }
-  amax.hand_in(&a.amax[1]);
+  if (a.next_state) amax.hand_in(pass.met());
 }
 
-__global__ void update(const __grid_constant__ Quantize a) {
-  const auto amax = std::bit_cast<float>(a.amax[1]);
-  *a.inverse_scale = a.rule.inverse(a.state, amax);
-  if (a.next_state) a.rule.update(a.state, amax, a.next_state);
+__global__ void update(const __grid_constant__ Pass pass) {
+  const float amax = Amax::of_grid(pass.met(), pass.blocks);
+  if (threadIdx.x == 0) pass.args.rule.update(pass.args.state, amax, pass.args.next_state);
 }
 
 }  // namespace
 
+int64_t Quantize::blocks_for(Stream stream, int64_t rows, int64_t columns) {
+  return std::clamp<int64_t>(ceil_div(rows, kTile) * ceil_div(columns, kTile), 1,
+                             int64_t{12} * stream.multiprocessors);
+}
+
 void launch(Stream stream, const Quantize& args) {
-  check(cudaMemsetAsync(args.amax, 0, 2 * sizeof(unsigned), stream.handle), "cudaMemsetAsync");
-  const int64_t tiles = ceil_div(args.rows, kTile) * ceil_div(args.columns, kTile);
-  const int64_t blocks = std::min(tiles, int64_t{8} * stream.multiprocessors);
-  start(stream, measure, blocks, kThreads, args);
-  start(stream, quantize, blocks, kThreads, args);
-  start(stream, update, 1, 1, args);
+  const Pass pass{args, Quantize::blocks_for(stream, args.rows, args.columns)};
+  start(stream, measure, pass.blocks, kThreads, pass);
+  with_type_of({args.x}, args.columns,
+               [&]<DType kType>() { start(stream, quantize<kType>, pass.blocks, kThreads, pass); });
+  if (args.next_state) start(stream, update, 1, kThreads, pass);
 }
 
 }  // namespace solder::cuda

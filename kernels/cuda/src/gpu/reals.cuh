@@ -1,5 +1,4 @@
-// Reading and writing float32, float16 and bfloat16 as float. The type is the same for all threads,
-// so choosing it at run time costs a memory-bound kernel little, and spares it three compilations.
+// Reading and writing float32, float16 and bfloat16 as float.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -19,6 +18,13 @@ __device__ __forceinline__ float widen(DType dtype, uint16_t half) {
 __device__ __forceinline__ uint16_t narrow(DType dtype, float x) {
   return dtype == DType::float16 ? __half_raw(__float2half(x)).x
                                  : __nv_bfloat16_raw(__float2bfloat16(x)).x;
+}
+
+/// Two at once, which one instruction does. `first` is in the low bits.
+__device__ __forceinline__ uint32_t narrow(DType dtype, float first, float second) {
+  const auto bits = [](auto pair) { return pair.x | uint32_t{pair.y} << 16; };
+  return dtype == DType::float16 ? bits(__half2_raw(__floats2half2_rn(first, second)))
+                                 : bits(__nv_bfloat162_raw(__floats2bfloat162_rn(first, second)));
 }
 
 __device__ __forceinline__ float get(Source x, int64_t i) {

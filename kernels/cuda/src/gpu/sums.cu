@@ -9,17 +9,41 @@ struct Stage {
   int64_t parts;  ///< Each takes the same whole number of quads or rows, but the last.
 };
 
-template <bool kWhole>
-__device__ __forceinline__ Quad term(const Sum& a, Place<kWhole> at) {
-  Quad x = at.load(a.x);
-  if (!a.scaled) return x;
-  if (a.factor) x = x * at.load(a.factor);
-  x = x * (a.mask ? at.load(a.mask).times(a.mask_scale) : Quad::all(a.mask_scale));
-  at.store(x, a.scaled);
-  return x;
+/// Sums the terms at `place(i)`, for each i from `begin` up to `end` by `step`.
+template <DType kType, class Where>
+__device__ __forceinline__ Quad sum_terms(const Sum& a, int64_t begin, int64_t end, int64_t step,
+                                          Where place) {
+  constexpr int kCount = kType == kAnyType ? 1 : 4;
+  Quad total{};
+  for (; begin < end; begin += kCount * step) {
+    const auto each = [&](auto body) {
+      unrolled<kCount>([&](int k) {
+        if (begin + k * step < end) body(k, place(begin + k * step));
+      });
+    };
+    Fetched<kType> x[kCount] = {};
+    each([&](int k, auto at) { x[k] = at.fetch(a.x); });
+    if (!a.scaled) {
+      unrolled<kCount>([&](int k) { total = total + x[k]; });
+      continue;
+    }
+    Fetched<kType> factor[kCount] = {};
+    Kept kept[kCount] = {};
+    if (a.factor) each([&](int k, auto at) { factor[k] = at.fetch(a.factor); });
+    if (a.mask) each([&](int k, auto at) { kept[k] = at.load(a.mask); });
+    each([&](int k, auto at) {
+      Quad term = x[k];
+      if (a.factor) term = term * factor[k];
+      term = term * (a.mask ? kept[k].times(a.mask_scale) : Quad::all(a.mask_scale));
+      at.store(term, a.scaled);
+      total = total + term;
+    });
+  }
+  return total;
 }
 
 /// `inner` is 1. A block takes a part of a row.
+template <DType kType>
 __global__ void sum_rows(const __grid_constant__ Stage stage) {
   const Sum& a = stage.sum;
   const int64_t width = 4 * ceil_div(quads_in(a.length), stage.parts);
@@ -27,15 +51,19 @@ __global__ void sum_rows(const __grid_constant__ Stage stage) {
     const Division split = divide(item, stage.parts);
     const int64_t begin = split.remainder * width;
     const int64_t end = std::min(begin + width, a.length);
-    float total[1] = {};
-    for (int64_t i = begin + int64_t{4} * threadIdx.x; i < end; i += int64_t{4} * blockDim.x)
-      at_quad(split.quotient * a.length, i, end, [&](auto at) { total[0] += term(a, at).sum(); });
+    const auto place = [&](int64_t i) {
+      return TypedPlace<kType>::in(split.quotient * a.length, i, end);
+    };
+    float total[1] = {
+        sum_terms<kType>(a, begin + int64_t{4} * threadIdx.x, end, int64_t{4} * blockDim.x, place)
+            .sum()};
     sum_in_block(total);
     if (threadIdx.x == 0) put(a.y, item, total[0] / a.divisor);
   }
 }
 
 /// A block takes `blockDim.x` quads of columns, and `blockDim.y` of a part's rows at a time.
+template <DType kType>
 __global__ void sum_columns(const __grid_constant__ Stage stage) {
   __shared__ Quad totals[kThreads];
   const Sum& a = stage.sum;
@@ -46,11 +74,11 @@ __global__ void sum_columns(const __grid_constant__ Stage stage) {
     const Division part = divide(tile.quotient, stage.parts);
     const int64_t column = 4 * (tile.remainder * blockDim.x + threadIdx.x);
     const int64_t end = column < a.inner ? std::min((part.remainder + 1) * height, a.length) : 0;
-    Quad total{};
-    for (int64_t row = part.remainder * height + threadIdx.y; row < end; row += blockDim.y) {
-      at_quad((part.quotient * a.length + row) * a.inner, column, a.inner,
-              [&](auto at) { total = total + term(a, at); });
-    }
+    const int64_t top = part.quotient * a.length;
+    Quad total = sum_terms<kType>(a, (top + part.remainder * height + threadIdx.y) * a.inner,
+                                  (top + end) * a.inner, blockDim.y * a.inner, [&](int64_t row) {
+                                    return TypedPlace<kType>::in(row, column, a.inner);
+                                  });
     totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
     __syncthreads();
     if (threadIdx.y == 0 && column < a.inner) {
@@ -68,21 +96,25 @@ int64_t parts_for(Stream stream, int64_t outer, int64_t length, int64_t inner) {
   const int64_t blocks = std::max<int64_t>(1, outer * ceil_div(quads_in(inner), kWarp));
   const int64_t least_length = inner == 1 ? 16 * kThreads : 64;
   return std::max<int64_t>(
-      1, std::min(length / least_length, int64_t{16} * stream.multiprocessors / blocks));
+      1, std::min(length / least_length, int64_t{32} * stream.multiprocessors / blocks));
 }
 
 void start_stage(Stream stream, const Stage& stage) {
   const Sum& a = stage.sum;
   const int64_t lines = a.outer * stage.parts;
-  if (a.inner == 1) {
-    const int64_t quads = quads_in(a.length) / stage.parts;
-    return start(stream, sum_rows, lines, threads_for(ceil_div(quads, 4), kThreads), stage);
-  }
-  // With little to do, narrow tiles make more blocks and shorter loops.
-  const int64_t quads = quads_in(a.inner);
-  const unsigned width =
-      quads >= kWarp && lines * quads >= int64_t{kWarp} * stream.multiprocessors ? kWarp : 8;
-  start(stream, sum_columns, lines * ceil_div(quads, width), dim3(width, kThreads / width), stage);
+  with_type_of({a.x, a.factor, a.scaled}, a.inner == 1 ? a.length : a.inner, [&]<DType kType>() {
+    if (a.inner == 1) {
+      const int64_t quads = quads_in(a.length) / stage.parts;
+      return start(stream, sum_rows<kType>, lines, threads_for(ceil_div(quads, 4), kThreads),
+                   stage);
+    }
+    // With little to do, narrow tiles make more blocks and shorter loops.
+    const int64_t quads = quads_in(a.inner);
+    const unsigned width =
+        quads >= kWarp && lines * quads >= int64_t{kWarp} * stream.multiprocessors ? kWarp : 8;
+    start(stream, sum_columns<kType>, lines * ceil_div(quads, width), dim3(width, kThreads / width),
+          stage);
+  });
 }
 
 }  // namespace

@@ -46,12 +46,27 @@ using Kernel = std::function<void()>;
 
 Kernel in_sequence(std::vector<Kernel> kernels);
 
+/// Device memory that a kernel reads, or may write.
+struct Touch {
+  const void* address;
+  size_t bytes;
+  bool writes;
+};
+
 /// What a kernel is made from: a node with static shapes, and the means to ask for memory.
 /// An input that the kernel does not ask for is not kept alive for it. The context must outlive
 /// the kernel.
 class KernelContext {
  public:
-  enum class Role : uint8_t { input, output, scratch, shared_scratch, successor, random };
+  enum class Role : uint8_t {
+    input,
+    narrow_input,
+    output,
+    scratch,
+    shared_scratch,
+    successor,
+    random
+  };
   struct Binding {
     Role role;
     size_t slot = 0;
@@ -85,6 +100,8 @@ class KernelContext {
   Buffer<const T> optional_input(size_t slot) {
     return operand<const T>(Role::input, slot, node_->input(slot));
   }
+  /// If a Cast only widened that input from 16 bits, this is what the Cast read.
+  Buffer<const float> narrowest_input(size_t slot);
   /// Absent if the node lacks that output. Each one that it has must be written in full.
   template <class T = void>
   Buffer<T> output(size_t slot = 0) {
@@ -126,7 +143,11 @@ class KernelContext {
   void allow_in_place(size_t output, size_t input) { in_place_.emplace_back(output, input); }
   /// Counts floating-point operations in matrix products.
   void add_flops(double flops) { flops_ += flops; }
+  /// For memory of the device's own, which other kernels use too.
+  void add_touch(Touch touch) { touches_.push_back(touch); }
 
+  /// All that the kernel touches, once the bindings have their addresses.
+  std::vector<Touch> touches() const;
   std::deque<Binding>& bindings() { return bindings_; }
   const std::vector<std::pair<size_t, size_t>>& in_place() const { return in_place_; }
   double flops() const { return flops_; }
@@ -144,6 +165,7 @@ class KernelContext {
   const Node* node_;
   std::deque<Binding> bindings_;
   std::vector<std::pair<size_t, size_t>> in_place_;
+  std::vector<Touch> touches_;
   double flops_ = 0;
 };
 
@@ -186,6 +208,6 @@ struct AdamWBuffers {
   Buffer<float> next[3];
 };
 /// Empty unless the node has all its outputs.
-std::optional<AdamWBuffers> adamw_buffers(KernelContext& context);
+std::optional<AdamWBuffers> adamw_buffers(KernelContext& context, Buffer<const float> gradient);
 
 }  // namespace solder

@@ -24,6 +24,15 @@ struct PassReport {
   std::vector<Declined> declined;
 };
 
+/// One near miss, and its like in other layers.
+struct NearMiss {
+  std::string pass;
+  Declined first;
+  std::vector<std::string> other_nodes;
+};
+/// What the passes declined, each cause once: those that differ only in names are one.
+std::vector<NearMiss> near_misses(const std::vector<PassReport>& reports);
+
 /// A named change to a graph, which keeps what the graph computes.
 struct Pass {
   static constexpr const char* kKind = "pass";
@@ -36,6 +45,8 @@ struct Pass {
   /// Set by `with_options`.
   Attributes options;
   std::function<Pass(const Attributes&)> configure;
+  /// After the last pass, those that have this run again, until none finds more to do.
+  bool repeats = false;
 };
 
 /// A pass that takes the options in `defaults`, each with the type of its default. `make` gets all
@@ -63,8 +74,13 @@ class PassManager {
 
   /// Leaves a pass out, even where another needs it. Throws if there is no such pass.
   PassManager& skip(const std::string& name);
+  /// Either may be empty.
+  struct Hooks {
+    std::function<void(const Pass&)> before;
+    std::function<void(const PassReport&)> after;
+  };
   /// Verifies the graph after each pass, and throws naming the pass that broke it.
-  std::vector<PassReport> apply(Graph& graph) const;
+  std::vector<PassReport> apply(Graph& graph, const Hooks& hooks = {}) const;
 
  private:
   std::vector<Pass> passes_;

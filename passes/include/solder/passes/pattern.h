@@ -35,6 +35,9 @@ class Pat {
   std::vector<std::string> root_ops() const;
   /// Every match that ends in `root`, largest first.
   std::vector<Binding> match(Node& root) const;
+  /// If a match larger than any of those fails only for one number or one attribute, why; else
+  /// empty.
+  std::string near_miss(Node& root) const;
 
   friend std::string to_string(const Pat& pattern);
 

@@ -33,9 +33,12 @@ Rewrite decline(std::format_string<detail::Shown<Args>...> why, const Args&... a
 /// and their grad ops with those of the replacement. It commits both or neither, and only if:
 ///  - nothing outside reads an inner value or an inner gradient, and no cycle arises;
 ///  - the replacement reads only the match's inputs, and gives the same types and shapes;
-///  - it draws from the same random streams, once each.
-/// Returns nothing if it committed, else the reason, which may be empty.
+///  - it draws from the same random streams, once each;
+///  - no node that it would replace is kept.
+/// Returns nothing if it committed, else the reason, which may be empty. It announces the change
+/// under the name `rule`.
 std::optional<std::string> try_rewrite(Graph& graph, std::span<Node* const> matched,
-                                       const std::function<Rewrite(Builder&)>& propose);
+                                       const std::function<Rewrite(Builder&)>& propose,
+                                       std::string_view rule = {});
 
 }  // namespace solder

@@ -45,6 +45,13 @@ struct Optimizer {
 /// Replaces each output `W.grad` by `W.next`, and adds the optimizer's state.
 void add_optimizer(Graph& graph, const Optimizer& optimizer);
 
+/// The weights of a model that lists every one as an input, as exporters once did. No pass may take
+/// those for constants. Empty for a training graph.
+Values weights_listed_as_inputs(const Graph& graph);
+/// Makes a constant of each input that has a default and is neither a parameter nor state. Returns
+/// their number.
+size_t freeze_defaults(Graph& graph);
+
 /// Whether it gives gradients, or updated weights.
 bool is_training_graph(const Graph& graph);
 /// The inputs `W` that have an output `W.grad`.

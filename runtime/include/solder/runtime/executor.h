@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "solder/ir/graph.h"
+#include "solder/ir/limits.h"
 #include "solder/kernels/device.h"
 
 namespace solder {
@@ -19,6 +20,8 @@ struct ExecutorOptions {
   /// none.
   size_t initial_pool_bytes = 0;
   size_t memory_limit_bytes = 0;
+  /// Of all loops in a step. A call of a function, and a branch, count as one each.
+  int64_t most_trips = limits::kTrips;
 };
 
 struct PlanSummary {

@@ -17,9 +17,11 @@ struct Tolerance {
   /// For graphs of different precision. The second may have more state, or scaled weights. A
   /// gradient or a state may be all rounding noise, so each is measured by the largest of its kind.
   bool across_precisions = false;
+  /// Whether `verify` also allows the noise that rounding makes in the original's own results.
+  bool allows_noise = false;
 
   /// `relative` is 2e-2 if either graph has 16-bit values, and 0.25 if it has FP8 products.
-  /// The caller's own numbers come first.
+  /// The caller's own numbers come first, and then no noise is allowed beyond them.
   static Tolerance of(const Graph& a, const Graph& b, std::optional<double> relative = {},
                       std::optional<double> absolute = {});
 };
@@ -31,6 +33,7 @@ struct Difference {
   std::string mismatch;          ///< How so, in that case.
   double relative_l2 = 0;        ///< √(Σ difference² / Σ expected²), over the finite elements.
   double relative_absolute = 0;  ///< Σ |difference| / Σ |expected|.
+  double noise = 0;              ///< The part of `allowed` that is for the original's rounding.
 
   bool agrees() const { return largest <= allowed; }
 };
@@ -64,11 +67,13 @@ struct Verdict {
   Kind kind = Kind::unverified;
   Difference difference;
   std::string reason;  ///< Why it is unverified.
+  int trials = 0;      ///< The sets of inputs on which they agree.
+  Tensors inputs;      ///< Those on which they differ.
 };
 
-/// Runs both graphs on the same inputs and dropout masks. It is unverified if the device cannot
-/// run `original`, or an op of `changed` that Solder has no definition for. It throws if the
-/// options do not fit it.
+/// Runs both graphs on the same inputs and dropout masks, with several sizes for each dynamic axis
+/// that the options leave free. It is unverified if the device cannot run `original`, or an op of
+/// `changed` that Solder has no definition for. It throws if the options do not fit it.
 Verdict verify(const Graph& original, const Graph& changed, const std::shared_ptr<Device>& device,
                const VerifyOptions& options = {});
 

@@ -1,33 +1,17 @@
-#include "solder/runtime/verify.h"
+#include "verification/compare.h"
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
-#include "inputs.h"
-#include "solder/ir/op.h"
 #include "solder/ir/scaling.h"
 
 namespace solder {
 namespace {
 
-Difference mismatch(const std::string& output, std::string how) {
-  return {output, INFINITY, 0, std::move(how)};
-}
-
-double largest_finite(const Tensor& tensor) {
-  double most = 0;
-  for (int64_t i = 0, count = is_float(tensor.dtype()) ? tensor.size() : 0; i < count; ++i) {
-    if (const double size = std::abs(tensor.at(i)); std::isfinite(size))
-      most = std::max(most, size);
-  }
-  return most;
-}
-
 /// What a gradient or a state has in common with its like. Any other output is a kind of its own.
 std::string kind_of(const std::string& output) {
   if (output.starts_with("loss_scale.") || output.ends_with(".scaling.next") ||
-      output.find(".fp8.") != std::string::npos)
+      is_fp8_state(output))
     return output;
   for (const char* suffix : {".grad", ".adamw.m.next", ".adamw.v.next", ".next"}) {
     if (output.ends_with(suffix)) return suffix;
@@ -75,32 +59,6 @@ Difference compare_tensors(const std::string& name, const Tensor& expected, cons
   return difference;
 }
 
-Difference worse(const Difference& a, const Difference& b) {
-  if (a.agrees() != b.agrees()) return a.agrees() ? b : a;
-  if (!a.agrees()) return b.largest / b.allowed > a.largest / a.allowed ? b : a;
-  return b.largest > a.largest || a.output.empty() ? b : a;
-}
-
-/// Two outputs of nothing but NaN agree, and show nothing.
-const std::string* find_all_nan(const Tensors& outputs) {
-  for (const auto& [name, tensor] : outputs) {
-    const int64_t count = is_float(tensor.dtype()) ? tensor.size() : 0;
-    int64_t nans = 0;
-    while (nans < count && std::isnan(tensor.at(nans))) ++nans;
-    if (count > 0 && nans == count) return &name;
-  }
-  return nullptr;
-}
-
-/// As when a user's rule ends in another runtime's op.
-bool gains_an_undefined_op(const Graph& original, const Graph& changed) {
-  std::set<std::string> known;
-  for (const Node* node : original.nodes()) known.insert(node->op());
-  return std::ranges::any_of(changed.nodes(), [&](const Node* node) {
-    return !node->def() && !known.contains(node->op());
-  });
-}
-
 struct NarrowTypes {
   bool float16 = false, bfloat16 = false, float8 = false;
 
@@ -116,7 +74,7 @@ NarrowTypes narrow_types_in(const Graph& graph) {
     if (!value) return;
     types.float16 |= value->dtype() == DType::float16;
     types.bfloat16 |= value->dtype() == DType::bfloat16;
-    types.float8 |= is_float8(value->dtype()) || value->name().ends_with(".fp8.input");
+    types.float8 |= is_float8(value->dtype()) || is_fp8_state(value->name());
   };
   for (const Node* node : graph.nodes()) {
     std::ranges::for_each(node->inputs(), note);
@@ -127,25 +85,53 @@ NarrowTypes narrow_types_in(const Graph& graph) {
 
 }  // namespace
 
+Difference mismatch(const std::string& output, std::string how) {
+  return {output, INFINITY, 0, std::move(how)};
+}
+
+Difference worse(const Difference& a, const Difference& b) {
+  if (a.agrees() != b.agrees()) return a.agrees() ? b : a;
+  if (!a.agrees()) return b.largest / b.allowed > a.largest / a.allowed ? b : a;
+  return b.largest > a.largest || a.output.empty() ? b : a;
+}
+
+double largest_finite(const Tensor& tensor) {
+  double most = 0;
+  for (int64_t i = 0, count = is_float(tensor.dtype()) ? tensor.size() : 0; i < count; ++i) {
+    if (const double size = std::abs(tensor.at(i)); std::isfinite(size))
+      most = std::max(most, size);
+  }
+  return most;
+}
+
 Tolerance Tolerance::of(const Graph& a, const Graph& b, std::optional<double> relative,
                         std::optional<double> absolute) {
   const NarrowTypes first = narrow_types_in(a);
   const NarrowTypes second = narrow_types_in(b);
   return {relative.value_or(std::max(first.tolerance(), second.tolerance())),
-          absolute.value_or(Tolerance{}.absolute), first != second};
+          absolute.value_or(Tolerance{}.absolute), first != second, !relative && !absolute};
 }
 
 std::string to_string(const Difference& difference) {
   if (!difference.mismatch.empty())
     return str("output '{}' {}", difference.output, difference.mismatch);
   return str(
-      "largest difference {:.3g} in '{}' (allowed {:.3g}); relative L2 error {:.2g}, absolute "
+      "largest difference {:.3g} in '{}' (allowed {:.3g}{}); relative L2 error {:.2g}, absolute "
       "{:.2g}",
-      difference.largest, difference.output, difference.allowed, difference.relative_l2,
-      difference.relative_absolute);
+      difference.largest, difference.output, difference.allowed,
+      difference.noise > 0 ? ", with the original's own rounding noise" : "",
+      difference.relative_l2, difference.relative_absolute);
 }
 
 Difference compare(const Tensors& expected, const Tensors& actual, const Tolerance& tolerance) {
+  return compare(expected, actual, tolerance, {});
+}
+
+Difference compare(const Tensors& expected, const Tensors& actual, const Tolerance& tolerance,
+                   const Noise& noise) {
+  const auto noise_in = [&](const std::string& name) {
+    return noise.contains(name) ? noise.at(name) : 0;
+  };
   const auto kind = [&](const std::string& name) {
     return tolerance.across_precisions ? kind_of(name) : name;
   };
@@ -153,7 +139,7 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
   for (const auto& [name, tensor] : expected)
     scales[kind(name)] = std::max(scales[kind(name)], largest_finite(tensor));
   const auto allowed = [&](const std::string& name) {
-    return tolerance.relative * scales[kind(name)] + tolerance.absolute;
+    return tolerance.relative * scales[kind(name)] + tolerance.absolute + noise_in(name);
   };
   Tensors others = actual;
   if (tolerance.across_precisions) unscale_weights(others);
@@ -168,56 +154,16 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
                            : expected.end();
     if (first != expected.end() && first->second.sizes() == tensor.sizes())
       moment = {&first->second, allowed(first->first)};
-    worst = worse(worst, compare_tensors(name, tensor, found->second, allowed(name), moment));
+    Difference difference = compare_tensors(name, tensor, found->second, allowed(name), moment);
+    difference.noise = noise_in(name);
+    if (std::isfinite(difference.noise) || tensor.sizes() != found->second.sizes())
+      worst = worse(worst, difference);
   }
   for (const auto& [name, tensor] : others) {
     if (!expected.contains(name) && !(tolerance.across_precisions && name.ends_with(".next")))
       return mismatch(name, "is extra");
   }
   return worst;
-}
-
-Verdict verify(const Graph& original, const Graph& changed, const std::shared_ptr<Device>& device,
-               const VerifyOptions& options) {
-  AxisSizes axes = check_inputs(original, options.inputs);
-  for (const auto& [name, sizes] : options.sizes) axes.bind(input_named(original, name), sizes);
-  const Tolerance tolerance = options.tolerance.value_or(Tolerance::of(original, changed));
-
-  const ExecutorOptions settings{options.seed, true};
-  Executor first(original, device, settings);
-  Executor second(changed, device, settings);
-  Tensors inputs;
-  Verdict verdict{Verdict::Kind::agree};
-  for (int step = 0; step < options.steps; ++step) {
-    Tensors expected;
-    try {
-      if (step == 0)
-        first.set_inputs(
-            inputs = generate_inputs(original, options.sizes, options.seed, options.inputs));
-      first.step();
-      expected = first.outputs();
-    } catch (const DeviceFailure&) {
-      throw;
-    } catch (const Error& error) {
-      return {.reason = error.what()};
-    }
-    try {
-      if (step == 0) second.set_inputs(inputs);
-      second.step();
-      verdict.difference =
-          worse(verdict.difference, compare(expected, second.outputs(), tolerance));
-    } catch (const DeviceFailure&) {
-      throw;
-    } catch (const Error& error) {
-      if (gains_an_undefined_op(original, changed)) return {.reason = error.what()};
-      verdict.difference =
-          mismatch(original.outputs()[0].name, str("cannot be computed: {}", error.what()));
-    }
-    if (!verdict.difference.agrees()) return {Verdict::Kind::differ, verdict.difference};
-    if (const std::string* name = find_all_nan(expected))
-      return {.reason = str("output '{}' is all NaN on these inputs", *name)};
-  }
-  return verdict;
 }
 
 }  // namespace solder

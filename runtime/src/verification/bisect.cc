@@ -1,0 +1,176 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "solder/ir/io.h"
+#include "verification/blame.h"
+
+namespace solder {
+namespace {
+
+/// The graph after some steps of the pipeline. If the last was a rewrite, its old nodes are still
+/// there, with no readers.
+struct Snapshot {
+  Graph graph;
+  Culprit step;
+  std::vector<Node*> removed;
+  Values replaced;
+
+  Snapshot(const Graph& original, const OptimizeOptions& options, size_t steps) : graph(original) {
+    struct Arrived {};
+    try {
+      if (steps == 0) return;
+      Pipeline(graph, options, [&](const Pipeline::Step& now) {
+        if (--steps > 0) return;
+        step = culprit_at(now);
+        if (!now.change) throw Arrived();
+        removed.assign(now.change->removed.begin(), now.change->removed.end());
+        for (const auto& [old, value] : now.change->replaced) replaced.push_back(old);
+        throw Arrived();
+      }).run();
+    } catch (const Arrived&) {
+      return;
+    }
+  }
+};
+
+/// What `values` come to on `inputs`, in order.
+std::vector<Tensor> values_in(Graph& graph, const Values& values, const Tensors& inputs,
+                              const OptimizeOptions& options) {
+  const auto probe = [](size_t i) { return str("solder probe {}", i); };
+  for (size_t i = 0; i < values.size(); ++i) graph.add_output(probe(i), values[i]);
+  Executor executor(graph, options.device, {options.seed});
+  for (size_t i = values.size(); i-- > 0;) graph.remove_output(probe(i));
+  executor.set_inputs(inputs);
+  executor.step();
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < values.size(); ++i) tensors.push_back(executor.output(probe(i)));
+  return tensors;
+}
+
+/// For a pass that did not say what it changed: the first value that it gave other numbers.
+Value* first_changed(Graph& before, Graph& after, const Tensors& inputs,
+                     const OptimizeOptions& options) {
+  std::unordered_map<std::string, Value*> namesakes;
+  for (const Node* node : after.nodes()) {
+    for (Value* output : node->outputs()) {
+      if (output && !output->name().empty()) namesakes[output->name()] = output;
+    }
+  }
+  for (const Graph::Output& output : after.outputs()) namesakes[output.name] = output.value;
+  Values olds;
+  Values news;
+  for (const Node* node : before.nodes()) {
+    for (Value* output : node->outputs()) {
+      if (!output || !is_numeric(output->dtype()) || !namesakes.contains(output->name())) continue;
+      olds.push_back(output);
+      news.push_back(namesakes[output->name()]);
+    }
+  }
+  const std::vector<Tensor> right = values_in(before, olds, inputs, options);
+  const std::vector<Tensor> got = values_in(after, news, inputs, options);
+  const Tolerance tolerance = Tolerance::of(before, after);
+  for (size_t i = 0; i < olds.size(); ++i) {
+    if (!compare({{"", right[i]}}, {{"", got[i]}}, tolerance).agrees()) return olds[i];
+  }
+  return nullptr;
+}
+
+/// Takes in more and more of what leads up to `nodes`, until the fault shows.
+std::optional<Graph> smallest_reproducer(Graph& graph, std::vector<Node*> nodes,
+                                         const Values& outputs, const Tensors& inputs,
+                                         const OptimizeOptions& options) {
+  constexpr size_t kMostNodes = 200;
+  for (int reach = 1; nodes.size() <= kMostNodes; reach *= 2) {
+    const Values reads = inputs_of(nodes);
+    const Graph part = extract(graph, nodes, reads, outputs, outputs);
+    const std::vector<Tensor> tensors = values_in(graph, reads, inputs, options);
+    Tensors values;
+    for (size_t i = 0; i < reads.size(); ++i) values[part.inputs()[i]->name()] = tensors[i];
+    if (std::optional<Graph> found = as_reproducer(part, values, options)) return found;
+
+    const size_t before = nodes.size();
+    for (int level = 0; level < reach; ++level) {
+      for (const Value* read : inputs_of(nodes)) {
+        if (read->producer() && std::ranges::count(nodes, read->producer()) == 0)
+          nodes.push_back(read->producer());
+      }
+    }
+    if (nodes.size() == before) break;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Culprit culprit_at(const Pipeline::Step& step) {
+  Culprit culprit{step.pass};
+  if (!step.change) return culprit;
+  culprit.rule = step.change->rule.empty() ? step.pass : step.change->rule;
+  for (const Node* node : step.change->removed) culprit.nodes.push_back(to_string(*node));
+  return culprit;
+}
+
+std::optional<Graph> as_reproducer(const Graph& part, const Tensors& values,
+                                   const OptimizeOptions& options) {
+  // A file cannot say that two unnamed sizes are equal, and a rule may need a size to be dynamic.
+  for (const bool pins_sizes : {true, false}) {
+    try {
+      Graph candidate = part;
+      for (Value* input : candidate.inputs()) {
+        if (!values.contains(input->name())) continue;
+        const Tensor& tensor = values.at(input->name());
+        if (pins_sizes) candidate.set_type(input, Type::of(tensor).without_contents());
+        candidate.store(input, tensor);
+      }
+      infer_types(candidate);
+      candidate = deserialize_model(serialize_model(candidate), {}, part.registry());
+      Graph changed = candidate;
+      Pipeline(changed, options, {}).run();
+      if (verify_for(options, candidate, changed, {}).kind == Verdict::Kind::differ)
+        return candidate;
+    } catch (const Error&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+Culprit bisect(const Graph& original, const OptimizeOptions& options, const Verdict& verdict,
+               size_t steps) {
+  Difference difference = verdict.difference;
+  size_t good = 0;
+  size_t bad = steps;
+  while (bad - good > 1) {
+    const size_t middle = good + (bad - good) / 2;
+    const Verdict there =
+        verify_for(options, original, Snapshot(original, options, middle).graph, {verdict.inputs});
+    const bool differs = there.kind == Verdict::Kind::differ;
+    (differs ? bad : good) = middle;
+    if (differs) difference = there.difference;
+  }
+
+  Snapshot after(original, options, bad);
+  Culprit culprit = after.step;
+  culprit.difference = difference;
+  // A conversion is meant to change the results, everywhere.
+  if (std::ranges::count(options.conversions, culprit.pass, &Pass::name) > 0) return culprit;
+  try {
+    if (!after.removed.empty()) {
+      // Readers that the wrong value would make fail have no part in it.
+      for (const Graph::Output& output : std::vector(after.graph.outputs()))
+        after.graph.remove_output(output.name);
+      culprit.reproducer =
+          smallest_reproducer(after.graph, after.removed, after.replaced, verdict.inputs, options);
+    } else if (Snapshot before(original, options, good);
+               Value* first = first_changed(before.graph, after.graph, verdict.inputs, options)) {
+      culprit.nodes = {to_string(*first->producer())};
+      culprit.reproducer =
+          smallest_reproducer(before.graph, {first->producer()}, {first}, verdict.inputs, options);
+    }
+  } catch (const Error&) {
+    return culprit;  // It is named, and that matters most.
+  }
+  return culprit;
+}
+
+}  // namespace solder

@@ -1,0 +1,110 @@
+#include "verification/noise.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "solder/ir/op.h"
+
+namespace solder {
+namespace {
+
+/// The same number always moves the same way, as it would round the same way. One whose last bits
+/// are 0 is most likely exact, such as a count or a mask, and stays.
+template <class Bits>
+void shake_bits(Bits* elements, int64_t count, uint64_t seed, Bits infinity) {
+  constexpr int kReach = sizeof(Bits) == 2 ? 1 : 2;
+  constexpr Bits kLastBits = sizeof(Bits) == 2 ? 0x3 : 0xff;
+  for (Bits& x : std::span(elements, count)) {
+    const auto size = static_cast<Bits>(x << 1) >> 1;
+    if ((x & kLastBits) == 0 || size <= kReach || size + kReach >= infinity) continue;
+    uint64_t hash = (size + seed * 0x632be59bd9b4e019) * 0x9e3779b97f4a7c15;
+    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93;
+    x += static_cast<Bits>((hash >> 32) % (2 * kReach + 1) - kReach);
+  }
+}
+
+void shake(void* data, DType dtype, int64_t count, uint64_t seed) {
+  switch (dtype) {
+    case DType::float64:
+      return shake_bits(static_cast<uint64_t*>(data), count, seed, uint64_t{0x7ff} << 52);
+    case DType::float32: return shake_bits(static_cast<uint32_t*>(data), count, seed, 0xffU << 23);
+    case DType::float16:
+      return shake_bits(static_cast<uint16_t*>(data), count, seed, uint16_t{0x7c00});
+    case DType::bfloat16:
+      return shake_bits(static_cast<uint16_t*>(data), count, seed, uint16_t{0x7f80});
+    default: return;
+  }
+}
+
+bool rounds(const Node& node) {
+  static const std::set<std::string_view> kExact = {"Abs",       "Clip", "Max",  "MaxPool",
+                                                    "Min",       "Neg",  "Relu", "ReduceMax",
+                                                    "ReduceMin", "TopK", "Where"};
+  return !node.def()->moves_data && !kExact.contains(node.op());
+}
+
+/// The CPU, with worse rounding.
+class ShakyDevice final : public Device {
+ public:
+  explicit ShakyDevice(uint64_t seed) : seed_(seed) {}
+
+  std::string name() const override { return cpu_->name(); }
+  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
+    return cpu_->rewrite(builder, node);
+  }
+  Kernel compile(KernelContext& context) override {
+    return shaken(cpu_->compile(context), context);
+  }
+  Kernel fall_back(KernelContext& context) override {
+    return shaken(cpu_->fall_back(context), context);
+  }
+
+ private:
+  Kernel shaken(const Kernel& kernel, KernelContext& context) const {
+    if (!kernel || !rounds(context.node())) return kernel;
+    std::vector<Kernel> parts = {kernel};
+    for (const Value* output : context.node().outputs()) {
+      if (!output) continue;
+      parts.emplace_back([y = context.output(output->slot()), seed = seed_,
+                          count = element_count(output->type().sizes())] {
+        shake(y.get(), y.dtype(), count, seed);
+      });
+    }
+    return in_sequence(std::move(parts));
+  }
+
+  std::shared_ptr<Device> cpu_ = make_device("cpu");
+  uint64_t seed_;
+};
+
+}  // namespace
+
+NoiseMeter::NoiseMeter(const Graph& graph, const Tensors& inputs, const ExecutorOptions& options) {
+  constexpr uint64_t kRuns = 4;
+  for (uint64_t seed = 1; seed <= kRuns; ++seed) {
+    Tensors shaken;
+    for (const auto& [name, tensor] : inputs) {
+      Tensor& copy = shaken[name] = {tensor.dtype(), tensor.sizes(), std::string(tensor.bytes())};
+      shake(copy.mutable_data(), copy.dtype(), copy.size(), seed);
+    }
+    runs_.emplace_back(graph, std::make_shared<ShakyDevice>(seed), options).set_inputs(shaken);
+  }
+}
+
+Noise NoiseMeter::measure(int step, const Tensors& expected) {
+  // Two graphs stray from the true result, each in its own direction.
+  constexpr double kMargin = 2;
+  Noise noise;
+  for (Executor& run : runs_) {
+    for (int done = steps_; done <= step; ++done) run.step();
+    for (const auto& [name, tensor] : expected) {
+      const double moved = compare({{name, tensor}}, {{name, run.output(name)}}).largest;
+      noise[name] = std::max(noise[name], kMargin * moved);
+    }
+  }
+  steps_ = step + 1;
+  return noise;
+}
+
+}  // namespace solder

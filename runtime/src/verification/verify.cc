@@ -1,0 +1,198 @@
+#include "solder/runtime/verify.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "inputs.h"
+#include "pool.h"
+#include "solder/passes/training.h"
+#include "verification/noise.h"
+
+namespace solder {
+namespace {
+
+struct Failure {
+  std::string reason;
+  bool is_for_memory = false;
+};
+
+/// Runs `action`, and returns why the model made it fail, if it did.
+template <class Action>
+std::optional<Failure> failure_of(Action action) {
+  try {
+    action();
+    return std::nullopt;
+  } catch (const DeviceFailure&) {
+    throw;
+  } catch (const Pool::Exhausted& error) {
+    return Failure{error.what(), true};
+  } catch (const Error& error) {
+    return Failure{error.what()};
+  }
+}
+
+/// Two outputs of nothing but NaN agree, and show nothing.
+const std::string* find_all_nan(const Tensors& outputs) {
+  for (const auto& [name, tensor] : outputs) {
+    const int64_t count = is_float(tensor.dtype()) ? tensor.size() : 0;
+    int64_t nans = 0;
+    while (nans < count && std::isnan(tensor.at(nans))) ++nans;
+    if (count > 0 && nans == count) return &name;
+  }
+  return nullptr;
+}
+
+/// As when a user's rule ends in another runtime's op.
+bool gains_an_undefined_op(const Graph& original, const Graph& changed) {
+  std::set<std::string> known;
+  for (const Node* node : original.nodes()) known.insert(node->op());
+  return std::ranges::any_of(changed.nodes(), [&](const Node* node) {
+    return !node->def() && !known.contains(node->op());
+  });
+}
+
+/// Runs the two graphs on one set of inputs after another.
+class Trials {
+ public:
+  Trials(const Graph& original, const Graph& changed, std::shared_ptr<Device> device,
+         const VerifyOptions& options)
+      : original_(original),
+        changed_(changed),
+        device_(std::move(device)),
+        options_(options),
+        tolerance_(options.tolerance ? *options.tolerance : Tolerance::of(original, changed)),
+        settings_{.seed = options.seed,
+                  .carry_state = true,
+                  .memory_limit_bytes = device_->name() == "cuda" ? 0 : limits::memory() / 3,
+                  .most_trips = limits::kTripsWhileVerifying} {}
+
+  /// Free axes take `choices`. Does nothing if that was tried, or the graphs are known to differ.
+  void run(const Ints& choices, Integers integers = Integers::bits) {
+    if (verdict_.kind == Verdict::Kind::differ) return;
+    // Between precisions the tolerance bounds a loss of accuracy, which grows with each sample.
+    if (tolerance_.across_precisions && verdict_.trials > 0) return;
+    Tensors inputs;
+    bool is_new = false;
+    const uint64_t seed = options_.seed + tried_.size();
+    const auto unfit = failure_of([&] {
+      const InputSizes sizes = choose_sizes(original_, options_.sizes, options_.inputs, choices);
+      is_new = integers == Integers::bits ? tried_.insert(sizes).second
+                                          : has_plain_integers(original_, sizes);
+      if (is_new) inputs = make_up_inputs(original_, sizes, seed, options_.inputs, integers);
+    });
+    if (unfit) return take({.reason = unfit->reason});
+    if (!is_new) return;
+    Verdict verdict = judge(inputs);
+    if (verdict.kind == Verdict::Kind::differ) verdict.inputs = std::move(inputs);
+    // Otherwise both are as good as new, and keep the weights that they have packed.
+    if (verdict.kind != Verdict::Kind::agree || !state_of(changed_).empty()) {
+      first_.reset();
+      second_.reset();
+    }
+    take(std::move(verdict));
+  }
+  const Verdict& verdict() const { return verdict_; }
+
+ private:
+  void take(Verdict verdict) {
+    verdict.trials = verdict_.trials + (verdict.kind == Verdict::Kind::agree ? 1 : 0);
+    if (verdict.kind == Verdict::Kind::agree)
+      verdict.difference = worse(verdict_.difference, verdict.difference);
+    if (verdict.kind != Verdict::Kind::unverified ||
+        (verdict.trials == 0 && verdict_.reason.empty()))
+      verdict_ = std::move(verdict);
+  }
+
+  Verdict judge(const Tensors& inputs) {
+    std::optional<NoiseMeter> meter;
+    Verdict verdict{Verdict::Kind::agree};
+    for (int step = 0; step < options_.steps; ++step) {
+      Tensors expected;
+      Tensors actual;
+      const auto advance = [&](std::optional<Executor>& executor, const Graph& graph,
+                               Tensors& out) {
+        return failure_of([&] {
+          if (!executor) executor.emplace(graph, device_, settings_);
+          if (step == 0) executor->set_inputs(inputs);
+          executor->step();
+          out = executor->outputs();
+        });
+      };
+      if (const auto failure = advance(first_, original_, expected))
+        return {.reason = failure->reason};
+      if (const auto failure = advance(second_, changed_, actual)) {
+        if (gains_an_undefined_op(original_, changed_) || failure->is_for_memory)
+          return {.reason = failure->reason};
+        return {Verdict::Kind::differ,
+                mismatch(original_.outputs()[0].name, "cannot be computed: " + failure->reason)};
+      }
+      Difference difference = compare(expected, actual, tolerance_);
+      Noise noise;
+      if (!difference.agrees() && tolerance_.allows_noise) {
+        failure_of([&] {
+          if (!meter) meter.emplace(original_, inputs, settings_);
+          noise = meter->measure(step, expected);
+          difference = compare(expected, actual, tolerance_, noise);
+        });
+      }
+      if (!difference.agrees()) return {Verdict::Kind::differ, difference};
+      if (const std::string* name = find_drowned(expected, actual, noise))
+        return {.reason =
+                    str("the original's own rounding decides output '{}' on these inputs", *name)};
+      if (const std::string* name = find_all_nan(expected))
+        return {.reason = str("output '{}' is all NaN on these inputs", *name)};
+      verdict.difference = worse(verdict.difference, difference);
+    }
+    return verdict;
+  }
+
+  /// An output that agrees only thanks to so much noise that a wrong one might too. A gradient that
+  /// is all noise, as where its terms cancel, is small beside the others and may pass.
+  const std::string* find_drowned(const Tensors& expected, const Tensors& actual,
+                                  const Noise& noise) const {
+    constexpr double kMostNoise = 0.1;
+    double largest_gradient = 0;
+    for (const auto& [name, level] : noise) {
+      if (name.ends_with(".grad"))
+        largest_gradient = std::max(largest_gradient, largest_finite(expected.at(name)));
+    }
+    for (const auto& [name, level] : noise) {
+      const Tensor& right = expected.at(name);
+      const double scale = name.ends_with(".grad") ? largest_gradient : largest_finite(right);
+      if (level > kMostNoise * scale &&
+          !compare({{name, right}}, {{name, actual.at(name)}}, tolerance_).agrees())
+        return &name;
+    }
+    return nullptr;
+  }
+
+  const Graph& original_;
+  const Graph& changed_;
+  std::shared_ptr<Device> device_;
+  const VerifyOptions& options_;
+  Tolerance tolerance_;
+  ExecutorOptions settings_;
+  std::optional<Executor> first_, second_;
+  std::set<InputSizes> tried_;
+  Verdict verdict_;
+};
+
+}  // namespace
+
+Verdict verify(const Graph& original, const Graph& changed, const std::shared_ptr<Device>& device,
+               const VerifyOptions& options) {
+  AxisSizes axes = check_inputs(original, options.inputs);
+  for (const auto& [name, sizes] : options.sizes) axes.bind(input_named(original, name), sizes);
+
+  Trials trials(original, changed, device, options);
+  // A size of 1 broadcasts, so each axis is 1 with all the others, and without its neighbours.
+  for (const Ints& choices : {axes.choices, {1}, {1, 9, 1, 3, 1, 2}, {8, 1, 4, 1, 3, 1}})
+    trials.run(choices);
+  trials.run(axes.choices, Integers::digits);
+  // Convolutions need room.
+  if (trials.verdict().trials == 0) trials.run({2, 64, 64, 2});
+  return trials.verdict();
+}
+
+}  // namespace solder

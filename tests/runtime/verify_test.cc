@@ -1,0 +1,164 @@
+// Verification finds wrong rewrites, names them, and raises no false alarm.
+#include "solder/ir/io.h"
+#include "solder/passes/rule.h"
+#include "solder/runtime/optimize.h"
+#include "support/support.h"
+
+namespace solder::test {
+namespace {
+
+using Kind = Verdict::Kind;
+
+Verdict verdict_on(const Text& a, const Text& b, const VerifyOptions& options = {}) {
+  return verify(parse(a), parse(b), make_device("cpu"), options);
+}
+
+TEST(Verify, TriesSizeOneOnEachAxis) {
+  // Squeeze with no axes does nothing, unless an axis is 1.
+  for (const char* x : {"float[N,3] x", "float[3,N] x"})
+    EXPECT_EQ(verdict_on({x, "y = Neg(x)"}, {x, "s = Squeeze(x) y = Neg(s)"}).kind, Kind::differ);
+  const char* x = "float[A,B] x";
+  const Verdict verdict = verdict_on({x, "y = Neg(x)"}, {x, "y = Neg(x)"});
+  EXPECT_EQ(verdict.trials, 4);
+  EXPECT_EQ(verdict_on({"float[2] x", "y = Neg(x)"}, {"float[2] x", "y = Neg(x)"}).trials, 1);
+}
+
+TEST(Verify, PassesOverSizesThatTheOriginalCannotTake) {
+  const Text text{"float[N,1,H,W] x, float[1,1,11,11] w", "y = Conv(x, w)"};
+  EXPECT_EQ(verdict_on(text, text).kind, Kind::agree);
+}
+
+TEST(Verify, TriesIntegersBeyondZeroAndOne) {
+  EXPECT_EQ(verdict_on({"int64[9] x", "y = Mul(x, x)"}, {"int64[9] x", "y = Abs(x)"}).kind,
+            Kind::differ);
+}
+
+TEST(Verify, ComparesWhereNanAndInfinityFall) {
+  const char* x = "float[9] x";
+  EXPECT_TRUE(contains(
+      verdict_on({x, "r = Sqrt(x) y = Mul(r, r)"}, {x, "y = Identity(x)"}).difference.mismatch,
+      "nan"));
+  const char* zero = "float zero = {0}";
+  EXPECT_TRUE(
+      contains(verdict_on({x, "y = Div(x, zero)", zero}, {x, "a = Abs(x) y = Div(a, zero)", zero})
+                   .difference.mismatch,
+               "inf"));
+}
+
+TEST(Verify, AllowsTheOriginalsOwnRoundingAndNoMore) {
+  const char* x = "float[64] x";
+  const Text noisy{x, "far = Add(x, k) y = Sub(far, k)", "float k = {20000}"};
+  const Verdict verdict = verdict_on(noisy, {x, "y = Identity(x)"});
+  EXPECT_EQ(verdict.kind, Kind::agree);
+  EXPECT_GT(verdict.difference.largest, 2e-4);
+  EXPECT_GT(verdict.difference.noise, 0);
+  EXPECT_EQ(verdict_on(noisy, {x, "y = Mul(x, k)", "float k = {1.02}"}).kind, Kind::differ);
+  EXPECT_EQ(verdict_on(noisy, {x, "y = Identity(x)"}, {.tolerance = Tolerance{}}).kind,
+            Kind::differ);
+  EXPECT_EQ(
+      verdict_on({x, "y = Tanh(x)"}, {x, "t = Tanh(x) y = Mul(t, k)", "float k = {1.0003}"}).kind,
+      Kind::differ);
+
+  const Verdict drowned =
+      verdict_on({x, noisy.nodes, "float k = {3000001}"}, {x, "y = Identity(x)"});
+  EXPECT_EQ(drowned.kind, Kind::unverified);
+  EXPECT_TRUE(contains(drowned.reason, "own rounding decides output 'y'"));
+}
+
+Pass drops_abs() {
+  using namespace patterns;
+  return rule_pass("drops_abs", "",
+                   {{"abs", op("Abs", {var("x")}), [](const Match& m) { return m["x"]; }}});
+}
+
+/// Ten right rewrites, then the wrong one, then more right ones.
+Text layers(const char* middle) {
+  Text text{"float[N,4] h0, float[4,4] w", "", "", "h10"};
+  for (int i = 0; i < 10; ++i) {
+    text.nodes +=
+        str("c{0} = Identity(h{0}) z{0} = MatMul(c{0}, w) a{0} = {2}(z{0}) h{1} = Tanh(a{0}) ", i,
+            i + 1, i == 6 ? middle : "Neg");
+  }
+  return text;
+}
+
+TEST(Bisect, NamesTheFirstWrongRewriteAndReproducesIt) {
+  Text text = layers("Abs");
+  // This one is right, since its input is positive. It is rewritten first.
+  text.nodes += "e = Exp(h10) y = Abs(e)";
+  text.outputs = "y";
+  Graph graph = parse(text);
+  const OptimizeOptions options{.passes = default_passes({drops_abs()})};
+  const OptimizeReport report = optimize(graph, options);
+  ASSERT_EQ(report.verdict.kind, Kind::differ);
+  ASSERT_TRUE(report.culprit);
+  EXPECT_EQ(report.culprit->pass, "drops_abs");
+  EXPECT_EQ(report.culprit->rule, "abs");
+  EXPECT_EQ(report.culprit->nodes, std::vector<std::string>{"Abs node 'a6'"});
+  EXPECT_GT(report.culprit->difference.largest, 0.01);
+  ASSERT_TRUE(report.culprit->reproducer);
+  Graph small = *report.culprit->reproducer;
+  EXPECT_EQ(ops(small), "Abs");
+  EXPECT_EQ(optimize(small, options).verdict.kind, Kind::differ);
+}
+
+TEST(Bisect, FindsAPassThatChangesTheGraphUnannounced) {
+  const Pass meddles{"meddles", "", {}, [](Graph& graph, PassReport&) {
+                       for (const Node* node : graph.nodes()) {
+                         if (node->is("Abs"))
+                           graph.replace_all_uses(node->output(), node->input(0));
+                       }
+                       remove_dead_code(graph);
+                     }};
+  Graph graph = parse(layers("Abs"));
+  const OptimizeReport report = optimize(graph, {.passes = default_passes({meddles})});
+  ASSERT_TRUE(report.culprit);
+  EXPECT_EQ(report.culprit->pass, "meddles");
+  EXPECT_EQ(report.culprit->nodes, std::vector<std::string>{"Tanh node 'h7'"});
+  ASSERT_TRUE(report.culprit->reproducer);
+  EXPECT_EQ(ops(*report.culprit->reproducer), "Abs Tanh");
+}
+
+TEST(Bisect, UsesTheUsersInputs) {
+  const Text text{"float[2] x", "s = Add(x, k) y = Abs(s)", "float k = {5}"};
+  Graph graph = parse(text);
+  EXPECT_EQ(optimize(graph, {.passes = {drops_abs()}}).verdict.kind, Kind::agree);
+  graph = parse(text);
+  const OptimizeReport report = optimize(
+      graph,
+      {.passes = {drops_abs()}, .inputs = {{"x", Tensor::of(DType::float32, {2}, {1, -7})}}});
+  ASSERT_TRUE(report.culprit && report.culprit->reproducer);
+  EXPECT_EQ(report.culprit->difference.largest, 4);
+  EXPECT_EQ(report.culprit->reproducer->inputs()[0]->stored()->at(1), -2);
+}
+
+TEST(Regions, AreVerifiedAloneWhereAnUnknownOpStopsTheModel) {
+  Text text = layers("Abs");
+  text.nodes += "s = Shape(h10) f = Reshape(h10, all) n = Reshape(f, s) y = com.example.Secret(n)";
+  text.constants = "int64[1] all = {-1}";
+  text.outputs = "y";
+  Graph graph = parse(text);
+  OptimizeReport report = optimize(graph);
+  EXPECT_EQ(report.verdict.kind, Kind::unverified);
+  EXPECT_GT(report.regions, 20U);
+  EXPECT_EQ(report.regions_verified, report.regions);
+
+  graph = parse(text);
+  report = optimize(graph, {.passes = default_passes({drops_abs()})});
+  EXPECT_EQ(report.verdict.kind, Kind::differ);
+  ASSERT_TRUE(report.culprit && report.culprit->reproducer);
+  EXPECT_EQ(report.culprit->nodes, std::vector<std::string>{"Abs node 'a6'"});
+}
+
+TEST(Verify, GivesUpOnAModelThatIsTooLarge) {
+  const Text input{"float[1000000,1000000] x", "y = Neg(x)"};
+  EXPECT_TRUE(contains(verdict_on(input, input).reason, "cannot make up input 'x'"));
+  for (const char* from : {"x", "k"}) {
+    const Text result{"float x", str("y = Expand({}, sizes)", from),
+                      "float k = {1}, int64[2] sizes = {1000000, 1000000}"};
+    EXPECT_TRUE(contains(verdict_on(result, result).reason, "memory"));
+  }
+}
+
+}  // namespace
+}  // namespace solder::test

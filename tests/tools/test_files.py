@@ -1,0 +1,287 @@
+"""Files as people have them, and as nobody should."""
+
+import os
+import pickle
+import shutil
+import struct
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from conftest import ROOT, run_onnxruntime, solder, solder_json
+
+HEAD = '<ir_version: 10, opset_import: ["" : 20, "local" : 1]>\n'
+TEXT = (
+    HEAD
+    + """# Café
+g (float[2,3] x) => (float[2,3] y) <float k = {1.5}> {
+  s = Mul(x, k)
+  y = Neg(s)
+}
+#! node "y" doc_string: "the end"
+"""
+)
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture(autouse=True)
+def usual_files(in_scratch_folder):
+    Path("m.onnxtxt").write_text(TEXT)
+    np.savez("x.npz", x=X)
+
+
+def result(model="m.onnxtxt", inputs="x.npz"):
+    solder("run", model, "--inputs", inputs, "-o", "Y.NPZ")
+    return np.load("Y.NPZ")["y"].tolist()
+
+
+def refusal(*args):
+    return solder(*args, status=2).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_text_as_editors_save_it(encoding, newline):
+    def encoded(text):
+        return ("\ufeff" + text.replace("\n", newline)).encode(encoding)
+
+    Path("saved.onnxtxt").write_bytes(encoded(TEXT))
+    assert result("saved.onnxtxt") == (-1.5 * X).tolist()
+    Path("r.rules").write_bytes(
+        encoded("a (x) => (y) { y = Neg(x) }\nb (x) => (y) { y = Abs(x) }\n")
+    )
+    solder("optimize", "saved.onnxtxt", "-o", "o.onnx", "--rules", "r.rules", "--no-verify")
+    assert "Neg" not in solder("show", "o.onnx", "--text").stdout
+
+
+@pytest.mark.parametrize("name", ["M.ONNX", "model", "M.ONNXTXT", "modèle à moi/mon modèle.txt"])
+def test_any_name_will_do(name):
+    Path(name).parent.mkdir(exist_ok=True)
+    for content in (TEXT.encode(), onnx.parser.parse_model(TEXT).SerializeToString()):
+        Path(name).write_bytes(content)
+        assert result(name) == (-1.5 * X).tolist()
+
+
+def test_a_decimal_comma_locale(tmp_path):
+    if not shutil.which("localedef"):
+        pytest.skip("there is no localedef to make one with")
+    numeric = 'LC_NUMERIC\ndecimal_point ","\nthousands_sep "."\ngrouping 3\nEND LC_NUMERIC\n'
+    subprocess.run(
+        ["localedef", "-c", "--quiet", tmp_path / "comma"], input=numeric, text=True, check=False
+    )
+    Path("f.onnxtxt").write_text(TEXT.replace("Neg", "HardSwish"))
+    script = """if True:
+        import locale, numpy, solder
+        locale.setlocale(locale.LC_NUMERIC, "comma")
+        assert locale.localeconv()["decimal_point"] == ","
+        solder.optimize("f.onnxtxt", "o.onnxtxt")
+        print(solder.Predictor("o.onnxtxt").run({"x": numpy.ones((2, 3), "f")})["y"][0, 0])"""
+    env = {**os.environ, "LOCPATH": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=env)
+    assert float(printed) == pytest.approx(1.5 * (1.5 / 6 + 0.5))
+
+
+def test_an_old_model_that_lists_its_weights_as_inputs():
+    Path("old.onnxtxt").write_text("""<ir_version: 3, opset_import: ["" : 9]>
+        g (float[2,3] x, float[2,3] w = {1, 2, 3, 4, 5, 6}) => (float[2,3] y)
+        { n = Neg(w) y = Add(x, n) }""")
+    assert "--freeze-weights" in solder("optimize", "old.onnxtxt", "-o", "o.onnx").stderr
+    assert list(solder_json("show", "o.onnx")["inputs"]) == ["x", "w"]
+    assert solder("optimize", "old.onnxtxt", "-o", "o.onnx", "--freeze-weights").stderr == ""
+    assert solder_json("show", "o.onnx")["ops"] == {"Add": 1}
+    assert (run_onnxruntime("o.onnx", {"x": X})["y"] == -1).all()
+
+
+def test_unsorted_nodes_and_a_cycle():
+    graph = HEAD + "g (float[2,3] x) => (float[2,3] y) <bool yes = {1}> { %s }"
+    branch = "b () => (float[2,3] z) { z = Neg(i) i = Add(s, x) }"
+    Path("u.onnxtxt").write_text(
+        graph % f"y = If<then_branch = {branch}, else_branch = {branch}>(yes) s = Abs(x)"
+    )
+    assert result("u.onnxtxt") == (-2 * X).tolist()
+    Path("u.onnxtxt").write_text(graph % "y = Neg(s) s = Abs(y)")
+    assert "cycle" in refusal("show", "u.onnxtxt")
+
+
+def with_external_data(folder):
+    folder.mkdir(parents=True)
+    model = onnx.parser.parse_model(TEXT)
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.float32(1.5), "k"))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    return folder / "m.onnx", folder / "w"
+
+
+def test_the_links_of_a_hub_cache():
+    model, data = with_external_data(Path("snapshots/main"))
+    Path("blobs").mkdir()
+    for file, blob in [(model, "blobs/1a"), (data, "blobs/2b")]:
+        file.rename(blob)
+        file.symlink_to(f"../../{blob}")
+    assert result(model) == (-1.5 * X).tolist()
+    Path("alone.onnx").symlink_to(with_external_data(Path("elsewhere"))[0])
+    assert result("alone.onnx") == (-1.5 * X).tolist()
+
+
+def test_external_data_that_is_missing_short_or_outside():
+    model, data = with_external_data(Path("model"))
+    data.rename("outside")
+    assert "w: No such file or directory; it belongs beside the model" in refusal("show", model)
+    data.symlink_to("../outside")
+    assert "outside the model's folder" in refusal("show", model)
+    data.unlink()
+    data.write_bytes(b"\1")
+    assert "too short: it has 1 bytes" in refusal("show", model)
+
+    data.write_text("version https://git-lfs.github.com/spec/v1\n")
+    proto = onnx.load(model, load_external_data=False)
+    for fields, words in [
+        ({"location": "w", "length": "4000"}, "Git LFS pointer"),
+        ({"location": "w", "length": "4"}, "Git LFS pointer"),
+        ({"location": "../outside"}, "not inside the model's folder"),
+        ({"location": str(Path("outside").resolve())}, "not inside the model's folder"),
+        ({"location": "m.onnx", "offset": str(2**64 - 2), "length": "4"}, "too short"),
+        ({"location": "."}, "directory"),
+    ]:
+        tensor = proto.graph.initializer[0]
+        del tensor.external_data[:]
+        for key, value in fields.items():
+            tensor.external_data.add(key=key, value=value)
+        model.write_bytes(proto.SerializeToString())
+        assert words in refusal("show", model)
+
+
+def test_arrays_in_every_layout():
+    right = (-1.5 * X).tolist()
+    np.savez_compressed("compressed.npz", x=X)
+    np.savez("fortran.npz", x=np.asfortranarray(X))
+    np.savez("big.npz", x=np.asfortranarray(X.astype(">f4")))
+    np.save("x.npy", X)
+    with (
+        zipfile.ZipFile("zip64", "w") as archive,
+        archive.open("x.npy", "w", force_zip64=True) as f,
+    ):
+        np.save(f, X)
+    Path("folder").mkdir()
+    shutil.copy("x.npy", "folder/x.NPY")
+    for name in ("compressed.npz", "fortran.npz", "big.npz", "x.npy", "zip64", "folder"):
+        assert result(inputs=name) == right, name
+
+
+def test_wider_and_narrower_numbers_are_converted_with_a_note():
+    Path("m.onnxtxt").write_text(HEAD + "g (float[N] x, int64[1] i) => (y) { y = Gather(x, i) }")
+    run = ["run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz"]
+    np.savez("x.npz", x=[0.5, 2.5], i=np.int32([-1]))
+    notes = solder(*run).stderr
+    assert "'x' from double to float" in notes
+    assert "'i' from int32 to int64" in notes
+    assert np.load("y.npz")["y"].tolist() == [2.5]
+    for x, i, words in [
+        ([1e300], [0], "cannot hold"),
+        ([1.0], np.uint64([2**63]), "cannot hold"),
+        ([1.0], [0.0], "was given double"),
+    ]:
+        np.savez("x.npz", x=x, i=i)
+        assert words in refusal(*run)
+
+
+def test_common_mistakes_are_named():
+    with zipfile.ZipFile("model.pt", "w") as archive:
+        archive.writestr("model/data.pkl", pickle.dumps({}))
+    header = b'{"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+    for content, words in [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html>\n<html><title>404</title>", "web page"),
+        (Path("model.pt").read_bytes(), "PyTorch checkpoint"),
+        (struct.pack("<Q", len(header)) + header + bytes(4), "safetensors"),
+        (pickle.dumps(X), "pickle"),
+        (b"", "empty"),
+    ]:
+        Path("file.onnx").write_bytes(content)
+        assert words in refusal("show", "file.onnx")
+        assert words in refusal("run", "m.onnxtxt", "--inputs", "file.onnx", "-o", "y.npz")
+    assert "not a model" in refusal("show", "x.npz")
+    np.savez("x.npz", x=np.array([[1], [1, 2]], dtype=object))
+    assert "pickled" in refusal("run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz")
+    Path("m.onnxtxt").write_text(TEXT.replace(": 20", ": 99"))
+    assert "opset 99 is newer" in refusal("show", "m.onnxtxt")
+
+
+def test_an_archive_that_unpacks_beyond_the_memory(monkeypatch):
+    np.savez_compressed("x.npz", x=np.zeros(1 << 20))
+    monkeypatch.setenv("SOLDER_MEMORY_LIMIT", str(1 << 20))
+    assert "half of the memory" in refusal("run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz")
+
+
+def nested_branches(depth):
+    node = "y0 = Neg(x)"
+    for i in range(depth):
+        other = f"e () => (float z{i}) {{ z{i} = Abs(x) }}"
+        node = f"y{i + 1} = If<then_branch = t () => (float y{i}) {{ {node} }}, else_branch = {other}>(c)"
+    return f"{HEAD}g (float x, bool c) => (float y{depth}) {{ {node} }}"
+
+
+def calling(depth, times):
+    functions = '<domain: "local", opset_import: ["" : 20]> f0 (x) => (y) { y = Neg(x) }'
+    for i in range(depth):
+        body = f"y = local.f{i}(x)" if times == 1 else f"a = local.f{i}(x) y = local.f{i}(a)"
+        functions += (
+            f'<domain: "local", opset_import: ["local" : 1]> f{i + 1} (x) => (y) {{ {body} }}'
+        )
+    return f"{HEAD}g (float x) => (float y) {{ y = local.f{depth}(x) }} {functions}"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (nested_branches(30), None),
+        (nested_branches(31), "nest more than 30 deep"),
+        (nested_branches(3000), "nest more than 30 deep"),
+        (calling(63, 1), None),
+        (calling(5000, 1), "nest more than 64 deep"),
+        (calling(40, 2), "more than 2000000 nodes"),
+        (calling(1, 1).replace("local.f0(x)", "local.f1(x)"), "calls itself"),
+    ],
+    ids=lambda text: str(text)[-20:],
+)
+def test_limits_on_nesting(text, words):
+    Path("m.onnxtxt").write_text(text)
+    if words:
+        assert words in refusal("optimize", "m.onnxtxt", "-o", "o.onnx")
+    else:
+        assert (
+            solder_json("optimize", "m.onnxtxt", "-o", "o.onnx")["verification"]["status"]
+            == "agree"
+        )
+        solder("show", "o.onnx")
+
+
+def test_an_endless_loop_is_unverified():
+    body = "b (int64 i, bool c, float a) => (bool d, float n) { d = Identity(c) n = Neg(a) }"
+    Path("m.onnxtxt").write_text(
+        f'{HEAD}g (float x) => (float y) {{ y = Loop<body = {body}>("", "", x) }}'
+    )
+    verdict = solder_json("optimize", "m.onnxtxt", "-o", "o.onnx")["verification"]
+    assert "more than 10000 trips" in verdict["reason"]
+
+
+def test_no_command_writes_over_what_it_reads():
+    model, data = with_external_data(Path("model"))
+    before = [Path(file).read_bytes() for file in (model, data, "x.npz")]
+    for command in (
+        ["run", model, "--inputs", "x.npz", "-o", "./x.npz"],
+        ["optimize", model, "--inputs", "x.npz", "-o", "x.npz"],
+        ["optimize", model, "-o", data],
+        ["optimize", model, "-o", "o.onnx", "--report", model],
+        ["optimize", model, "-o", "o.onnx", "--report", data],
+        ["bench", model, "--trace", model],
+    ):
+        assert "cannot write" in refusal(*command)
+    assert [Path(file).read_bytes() for file in (model, data, "x.npz")] == before
+    assert "No space left" in refusal("optimize", ROOT / "models/bert-tiny.onnx", "-o", "/dev/full")
+    solder("optimize", model, "-o", model)
+    assert result(model) == (-1.5 * X).tolist()
