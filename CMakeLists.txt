@@ -3,6 +3,7 @@ project(solder VERSION 0.1.0 LANGUAGES CXX)
 
 option(SOLDER_TESTS "Build the tests when GoogleTest is found" ${PROJECT_IS_TOP_LEVEL})
 option(SOLDER_PYTHON "Build the Python module when nanobind is found" ${PROJECT_IS_TOP_LEVEL})
+option(SOLDER_MPI "Build the MPI back end when MPI is found" ON)
 option(SOLDER_CUDA "Build the CUDA back end when the toolkit is found" ON)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -16,6 +16,7 @@ dependencies:
   - zlib
   - cli11 2.*
   - nlohmann_json 3.*
+  - openmpi 5.*
   - dlpack 1.*
   - python 3.11.* # For `pip install`.
   - pip

@@ -13,7 +13,7 @@ target_include_directories(solder SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gen
 set_source_files_properties(cli/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 # What users need, without the tests.
-add_custom_target(solder_programs DEPENDS solder $<TARGET_NAME_IF_EXISTS:solder_cuda>)
+add_custom_target(solder_programs DEPENDS solder $<TARGET_NAME_IF_EXISTS:solder_cuda> $<TARGET_NAME_IF_EXISTS:solder_mpi>)
 
 add_executable(solder_bench_worker bench/worker.cc)
 target_link_libraries(solder_bench_worker PRIVATE solder::solder)

@@ -25,6 +25,18 @@ fs::path folder_of(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
+/// As /dev/stdout does. Such a link must not be replaced.
+bool names_open_file(fs::path path) {
+  constexpr int kMostLinks = 8;
+  std::error_code no_link;
+  for (int links = 0; links < kMostLinks && !no_link; ++links) {
+    if (path.native().starts_with("/proc/self/fd/") || path.native().starts_with("/dev/fd/"))
+      return true;
+    path = fs::read_symlink(path, no_link);
+  }
+  return false;
+}
+
 /// So that after a power cut, no later change of name is there without this one.
 void sync_names_beside(const fs::path& path) {
   const int folder = ::open(folder_of(path).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -99,9 +111,9 @@ PendingFile::PendingFile(const fs::path& path) : path_(path) {
   struct stat existing{};
   const bool exists = ::stat(path.c_str(), &existing) == 0;
   const mode_t mode = exists ? existing.st_mode & 0777 : 0666;
-  is_direct_ = exists && !S_ISREG(existing.st_mode);
+  is_direct_ = exists && (!S_ISREG(existing.st_mode) || names_open_file(path));
   if (is_direct_) {
-    descriptor_ = ::open(path.c_str(), O_WRONLY | O_CLOEXEC);
+    descriptor_ = ::open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
   } else if (::access("/proc/self/fd", F_OK) == 0) {
     // With no name until it is whole, it leaves nothing behind if the process is killed.
     descriptor_ = ::open(folder_of(path).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);

@@ -14,8 +14,10 @@ void refuse_text(std::string_view head) {
   std::string start(
       head.substr(std::min(head.find_first_not_of("\xef\xbb\xbf \t\r\n"), head.size())));
   std::ranges::transform(start, start.begin(), [](char c) { return static_cast<char>(c | 0x20); });
-  if (start.starts_with("<!doctype") || start.starts_with("<html") || start.starts_with("<?xml"))
-    fail("it is a web page in HTML or XML, as a failed download leaves; download the raw file");
+  for (const char* tag : {"<!doctype", "<!--", "<html", "<head", "<body", "<?xml"}) {
+    if (start.starts_with(tag))
+      fail("it is a web page in HTML or XML, as a failed download leaves; download the raw file");
+  }
   if (start.starts_with("{\"") && start.find("\":") != std::string::npos)
     fail("it is JSON: a configuration, or the error message of a failed download");
 }

@@ -78,7 +78,7 @@ class Forward : Stages {
 
  private:
   void expand(Out hidden) {
-    Outlet to = outlet(block_.expand, hidden);
+    Outlet to = outlet(block_.expand, hidden, block_.hidden_width);
     to.epilogue.activation = block_.activation;
     to.epilogue.slope = output(block_.slope);
     if (block_.gate == Gate::none) {
@@ -97,7 +97,7 @@ class Forward : Stages {
     const Block::Stage& stage = block_.project;
     const bool is_post = block_.norm == NormPlace::post;
     const bool saves_sum = is_post && context_.node().output(block_.inner);
-    Outlet to = outlet(stage, saves_sum ? output(block_.inner) : y);
+    Outlet to = outlet(stage, saves_sum ? output(block_.inner) : y, block_.output_width);
     to.epilogue.addend = input(block_.residual);
     to.epilogue.scale = block_.branch_scale;
     to.epilogue.addend_scale = block_.residual_scale;
@@ -128,11 +128,12 @@ class Forward : Stages {
     const auto [in, out] = block_.widths(stage);
     return {block_.rows, out, in, false, stage.transposed};
   }
-  Outlet outlet(const Block::Stage& stage, Out y) {
+  Outlet outlet(const Block::Stage& stage, Out y, int64_t width) {
     return {y,
             {.bias = input(stage.bias),
              .random = stage.drops ? context_.random() : Buffer<const RandomState>(),
-             .dropout = DropoutRule::of(stage.ratio, stage.stream)}};
+             .dropout = DropoutRule::of(stage.ratio, stage.stream)
+                            .within(context_.shard(), block_.rows * width)}};
   }
   RowNorm norm_with_shift(int64_t columns) {
     RowNorm norm = norm_of(columns);

@@ -69,7 +69,7 @@ Kernel activation(const BlockSteps& steps, KernelContext& context) {
 Kernel dropout(const BlockSteps& steps, KernelContext& context) {
   return flat_pass(steps, context,
                    {.random = context.random(),
-                    .dropout = dropout_rule(context.node()),
+                    .dropout = dropout_rule(context),
                     .mask = context.output<uint8_t>(1)});
 }
 
@@ -77,7 +77,7 @@ Kernel dropout_grad(const BlockSteps& steps, KernelContext& context) {
   const GradLayout layout = GradLayout::of(context.node());
   return flat_pass(steps, context,
                    {.saved_mask = context.input<uint8_t>(layout.y(1)),
-                    .dropout = dropout_rule(context.node(), layout.x())});
+                    .dropout = dropout_rule(context, layout.x())});
 }
 
 }  // namespace

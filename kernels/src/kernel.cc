@@ -94,7 +94,8 @@ Kernel KernelTable::compile(KernelContext& context) const {
   return kernel;
 }
 
-DropoutRule dropout_rule(const Node& node, size_t first) {
+DropoutRule dropout_rule(const KernelContext& context, size_t first) {
+  const Node& node = context.node();
   const auto number = [&](size_t slot, double absent) {
     const Value* value = node.input(first + slot);
     const std::optional<double> scalar = value ? value->scalar() : absent;
@@ -103,7 +104,9 @@ DropoutRule dropout_rule(const Node& node, size_t first) {
   };
   const double ratio = number(2, 0) != 0 ? number(1, 0.5) : 0;
   if (!(ratio >= 0 && ratio < 1)) fail("dropout ratio {} is not in [0, 1)", ratio);
-  return ratio == 0 ? DropoutRule{} : DropoutRule::of(ratio, node.attributes().integer("seed"));
+  if (ratio == 0) return {};
+  return DropoutRule::of(ratio, node.attributes().integer("seed"))
+      .within(context.shard(), element_count(context.input_sizes(0)));
 }
 
 Activation activation_of(const Node& node) {

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "solder/passes/precision.h"
+#include "solder/passes/training.h"
 
 namespace solder {
 namespace {
@@ -55,6 +56,10 @@ Registry& pass_registry() {
           for (const auto glob : std::views::split(options.text("exclude"), ','))
             fp8.excluded.emplace_back(glob.begin(), glob.end());
           return fp8_linear(fp8);
+        }));
+    default_registry().add(
+        with_options({{"loss", ""}, {"bucket_bytes", 25 << 20}}, [](const Attributes& options) {
+          return data_parallel(options.text("loss"), options.integer("bucket_bytes"));
         }));
     return default_registry();
   }();

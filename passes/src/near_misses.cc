@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "solder/passes/pass.h"
 
@@ -22,7 +21,7 @@ std::string without_names(std::string_view text) {
 
 std::vector<NearMiss> near_misses(const std::vector<PassReport>& reports) {
   std::vector<NearMiss> misses;
-  std::set<std::string> causes;
+  std::map<std::string, const std::string*> causes;  // With the rule that met each first.
   std::map<std::string, size_t> kinds;
   for (const PassReport& report : reports) {
     // If a pass runs again, that run has the last word.
@@ -33,7 +32,8 @@ std::vector<NearMiss> near_misses(const std::vector<PassReport>& reports) {
       const std::string kind = without_names(declined.reason);
       // What stops a large fusion also stops the smaller ones that are tried after it.
       const bool names_its_cause = kind != declined.reason;
-      if (!causes.insert(declined.reason + (names_its_cause ? "" : declined.node)).second) continue;
+      const std::string cause = declined.reason + (names_its_cause ? "" : declined.node);
+      if (*causes.try_emplace(cause, &declined.rule).first->second != declined.rule) continue;
       const auto [known, is_new] = kinds.try_emplace(declined.rule + ' ' + kind, misses.size());
       if (is_new) {
         misses.push_back({report.pass, declined});

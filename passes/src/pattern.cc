@@ -55,6 +55,8 @@ std::string explain(const Flaw& flaw) {
                *flaw.attribute, *flaw.node->attributes().find(*flaw.attribute), *flaw.node);
   }
   const std::optional<double> found = flaw.value->scalar();
+  if (!found && flaw.value->constant())
+    return str("wanted the one number {:g}, found {}", flaw.tree->literal, flaw.value->type());
   if (!found) {
     return str("wanted {}, found {}, which is an input and so may change",
                flaw.tree->kind == Kind::literal ? str("{:g}", flaw.tree->literal) : "a constant",
@@ -110,9 +112,16 @@ class Matcher {
         match_node(tree, *value->producer(), then);
     } else if (accepts(tree, value)) {
       then();
-    } else if (value && (value->scalar() || is_scalar_input(*value))) {
+    } else if (value &&
+               (value->scalar() || is_scalar_input(*value) || repeats_literal(tree, *value))) {
       despite({&tree, value}, then);
     }
+  }
+
+  static bool repeats_literal(const Tree& leaf, const Value& value) {
+    const Tensor* tensor = value.constant();
+    return leaf.kind == Kind::literal && tensor && is_float(tensor->dtype()) &&
+           tensor->size() > 0 && tensor->at(0) == round_to(tensor->dtype(), leaf.literal);
   }
 
   static bool is_scalar_input(const Value& value) {

@@ -6,6 +6,7 @@
 #include "numpy.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
+#include "solder/ir/limits.h"
 
 namespace solder {
 namespace fs = std::filesystem;
@@ -17,6 +18,29 @@ auto parse_file(const fs::path& path, Parse parse) {
   try {
     if (bytes.empty()) fail("the file is empty");
     return parse(bytes);
+  } catch (const Error& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
+}
+
+/// A large array stays in its file, if it is laid out as a tensor is.
+Tensor load_npy(const fs::path& path) {
+  constexpr size_t kSmallestMapped = 1 << 20;
+  std::error_code none;
+  if (!fs::is_regular_file(path, none) || fs::file_size(path, none) < kSmallestMapped)
+    return parse_file(path, parse_npy);
+  const MappedFile file = MappedFile::open(path);
+  try {
+    const std::string_view bytes(file.bytes.get(), file.size);
+    const NpyHeader header = NpyHeader::parse(bytes);
+    if (header.is_big_endian || header.is_fortran || header.offset % sizeof(double) != 0) {
+      limits::require_memory(file.size);
+      return parse_npy(bytes);
+    }
+    return {header.dtype,
+            header.sizes,
+            {file.bytes, file.bytes.get() + header.offset},
+            file.size - header.offset};
   } catch (const Error& error) {
     fail("{}: {}", path.string(), error.what());
   }
@@ -51,6 +75,8 @@ Tensors load_inputs(const fs::path& path, const Graph& graph) {
       fail("input {} is not a tensor of numbers, which is not supported", *input);
   }
   std::error_code error;
+  if (has_extension(path, ".npy") && fs::is_regular_file(path, error))
+    return {{only_input(graph), load_npy(path)}};
   if (!fs::is_directory(path, error)) {
     return parse_file(path, [&](std::string_view bytes) {
       return bytes.starts_with("\x93NUMPY") ? Tensors{{only_input(graph), parse_npy(bytes)}}
@@ -62,7 +88,7 @@ Tensors load_inputs(const fs::path& path, const Graph& graph) {
     std::pair<std::string, Tensor> named;
     if (file.filename().string().starts_with("._")) continue;  // macOS leaves these in archives.
     if (has_extension(file, ".npy")) {
-      named = {file.stem(), parse_file(file, parse_npy)};
+      named = {file.stem(), load_npy(file)};
     } else if (has_extension(file, ".pb") && file.stem().string().starts_with("input_")) {
       named = load_tensor(file);
       if (named.first.empty()) named.first = name_by_position(file, graph);

@@ -1,8 +1,4 @@
-#include <dlfcn.h>
-
-#include <cstdlib>
-#include <filesystem>
-
+#include "modules.h"
 #include "solder/ir/io.h"
 #include "solder/kernels/cpu.h"
 #include "solder/kernels/module.h"
@@ -13,30 +9,15 @@
 namespace solder {
 namespace {
 
-/// Beside Solder's library if it is there, else wherever the system's loader finds it.
-std::string cuda_module_path() {
-  constexpr const char* kName = "libsolder_cuda.so";
-  if (const char* path = std::getenv("SOLDER_CUDA_BACKEND"); path && *path) return path;
-  Dl_info library{};
-  if (dladdr(reinterpret_cast<void*>(&cuda_module_path), &library) == 0) return kName;
-  const auto beside = std::filesystem::path(library.dli_fname).replace_filename(kName);
-  std::error_code error;
-  return std::filesystem::exists(beside, error) ? beside.string() : kName;
-}
-
-/// It stays loaded: its kernels may outlive any one device.
 const DeviceModule& load_cuda_module() {
-  const std::string path = cuda_module_path();
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) {
-    fail("cannot load the CUDA back end ({}); it needs the CUDA toolkit to build and to run",
-         std::string(dlerror()));
-  }
-  const auto entry =
-      reinterpret_cast<decltype(&solder_device_module)>(dlsym(library, "solder_device_module"));
-  if (!entry) fail("{} is not a Solder back end", path);
+  const auto entry = reinterpret_cast<decltype(&solder_device_module)>(
+      load_entry({.library = "libsolder_cuda.so",
+                  .variable = "SOLDER_CUDA_BACKEND",
+                  .symbol = "solder_device_module",
+                  .title = "CUDA",
+                  .needs = "the CUDA toolkit"}));
   if (const std::string_view version = entry()->version; version != build_version())
-    fail("{} is for Solder {}, and this is {}", path, version, build_version());
+    fail("the CUDA back end is for Solder {}, and this is {}", version, build_version());
   return *entry();
 }
 

@@ -15,7 +15,8 @@ class Executor::State {
       : graph_(std::move(graph)),
         device_(std::move(device)),
         pool_(device_, options.initial_pool_bytes, options.memory_limit_bytes),
-        most_trips_(options.most_trips),
+        collective_(options.collective),
+        settings_{options.most_trips, collective_.get()},
         inputs_(graph_.inputs().size()) {
     remove_dead_code(graph_);
     std::unordered_map<const Value*, size_t> next;
@@ -25,7 +26,7 @@ class Executor::State {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       if (next.contains(graph_.inputs()[i])) inputs_[i].next = next[graph_.inputs()[i]];
     }
-    const RandomState random{options.seed};
+    const RandomState random{options.seed, options.first_step};
     random_ = device_->allocate(sizeof random);
     device_->upload(random_.get(), &random, sizeof random);
   }
@@ -61,6 +62,10 @@ class Executor::State {
     find_plan();
     std::exchange(plan_, nullptr)->move_inputs(places);
     plan_ = kept_.front().plan.get();
+  }
+
+  void set_shard(Shard shard) {
+    if (std::exchange(settings_.shard, shard) != shard) plan_ = nullptr;
   }
 
   /// Idle plans give way if the pool is short.
@@ -108,6 +113,7 @@ class Executor::State {
 
   struct Kept {
     std::vector<Input> inputs;
+    Shard shard;
     std::unique_ptr<Plan> plan;
   };
 
@@ -158,8 +164,9 @@ class Executor::State {
         value.emplace(type.dtype, type.sizes());
         device_->download(value->mutable_data(), input.address, value->byte_size());
       }
-      const auto found = std::ranges::find_if(
-          kept_, [&](const Kept& kept) { return std::ranges::equal(kept.inputs, inputs_, same); });
+      const auto found = std::ranges::find_if(kept_, [&](const Kept& kept) {
+        return kept.shard == settings_.shard && std::ranges::equal(kept.inputs, inputs_, same);
+      });
       if (found == kept_.end()) {
         try_to_plan();
       } else {
@@ -187,8 +194,9 @@ class Executor::State {
       ports.push_back({input.address, input.next});
     }
     try {
-      kept_.push_front({inputs_, std::make_unique<Plan>(graph_, arguments, ports, random_.get(),
-                                                        *device_, pool_, most_trips_)});
+      kept_.push_front({inputs_, settings_.shard,
+                        std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_,
+                                               pool_, settings_)});
     } catch (const Pool::Exhausted&) {
       if (kept_.empty()) throw;
       drop_plans();
@@ -200,7 +208,8 @@ class Executor::State {
   Graph graph_;
   std::shared_ptr<Device> device_;
   Pool pool_;
-  int64_t most_trips_;
+  std::shared_ptr<Collective> collective_;
+  Lowered::Settings settings_;
   std::vector<Input> inputs_;
   Memory random_;
   std::list<Kept> kept_;  // The last used first.
@@ -217,6 +226,7 @@ Executor::~Executor() = default;
 void Executor::set_inputs(const Tensors& inputs, const Tensors& lent) {
   state_->set_inputs(inputs, lent);
 }
+void Executor::set_shard(Shard shard) { state_->set_shard(shard); }
 Memory Executor::allocate(size_t bytes) { return state_->allocate(bytes); }
 void Executor::step() {
   state_->step([](const Plan& plan) { plan.run(); });

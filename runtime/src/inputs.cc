@@ -74,10 +74,15 @@ bool is_plain_integer(const Value& input) {
          input.name().find("mask") == std::string::npos && !index_limit(input);
 }
 
+bool is_flag(const Value& input, const Ints& sizes) {
+  return is_integral(input.dtype()) && (sizes.empty() || sizes.back() == 1) && !index_limit(input);
+}
+
 Tensor generate(const Value& input, const Ints& sizes, Integers integers, std::mt19937_64& random) {
   if (!is_numeric(input.dtype()))
     fail("cannot make up input {}: it is not a tensor of numbers", input);
   Tensor tensor(input.dtype(), sizes);
+  if (integers == Integers::flags_off && is_flag(input, sizes)) return tensor;
   const std::optional<int64_t> limit = is_float(input.dtype()) ? std::nullopt : index_limit(input);
   const bool has_digits = integers == Integers::digits && is_plain_integer(input);
   const int64_t row = sizes.empty() ? 1 : sizes.back();
@@ -189,9 +194,12 @@ InputSizes choose_sizes(const Graph& graph, const InputSizes& sizes, const Tenso
   return all;
 }
 
-bool has_plain_integers(const Graph& graph, const InputSizes& sizes) {
+bool changes_any(Integers integers, const Graph& graph, const InputSizes& sizes) {
   return std::ranges::any_of(graph.inputs(), [&](const Value* input) {
-    return sizes.contains(input->name()) && is_plain_integer(*input);
+    const auto chosen = sizes.find(input->name());
+    if (chosen == sizes.end()) return false;
+    return integers == Integers::digits ? is_plain_integer(*input)
+                                        : is_flag(*input, chosen->second);
   });
 }
 

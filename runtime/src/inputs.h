@@ -38,10 +38,14 @@ AxisSizes check_inputs(const Graph& graph, const Tensors& inputs);
 InputSizes choose_sizes(const Graph& graph, const InputSizes& sizes, const Tensors& given,
                         const Ints& choices);
 
-/// What integers that index no table are made up of: 0 and 1, or one-digit numbers of either sign.
-enum class Integers : uint8_t { bits, digits };
-/// Whether that choice matters.
-bool has_plain_integers(const Graph& graph, const InputSizes& sizes);
+/// What integers that index no table are made up of.
+enum class Integers : uint8_t {
+  bits,       ///< 0 and 1, and a flag, which is alone in its row, is 1.
+  digits,     ///< Of either sign.
+  flags_off,  ///< As `bits`, but a flag is 0.
+};
+/// Whether that choice makes any input other than `bits` does.
+bool changes_any(Integers integers, const Graph& graph, const InputSizes& sizes);
 /// Adds a value for each of `sizes`.
 Tensors make_up_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given,
                        Integers integers = Integers::bits);

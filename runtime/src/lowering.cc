@@ -32,8 +32,8 @@ Exprs in_float32(Builder& builder, const Node& node) {
 }  // namespace
 
 Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device,
-                 int64_t most_trips)
-    : device_(device), graph_(source.registry()) {
+                 const Settings& settings)
+    : device_(device), settings_(settings), graph_(source.registry()) {
   for (const auto& [type, value] : arguments) {
     inputs_.push_back(value ? graph_.add_literal(*value) : graph_.add_input("", type));
   }
@@ -41,7 +41,7 @@ Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, De
   Items results;
   for (Value* input : inputs_) results.push_back({builder(input)});
   try {
-    results = inline_flat(builder, source, results, most_trips);
+    results = inline_flat(builder, source, results, settings.most_trips);
   } catch (const ValueNeeded& needed) {
     ask_for_inputs_of(needed.value);
   }
@@ -95,11 +95,13 @@ std::optional<Exprs> Lowered::choose_implementation(Builder& builder, const Node
 
   if (std::optional<Exprs> others = device_.rewrite(builder, node)) return others;
 
-  auto context = std::make_unique<KernelContext>(node);
+  auto context = std::make_unique<KernelContext>(node, settings_.shard);
   const auto* own =
       device_.name() == "cpu" ? graph_.registry().find<CpuKernel>(node.op()) : nullptr;
   Kernel kernel = own ? own->make(*context) : Kernel();
   if (own && !kernel) context->reset();
+  if (settings_.collective && node.is("AllReduce"))
+    kernel = settings_.collective->all_reduce(device_, *context);
   if (!kernel) kernel = device_.compile(*context);
   if (!kernel && should_widen(node)) return in_float32(builder, node);
   if (!kernel && node.def()->decompose) return decompose(builder, node);

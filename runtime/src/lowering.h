@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "solder/ir/builder.h"
-#include "solder/kernels/device.h"
+#include "solder/runtime/collective.h"
 
 namespace solder {
 
@@ -30,8 +30,14 @@ class Lowered {
     std::vector<size_t> indices;
   };
 
+  struct Settings {
+    int64_t most_trips;
+    Collective* collective;
+    Shard shard;
+  };
+
   Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device,
-          int64_t most_trips);
+          const Settings& settings);
 
   /// For each input of the source, its value here.
   const Values& inputs() const { return inputs_; }
@@ -52,6 +58,7 @@ class Lowered {
   [[noreturn]] void ask_for_inputs_of(const Value* value) const;
 
   Device& device_;
+  Settings settings_;
   Graph graph_;
   Values inputs_;
   Values outputs_;

@@ -29,8 +29,8 @@ const Value* storage_for(const Step& step, const Binding& binding, const Lowered
 
 Plan::Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
            const std::vector<Port>& ports, void* random, Device& device, Pool& pool,
-           int64_t most_trips)
-    : device_(device), lowered_(graph, arguments, device, most_trips) {
+           const Lowered::Settings& settings)
+    : device_(device), lowered_(graph, arguments, device, settings) {
   std::vector<Carry> carries;
   addresses_[lowered_.random()] = random;
   for (size_t i = 0; i < ports.size(); ++i) {

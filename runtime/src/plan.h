@@ -20,7 +20,7 @@ class Plan {
   /// `ports` has one entry for each input. `random` holds the `RandomState`.
   Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
        const std::vector<Port>& ports, void* random, Device& device, Pool& pool,
-       int64_t most_trips);
+       const Lowered::Settings& settings);
 
   /// For inputs that are not carried state. A null address leaves that input where it is.
   void move_inputs(const std::vector<void*>& addresses);

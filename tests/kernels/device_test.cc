@@ -242,6 +242,19 @@ TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {
   }
 }
 
+TEST_P(Kernels, AReluThatIsOffStopsAnInfiniteGradient) {
+  for (const char* nodes : {"z = solder.Linear(x, w, b) h = Relu(z)",
+                            R"(h = solder.FusedLinearActivation<activation = "relu">(x, w, b))"}) {
+    Graph graph = parse({"float[3,4] x, float[4,8] w, float[8] b", str("{} y = Sqrt(h)", nodes)});
+    add_weighted_loss(graph);
+    for (const auto& on : {device, make_device("reference")}) {
+      const Tensor gradient = Executor(graph, on).run(generate_inputs(graph)).at("w.grad");
+      for (int64_t i = 0; i < gradient.size(); ++i)
+        ASSERT_TRUE(std::isfinite(gradient.at(i))) << nodes;
+    }
+  }
+}
+
 TEST_P(Kernels, LayerNormSurvivesALargeMean) {
   check({"float[3,96] x, float[96] s", "far = Add(x, k) y = LayerNormalization(far, s)",
          "float k = {8192}", "y"});

@@ -41,6 +41,9 @@ TEST(Explain, NamesAnAttributeAndAnInputThatIsNoConstant) {
   misses = misses_of({"float[2,3] x, float root", gelu("x", "y"), gelu_constants("1.4")});
   ASSERT_EQ(misses.size(), 1U);
   EXPECT_TRUE(contains(misses[0].first.reason, "found 'root', which is an input"));
+  misses = misses_of(
+      {"float[2,3] x, float root", gelu("x", "h") + gelu("h", "y"), gelu_constants("1.4")});
+  EXPECT_EQ(misses.at(0).other_nodes.size(), 1U);
 }
 
 TEST(Explain, ThirtyLayersMakeOneLine) {

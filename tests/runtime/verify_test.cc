@@ -65,6 +65,50 @@ TEST(Verify, AllowsTheOriginalsOwnRoundingAndNoMore) {
   EXPECT_TRUE(contains(drowned.reason, "own rounding decides output 'y'"));
 }
 
+TEST(Verify, IsNotBlindedByAMaskAFlagOrANarrowTypeElsewhere) {
+  const auto with = [](const Text& text, const std::string& right, const std::string& wrong) {
+    Text a = text;
+    Text b = text;
+    a.nodes = right + text.nodes;
+    b.nodes = wrong + text.nodes;
+    return verdict_on(a, b);
+  };
+  const auto kind = [&](const Text& text) {
+    return with(text, "t = Tanh(x) ", "t = Sigmoid(x) ").kind;
+  };
+  EXPECT_EQ(kind({"float[9] x, bool[9] m", "y = Where(m, t, k)", "float k = {-1e9}"}),
+            Kind::differ);
+  EXPECT_EQ(kind({"float[9] x, bool flag", "y = Where(flag, x, t)"}), Kind::differ);
+  EXPECT_EQ(kind({"float[9] x", "y = Mul(t, k)", "float k = {1e-7}"}), Kind::unverified);
+  EXPECT_EQ(kind({"float[9] x", "y = Add(t, k)", "float k = {inf}"}), Kind::unverified);
+  EXPECT_EQ(kind({"float[2,N] x", "y = Slice(t, a, b, c)",
+                  "int64[1] a = {20}, int64[1] b = {99}, int64[1] c = {1}"}),
+            Kind::unverified);
+  EXPECT_EQ(with({"float[9] x, float16[2] h", "z = Neg(h)", "float k = {1.01}", "y, z"},
+                 "y = Abs(x) ", "a = Abs(x) y = Mul(a, k) ")
+                .kind,
+            Kind::differ);
+}
+
+TEST(Verify, DoesNotForgetASizeAtWhichTheyDiffered) {
+  const char* nodes = "s = Mul(p, k) y = Cast<to = 7>(s)";
+  const char* k = "float k = {3e7}";
+  EXPECT_NE(verdict_on({"float[N] x", str("p = Softmax(x) {}", nodes), k},
+                       {"float[N] x", str("p = Hardmax(x) {}", nodes), k})
+                .kind,
+            Kind::agree);
+}
+
+TEST(Verify, DoesNotBlameARuleForTheOriginalsOverflow) {
+  Graph graph = parse({"float16[2,8] x",
+                       "big = Mul(x, k) m = ReduceMean(big, last) c = Sub(big, m) q = Mul(c, c) "
+                       "v = ReduceMean(q, last) e = Add(v, one) d = Sqrt(e) y = Div(c, d)",
+                       "float16 k = {25600}, float16 one = {15360}, int64[1] last = {-1}"});
+  const OptimizeReport report = optimize(graph);
+  EXPECT_EQ(report.verdict.kind, Kind::unverified);
+  EXPECT_EQ(report.regions_verified, report.regions);
+}
+
 Pass drops_abs() {
   using namespace patterns;
   return rule_pass("drops_abs", "",

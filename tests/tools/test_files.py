@@ -204,6 +204,8 @@ def test_common_mistakes_are_named():
         Path("file.onnx").write_bytes(content)
         assert words in refusal("show", "file.onnx")
         assert words in refusal("run", "m.onnxtxt", "--inputs", "file.onnx", "-o", "y.npz")
+    Path("empty").mkdir()
+    assert "holds no array" in refusal("optimize", "m.onnxtxt", "-o", "o.onnx", "--inputs", "empty")
     assert "not a model" in refusal("show", "x.npz")
     np.savez("x.npz", x=np.array([[1], [1, 2]], dtype=object))
     assert "pickled" in refusal("run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz")
@@ -271,11 +273,13 @@ def test_an_endless_loop_is_unverified():
 
 def test_no_command_writes_over_what_it_reads():
     model, data = with_external_data(Path("model"))
+    np.save("x.npy", X)
     before = [Path(file).read_bytes() for file in (model, data, "x.npz")]
     for command in (
         ["run", model, "--inputs", "x.npz", "-o", "./x.npz"],
         ["optimize", model, "--inputs", "x.npz", "-o", "x.npz"],
         ["optimize", model, "-o", data],
+        ["optimize", model, "-o", "o.onnx", "--inputs", ".", "--report", "x.npy"],
         ["optimize", model, "-o", "o.onnx", "--report", model],
         ["optimize", model, "-o", "o.onnx", "--report", data],
         ["bench", model, "--trace", model],

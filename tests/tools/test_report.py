@@ -75,7 +75,10 @@ def test_the_page_of_a_large_model(browser):
     )
     opened(browser, find)
     Select(find("select")[0]).select_by_index(998)
-    before, after = ([text.text for text in figure.find_elements(By.TAG_NAME, "text")] for figure in find("figure"))
+    before, after = (
+        [text.text for text in figure.find_elements(By.TAG_NAME, "text")]
+        for figure in find("figure")
+    )
     assert {"LayerNormalization", "Linear", "Gelu", "Add", "h0"} <= set(before)
     assert {"FusedFeedForward", "x0", "x1"} <= set(after)
     find("input")[0].send_keys("h512")
@@ -138,3 +141,16 @@ def test_dot():
     drawing = subprocess.check_output([TOOLS / "bin/dot", "-Tsvg"], input=text.encode())
     assert f"{SHOWN}0" in ElementTree.fromstring(drawing).itertext()
     assert "digraph" in solder_json("show", ROOT / "models/bert-tiny.onnx", "--dot")["dot"]
+
+
+def test_the_loss_curve(browser):
+    folder = ROOT / "models/bert-tiny-mlm"
+    data = ["--data", folder / "test_data_set_0", "--eval", folder / "test_data_set_0"]
+    solder("train", folder / "model.onnx", *data, "--steps", 7, "--lr", 0.1, "--report", "r.html")
+    browser.get(Path("r.html").resolve().as_uri())
+    points = browser.find_element(By.TAG_NAME, "polyline").get_attribute("points").split()
+    heights = [float(point.split(",")[1]) for point in points]
+    assert len(heights) == 7
+    assert heights[0] < heights[-1]
+    assert len(browser.find_elements(By.TAG_NAME, "circle")) == 2
+    assert "%" in browser.find_element(By.ID, "held-out").text

@@ -49,6 +49,27 @@ struct Arguments {
   std::string optimizer;
   std::optional<double> learning_rate;
   int steps = 1;
+  std::string loss_output;
+  std::string labels;
+  std::optional<int64_t> ignore_index;
+  std::vector<std::string> frozen;
+  std::optional<double> momentum;
+  std::optional<double> weight_decay;
+  std::optional<double> clip_norm;
+
+  int train_steps = 0;
+  int epochs = 0;
+  int batch_size = 0;
+  int accumulate = 1;
+  bool no_shuffle = false;
+  int warmup_steps = 0;
+  std::string decay = "none";
+  int decay_steps = 0;
+  std::string eval;
+  int eval_every = 0;
+  std::string checkpoint;
+  int checkpoint_every = 0;
+  std::string resume;
 
   std::optional<double> rtol;
   std::optional<double> atol;
@@ -61,7 +82,7 @@ struct Arguments {
   double dropout = 0.1;
 };
 
-enum class Exit : uint8_t { done = 0, differ = 1, refused = 2 };
+enum class Exit : uint8_t { done = 0, differ = 1, refused = 2, interrupted = 130 };
 
 /// Throws if a file that the command would write is one that it reads, other than a model in place.
 void check_paths(const Arguments& arguments, bool output_is_model);

@@ -1,8 +1,10 @@
 #include "common.h"
 
+#include <algorithm>
 #include <charconv>
 #include <iostream>
 #include <ranges>
+#include <set>
 
 #include "solder/ir/file.h"
 #include "solder/ir/text.h"
@@ -12,11 +14,13 @@
 namespace solder::cli {
 
 void Console::write_line(std::string_view line) const {
+  if (is_silent_) return;
   (wants_json_ ? std::cerr : std::cout) << printable(line) << '\n' << std::flush;
 }
 
 Exit Console::finish(Exit status) const {
-  if (wants_json_) std::cout << json_.dump(2, ' ', true, Json::error_handler_t::replace) << '\n';
+  if (wants_json_ && !is_silent_)
+    std::cout << json_.dump(2, ' ', true, Json::error_handler_t::replace) << '\n';
   return status;
 }
 
@@ -25,27 +29,43 @@ void warn(const std::string& text) { std::cerr << "solder: warning: " << printab
 void note(const std::string& text) { std::cerr << "solder: note: " << printable(text) << '\n'; }
 
 void check_paths(const Arguments& a, bool output_is_model) {
-  std::vector<std::string> read = {a.model, a.other_model, a.data};
+  std::vector<std::string> read = {a.model, a.other_model, a.data, a.eval};
   read.insert(read.end(), a.rules.begin(), a.rules.end());
   read.insert(read.end(), a.plugins.begin(), a.plugins.end());
   std::error_code none;
-  for (const std::string* written : {&a.output, &a.report, &a.trace}) {
-    if (!std::filesystem::is_regular_file(*written, none)) continue;
-    for (const std::string& path :
-         std::span(read).subspan(written == &a.output && output_is_model)) {
-      if (is_same_file(path, *written)) fail("cannot write {}: this command reads it", *written);
+  for (const std::string& folder : {a.data, a.eval}) {
+    for (const auto& entry : std::filesystem::directory_iterator(folder, none)) {
+      if (has_extension(entry, ".npy") || entry.path().filename().string().starts_with("input_"))
+        read.push_back(entry.path());
     }
   }
-  if (!a.report.empty() &&
-      std::filesystem::weakly_canonical(std::filesystem::absolute(a.report), none) ==
-          std::filesystem::weakly_canonical(
-              std::filesystem::absolute(a.output.empty() ? "." : a.output), none))
-    fail("the report and the model cannot both be written to {}", a.report);
+  std::set<std::filesystem::path> places;
+  for (const std::string* written : {&a.output, &a.report, &a.trace, &a.checkpoint}) {
+    if (written->empty() || std::filesystem::is_character_file(*written, none)) continue;
+    if (!places.insert(std::filesystem::weakly_canonical(std::filesystem::absolute(*written), none))
+             .second)
+      fail("cannot write {} twice", *written);
+    const bool is_in_place = written == &a.output && output_is_model;
+    const auto is_written = [&](const std::string& path) { return is_same_file(path, *written); };
+    if (std::filesystem::is_regular_file(*written, none) &&
+        (std::any_of(read.begin() + is_in_place, read.end(), is_written) ||
+         (written != &a.checkpoint && is_written(a.resume))))
+      fail("cannot write {}: this command reads it", *written);
+  }
 }
 
 void spare_weights(const Graph& graph, const std::string& written) {
   for (const std::string& file : graph.header().files) {
     if (is_same_file(file, written)) fail("cannot write {}: this command reads it", written);
+  }
+}
+
+std::string unused_path(const std::string& beside, const char* kind, const char* extension) {
+  std::error_code none;
+  for (int count = 1;; ++count) {
+    const std::filesystem::path path = std::filesystem::path(beside).replace_extension(
+        str(".{}{}{}", kind, count == 1 ? "" : std::to_string(count), extension));
+    if (!std::filesystem::exists(std::filesystem::symlink_status(path, none))) return path;
   }
 }
 
@@ -85,6 +105,8 @@ InputSizes sizes_of(const Arguments& arguments) {
 Tensors data_of(const Arguments& arguments, const Graph& graph) {
   if (arguments.data.empty()) return {};
   Tensors inputs = load_inputs(arguments.data, graph);
+  if (inputs.empty() && !std::ranges::all_of(graph.inputs(), &Value::stored))
+    fail("{} holds no array: no NAME.npy, and no input_K.pb", arguments.data);
   for (const std::string& text : convert_inputs(inputs, graph)) note(text);
   return inputs;
 }

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "arguments.h"
-#include "solder/runtime/optimize.h"
+#include "solder/runtime/trainer.h"
 
 namespace solder::cli {
 
@@ -13,7 +13,8 @@ using Json = nlohmann::ordered_json;
 /// What a command says: lines for people, and with `--json` one object for programs.
 class Console {
  public:
-  explicit Console(const Arguments& arguments) : wants_json_(arguments.json) {}
+  explicit Console(const Arguments& arguments, bool is_silent = false)
+      : wants_json_(arguments.json), is_silent_(is_silent) {}
 
   template <class... Args>
   void say(std::format_string<detail::Shown<Args>...> text, const Args&... args) const {
@@ -28,6 +29,7 @@ class Console {
   void write_line(std::string_view line) const;
 
   bool wants_json_;
+  bool is_silent_;
   Json json_ = Json::object();
 };
 
@@ -36,6 +38,8 @@ void note(const std::string& text);
 
 /// Throws if `written` is a file that `graph` was loaded from.
 void spare_weights(const Graph& graph, const std::string& written);
+/// `beside` with `.KIND.EXTENSION` for its extension, and a number if a file has that name.
+std::string unused_path(const std::string& beside, const char* kind, const char* extension);
 /// Applies `--freeze-weights` and `--keep`.
 void prepare(Graph& graph, const Arguments& arguments);
 
@@ -46,6 +50,11 @@ Tensors data_of(const Arguments& arguments, const Graph& graph);
 
 /// The passes that the arguments choose: by default, the usual ones. It has no device.
 OptimizeOptions options_of(const Arguments& arguments);
+
+/// `--loss`, if it names one to append.
+std::optional<AppendedLoss> appended_loss_of(const Arguments& arguments, const Graph& graph);
+/// Empty if no flag speaks of one.
+std::optional<Optimizer> optimizer_of(const Arguments& arguments);
 
 double median_of(std::vector<double> values);
 /// Times `repeat` more steps kernel by kernel, and prints a row for each op.

@@ -70,6 +70,9 @@ class Grammar {
         ->check(CLI::Range(least, INT32_MAX).description(""))
         ->capture_default_str();
   }
+  CLI::Option* positive(const char* name, int& value, const char* summary) {
+    return option(name, value, "N", summary)->check(CLI::Range(1, INT32_MAX).description(""));
+  }
   void model() { option("MODEL", a_.model, "", "The model")->required(); }
   CLI::Option* output(const char* summary) {
     return option("-o,--output", a_.output, "OUT", summary);
@@ -119,12 +122,21 @@ class Grammar {
   }
   void gradient(const char* optimizer_summary) {
     option("--loss", a_.loss, "NAME",
-           "The scalar to minimize (default: the output 'loss', or the only scalar one)");
+           "The scalar to minimize (default: the output 'loss', or the only scalar one); or "
+           "cross-entropy or mse, to append that");
+    option("--loss-output", a_.loss_output, "NAME",
+           "The output that it is appended to (default: the only one, or 'logits')");
+    option("--labels", a_.labels, "NAME", "The array that it is compared with (default: labels)");
+    option("--ignore-index", a_.ignore_index, "N", "A label that does not count (default: -100)");
     list("--params", a_.parameters, "GLOB,...",
          "What to train (default: the non-scalar float initializers that the loss depends on)");
+    list("--freeze", a_.frozen, "GLOB,...", "What not to train");
     option("--optimizer", a_.optimizer, "NAME", optimizer_summary)
         ->check(CLI::IsMember({"sgd", "adamw"}));
     option("--lr", a_.learning_rate, "R", "The learning rate (default: 0.001)");
+    option("--momentum", a_.momentum, "M", "For sgd (default: 0)");
+    option("--weight-decay", a_.weight_decay, "D", "For adamw (default: 0.01)");
+    option("--clip-norm", a_.clip_norm, "C", "Scale the gradients down to this global norm");
   }
 
   void declare_optimizing() {
@@ -163,12 +175,27 @@ class Grammar {
     output("Where to write the training graph")->required();
     gradient("Output each W.next, instead of W.grad");
 
-    command("train", "Train a model, with all of DATA as each step's batch", train_command);
+    command("train", "Train a model", train_command);
     model();
-    option("--data", a_.data, "DATA", "The model's inputs")->required();
-    option("--steps", a_.steps, "N", "How many steps to take")
-        ->check(CLI::Range(1, INT32_MAX).description(""))
-        ->required();
+    option("--data", a_.data, "DATA", "The model's inputs, and any labels")->required();
+    CLI::Option* steps =
+        positive("--steps", a_.train_steps, "Where to stop, counted from the start of training");
+    positive("--epochs", a_.epochs, "The same, in passes over the data")->excludes(steps);
+    positive("--batch-size", a_.batch_size,
+             "Rows in a batch, of all processes (default: all of DATA)");
+    positive("--accumulate", a_.accumulate, "Batches in a step");
+    flag("--no-shuffle", a_.no_shuffle, "Take the rows in order");
+    count("--warmup", a_.warmup_steps, 0, "Steps over which the rate rises");
+    option("--decay", a_.decay, "NAME", "How it then falls to 0: none, linear or cosine")
+        ->capture_default_str();
+    positive("--decay-steps", a_.decay_steps, "The step by which it has (default: the last)");
+    CLI::Option* eval =
+        option("--eval", a_.eval, "DATA", "Report loss and accuracy on this, before and after");
+    positive("--eval-every", a_.eval_every, "Also every N steps")->needs(eval);
+    option("--checkpoint", a_.checkpoint, "FILE", "Save all state here at the end, or on Ctrl-C");
+    positive("--checkpoint-every", a_.checkpoint_every, "Also every N steps");
+    option("--resume", a_.resume, "FILE", "Go on from this checkpoint");
+    option("--report", a_.report, "FILE.html", "Write a page with the loss curve");
     gradient("The optimizer (default: sgd)");
     output("Where to write MODEL with the trained weights");
     flag("--no-optimize", a_.no_optimize, "Train the graph unfused");

@@ -77,18 +77,6 @@ void report_regions(Console& console, const OptimizeReport& report) {
               counted(report.regions, "rewritten region"));
 }
 
-/// Beside `output`, under a name that no file has.
-std::string save_reproducer(const Graph& graph, const std::filesystem::path& output) {
-  std::error_code none;
-  for (int count = 1;; ++count) {
-    const std::filesystem::path path = std::filesystem::path(output).replace_extension(
-        count == 1 ? ".repro.onnx" : str(".repro{}.onnx", count));
-    if (std::filesystem::exists(std::filesystem::symlink_status(path, none))) continue;
-    save_model(graph, path);
-    return path;
-  }
-}
-
 void report_culprit(Console& console, const Culprit& culprit, const std::string& output) {
   Json& entry = console["culprit"] = {{"pass", culprit.pass},
                                       {"rule", culprit.rule},
@@ -101,7 +89,8 @@ void report_culprit(Console& console, const Culprit& culprit, const std::string&
   console.say("  {}", culprit.difference);
   if (!culprit.reproducer) return;
   try {
-    const std::string path = save_reproducer(*culprit.reproducer, output);
+    const std::string path = unused_path(output, "repro", ".onnx");
+    save_model(*culprit.reproducer, path);
     entry["reproducer"] = path;
     console.say("  {} ({}) reproduces it, with the same passes", path,
                 counted(culprit.reproducer->node_count(), "node"));

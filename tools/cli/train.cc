@@ -1,112 +1,191 @@
-// solder grad, solder train.
-#include <algorithm>
-#include <cmath>
+// solder train.
+#include <unistd.h>
 
-#include "common.h"
+#include <csignal>
+
+#include "progress.h"
+#include "report.h"
+#include "solder/ir/file.h"
 #include "solder/ir/io.h"
-#include "solder/ir/scaling.h"
-#include "solder/passes/training.h"
+#include "solder/runtime/data.h"
 
 namespace solder::cli {
 namespace {
 
-Optimizer optimizer_of(const Arguments& arguments) {
-  Optimizer optimizer{arguments.optimizer == "adamw" ? Optimizer::Kind::adamw
-                                                     : Optimizer::Kind::sgd};
-  optimizer.learning_rate = arguments.learning_rate.value_or(optimizer.learning_rate);
-  return optimizer;
+volatile std::sig_atomic_t is_interrupted = 0;
+
+/// The step in hand is finished and saved. A second Ctrl-C ends the process at once.
+void stop_on_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { is_interrupted = 1; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+  action.sa_flags |= static_cast<int>(SA_RESETHAND);
+  sigaction(SIGINT, &action, nullptr);
 }
 
-void add_gradients(Graph& graph, const Arguments& arguments, Console& console) {
-  const std::vector<std::string> names =
-      differentiate(graph, {arguments.loss, arguments.parameters});
-  console["parameters"] = names;
-  console.say("{}: {}", counted(names.size(), "parameter"), join(names));
-  if (std::ranges::any_of(names,
-                          [&](const auto& name) { return is_half(graph.find(name)->dtype()); }))
-    warn("16-bit parameters lose small updates; train the float32 model with --precision");
+TrainOptions training_options_of(const Arguments& a, const Graph& model) {
+  const OptimizeOptions chosen = options_of(a);
+  return {.gradient = {a.loss, a.parameters, a.frozen},
+          .appended = appended_loss_of(a, model),
+          .optimizer = optimizer_of(a),
+          .batch_size = a.batch_size,
+          .accumulate = a.accumulate,
+          .shuffles = !a.no_shuffle,
+          .seed = a.seed,
+          .device = device_of(a),
+          .passes = chosen.passes,
+          .conversions = chosen.conversions,
+          .skipped = chosen.skipped,
+          .collective = mpi_world()};
 }
 
-/// Completes whatever `graph` still lacks of a training graph.
-void make_trainable(Graph& graph, const Arguments& arguments, Console& console) {
-  const bool has_optimizer = is_training_graph(graph) && differentiated_inputs(graph).empty();
-  if (has_optimizer && (!arguments.optimizer.empty() || arguments.learning_rate)) {
-    fail("{} has its own optimizer, so --optimizer and --lr do not apply", arguments.model);
+class Training {
+ public:
+  Training(const Arguments& arguments, const Graph& model)
+      : a_(arguments),
+        console_(arguments, !leads()),
+        trainer_(model, load_inputs(a_.data, model), training_options_of(a_, model)),
+        last_(a_.epochs > 0 ? a_.epochs * trainer_.steps_per_epoch() : a_.train_steps),
+        checkpoint_(a_.checkpoint.empty() ? a_.resume : a_.checkpoint) {
+    trainer_.set_schedule({a_.warmup_steps, Schedule::decay_named(a_.decay),
+                           a_.decay_steps > 0 ? a_.decay_steps : last_});
+    if (!a_.eval.empty()) held_out_ = load_inputs(a_.eval, model);
+    if (a_.checkpoint_every > 0 && checkpoint_.empty())
+      fail("--checkpoint-every needs --checkpoint");
+    std::error_code none;
+    if (std::filesystem::exists(checkpoint_, none) && !is_same_file(checkpoint_, a_.resume))
+      fail("{} exists; --resume from it, or remove it to start again", checkpoint_);
+    if (!a_.resume.empty()) trainer_.resume(a_.resume);
+    // Better now than after hours of training.
+    for (const std::string& path : {a_.output, a_.report, checkpoint_}) {
+      if (leads() && !path.empty() && !std::filesystem::is_fifo(path, none))
+        const PendingFile trial(path);
+    }
   }
-  if (!is_training_graph(graph)) {
-    add_gradients(graph, arguments, console);
-  } else if (!arguments.parameters.empty()) {
-    fail("{} is a training graph already, so --params does not apply", arguments.model);
-  }
-  if (!has_optimizer) add_optimizer(graph, optimizer_of(arguments));
-}
 
-/// Gives `model` as much of the trained graph's state as it has a place for.
-void store_state(Graph& model, const Graph& trained, const Tensors& outputs) {
-  Tensors real = outputs;
-  unscale_weights(real);
-  for (const auto& [state, next] : state_of(trained)) {
-    const std::string& name = trained.outputs()[next].name;
-    if (Value* place = model.find(state->name()))
-      model.store(place, (place->dtype() == state->dtype() ? outputs : real).at(name));
+  Exit run() {
+    introduce();
+    bool stops = false;
+    try {
+      stops = take_steps();
+    } catch (const Error& error) {
+      write_page();
+      fail("{}; {}", error.what(),
+           saved_ ? str("{} holds step {}", checkpoint_, *saved_) : "nothing was written");
+    }
+    if (stops && checkpoint_.empty()) checkpoint_ = free_name();
+    save();
+    if (saved_) console_.say("{} holds step {}", checkpoint_, *saved_);
+    if (saved_) console_["checkpoint"] = checkpoint_;
+    report_loss_scale();
+    write_page();
+    if (stops) {
+      console_.say("interrupted; go on with --resume {}", checkpoint_);
+      return console_.finish(Exit::interrupted);
+    }
+    if (leads() && !a_.output.empty()) {
+      save_model(trainer_.trained_model(), a_.output);
+      console_.say("wrote {}", a_.output);
+    }
+    return console_.finish();
   }
-}
+
+ private:
+  static bool leads() { return !mpi_world() || mpi_world()->rank() == 0; }
+
+  void introduce() {
+    if (const std::vector<std::string>& names = trainer_.parameters(); !names.empty()) {
+      constexpr size_t kMostNamed = 12;
+      console_["parameters"] = names;
+      console_.say(
+          "{}: {}", counted(names.size(), "parameter"),
+          names.size() <= kMostNamed ? join(names) : str("{} ... {}", names.front(), names.back()));
+    }
+    for (const std::string& text : trainer_.notes()) {
+      if (leads()) note(text);
+    }
+    console_["first_step"] = trainer_.steps_done() + 1;
+    console_["losses"] = Json::array();
+    if (a_.resume.empty()) return;
+    console_.say("resuming after step {}", trainer_.steps_done());
+    if (is_same_file(checkpoint_, a_.resume)) saved_ = trainer_.steps_done();
+  }
+
+  /// Returns whether it was interrupted.
+  bool take_steps() {
+    stop_on_signals();
+    evaluate();
+    const bool is_terminal = leads() && isatty(STDERR_FILENO) && (a_.json || isatty(STDOUT_FILENO));
+    ProgressBar bar(console_, is_terminal, trainer_.steps_done(), last_);
+    while (trainer_.steps_done() < last_) {
+      if (mpi_world() ? mpi_world()->any(is_interrupted) : is_interrupted) return true;
+      const double loss = trainer_.step();
+      const int64_t step = trainer_.steps_done();
+      if (a_.json || !a_.report.empty()) console_["losses"].push_back(loss);
+      if (a_.checkpoint_every > 0 && step % a_.checkpoint_every == 0) save();
+      bar.show(step, loss);
+      if (step != last_ && (a_.eval_every == 0 || step % a_.eval_every != 0)) continue;
+      bar.end_line();
+      evaluate();
+    }
+    return false;
+  }
+
+  void evaluate() {
+    if (a_.eval.empty()) return;
+    const auto [loss, accuracy] = trainer_.evaluate(held_out_);
+    Json entry = {{"step", trainer_.steps_done()}, {"loss", loss}};
+    if (accuracy) entry["accuracy"] = *accuracy;
+    console_["evaluations"].push_back(entry);
+    console_.say("held out, after {}: loss {:.5g}{}", counted(trainer_.steps_done(), "step"), loss,
+                 accuracy ? str(", accuracy {:.1f}%", 100 * *accuracy) : "");
+  }
+
+  void save() {
+    if (!leads() || checkpoint_.empty() || saved_ == trainer_.steps_done()) return;
+    trainer_.save_checkpoint(checkpoint_);
+    saved_ = trainer_.steps_done();
+  }
+
+  /// Beside the output, or else here.
+  std::string free_name() const {
+    return unused_path(
+        a_.output.empty() ? std::filesystem::path(a_.model).filename().string() : a_.output,
+        "checkpoint", ".npz");
+  }
+
+  void report_loss_scale() {
+    const std::optional<Tensor> scale = trainer_.state("loss_scale.value");
+    const std::optional<Tensor> skipped = trainer_.state("loss_scale.skipped_steps");
+    if (!scale || !skipped) return;
+    console_["loss_scale"] = scale->at(0);
+    console_["skipped_steps"] = skipped->int_at(0);
+    console_.say("loss scale {}; {} skipped for overflow", scale->at(0),
+                 counted(skipped->int_at(0), "step"));
+  }
+
+  void write_page() const {
+    if (leads() && !a_.report.empty()) write_report(console_, a_, console_.json());
+  }
+
+  const Arguments& a_;
+  Console console_;
+  Trainer trainer_;
+  int64_t last_;
+  std::string checkpoint_;
+  std::optional<int64_t> saved_;  // The step that it holds.
+  Tensors held_out_;
+};
 
 }  // namespace
 
-Exit grad_command(const Arguments& arguments) {
-  if (arguments.learning_rate && arguments.optimizer.empty()) fail("--lr needs --optimizer");
-  Console console(arguments);
-  Graph graph = load_model(arguments.model);
-  const int opset = graph.header().opset;
-  const std::string loss = find_loss(graph, arguments.loss);
-  add_gradients(graph, arguments, console);
-  if (!arguments.optimizer.empty()) add_optimizer(graph, optimizer_of(arguments));
-  console["loss"] = loss;
-  console["opset"] = graph.header().opset;
-  console["nodes"] = graph.node_count();
-  console.say("loss: {}", loss);
-  if (graph.header().opset != opset)
-    console.say("raised the opset from {} to {}", opset, graph.header().opset);
-  save_model(graph, arguments.output);
-  console.say("wrote {} ({})", arguments.output, counted(graph.node_count(), "node"));
-  return console.finish();
-}
-
 Exit train_command(const Arguments& arguments) {
-  Console console(arguments);
-  const auto device = device_of(arguments);
+  if (arguments.train_steps == 0 && arguments.epochs == 0) fail("--steps or --epochs is required");
   Graph model = load_model(arguments.model);
-  const Tensors data = data_of(arguments, model);
-  const std::string loss = find_loss(model, arguments.loss);
-  Graph graph = model;
-  prepare(graph, arguments);
-  make_trainable(graph, arguments, console);
-  optimize(graph, options_of(arguments));
-
-  Executor executor(graph, device, {arguments.seed, true});
-  executor.set_inputs(data);
-  Json& losses = console["losses"] = Json::array();
-  for (int step = 1; step <= arguments.steps; ++step) {
-    executor.step();
-    const double value = executor.output(loss).at(0);
-    if (!std::isfinite(value)) fail("the loss is {} at step {}; nothing was written", value, step);
-    losses.push_back(value);
-    console.say("step {}: loss {:.7g}", step, value);
-  }
-  if (graph.find("loss_scale.value")) {
-    const int64_t skipped = executor.output("loss_scale.skipped_steps.next").int_at(0);
-    console["loss_scale"] = executor.output("loss_scale.value.next").at(0);
-    console["skipped_steps"] = skipped;
-    console.say("loss scale {}; {} skipped for overflow",
-                executor.output("loss_scale.value.next").at(0), counted(skipped, "step"));
-  }
-  if (!arguments.output.empty()) {
-    store_state(model, graph, executor.outputs());
-    save_model(model, arguments.output);
-    console.say("wrote {}", arguments.output);
-  }
-  return console.finish();
+  spare_weights(model, arguments.report);
+  prepare(model, arguments);
+  return Training(arguments, model).run();
 }
 
 }  // namespace solder::cli

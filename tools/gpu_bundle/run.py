@@ -172,7 +172,7 @@ class Run:
     def everything(self) -> None:
         """The most telling first, in case time runs out."""
         self.attempt("GPU", self.card)
-        self.attempt("kernel tests", partial(self.tests, "*Kernels*/cuda"))
+        self.attempt("device tests", partial(self.tests, "*/cuda"))
         self.attempt("regression test, small", partial(self.tests, "Small*/cuda*"))
         if not self.emulated:
             self.attempt("regression test, full size", partial(self.tests, "FullSize*/cuda*"))

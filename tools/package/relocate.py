@@ -1,6 +1,6 @@
 """Make a folder of binaries run anywhere, by giving it the libraries of this environment.
 
-CUDA's own libraries and the C library come from the host.
+CUDA's own libraries, MPI and the C library come from the host.
 """
 
 import json
@@ -24,6 +24,8 @@ def output_of(*command: str | Path) -> str:
 
 def libraries_of(binary: Path) -> dict[str, Path]:
     """By the name that the loader asks for."""
+    if binary.name == "libsolder_mpi.so":
+        return {}  # It must use the library that the host's mpirun belongs to.
     found = re.findall(r"(\S+) => (/\S+)", output_of("ldd", binary))
     paths = {name: Path(path).resolve() for name, path in found}
     return {name: path for name, path in paths.items() if path.is_relative_to(PREFIX)}

@@ -11,13 +11,16 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <array>
+
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
 #include "solder/passes/precision.h"
 #include "solder/passes/rule.h"
 #include "solder/passes/training.h"
 #include "solder/runtime/dlpack.h"
-#include "solder/runtime/optimize.h"
+#include "solder/runtime/trainer.h"
 #include "solder/runtime/version.h"
 
 namespace solder::python {
@@ -80,6 +83,12 @@ auto told(const Verdict& v) {
   return std::tuple(std::string(kKinds[static_cast<int>(v.kind)]),
                     v.kind == Verdict::Kind::unverified ? v.reason : to_string(d), d.output,
                     d.largest, d.relative_l2, d.relative_absolute);
+}
+
+Optimizer optimizer_named(std::string_view name, double rate) {
+  if (name != "sgd" && name != "adamw")
+    fail("unknown optimizer '{}'; choose from sgd, adamw", name);
+  return {name == "sgd" ? Optimizer::Kind::sgd : Optimizer::Kind::adamw, rate};
 }
 
 void bind_graphs(nb::module_& m) {
@@ -149,14 +158,90 @@ void bind_graphs(nb::module_& m) {
       "grad",
       [](Graph& graph, const std::string& loss, const Names& parameters, std::string_view optimizer,
          double rate) {
-        if (!optimizer.empty() && optimizer != "sgd" && optimizer != "adamw")
-          fail("unknown optimizer '{}'; choose from sgd, adamw", optimizer);
         differentiate(graph, {loss, parameters});
-        if (!optimizer.empty())
-          add_optimizer(graph,
-                        {optimizer == "sgd" ? Optimizer::Kind::sgd : Optimizer::Kind::adamw, rate});
+        if (!optimizer.empty()) add_optimizer(graph, optimizer_named(optimizer, rate));
       },
       Released());
+}
+
+/// The caller keeps the arrays alive, and may have mapped them.
+Tensors views_of(const Arrays& arrays) {
+  Tensors tensors;
+  for (const auto& [name, array] : arrays) {
+    const ExternalData external = external_of(array.first, array.second);
+    if (external.device != "cpu")
+      fail("data must be on cpu, but '{}' is on {}", name, external.device);
+    const std::shared_ptr<char> bytes(std::shared_ptr<void>(),
+                                      static_cast<char*>(const_cast<void*>(external.data)));
+    tensors[name] = {external.dtype, external.sizes, bytes,
+                     byte_size(external.dtype, external.sizes)};
+  }
+  return tensors;
+}
+
+TrainOptions training_options_of(const nb::dict& given, const Graph& model) {
+  const auto get = [&]<class T>(const char* name, T& value) {
+    const bool is_mistaken_text = std::is_arithmetic_v<T> && nb::isinstance<nb::str>(given[name]);
+    if (!given[name].is_none() && (is_mistaken_text || !nb::try_cast(given[name], value)))
+      throw nb::type_error(str("{} has the wrong type", name).c_str());
+    return !given[name].is_none();
+  };
+  const auto text = [&](const char* name, std::string usual) { return get(name, usual), usual; };
+  TrainOptions options{.gradient = {text("loss", "")},
+                       .schedule = {.decay = Schedule::decay_named(text("decay", "none"))},
+                       .conversions = precision_passes(text("precision", "fp32")),
+                       .collective = mpi_world()};
+  if (const auto kind = loss_kind_named(options.gradient.loss);
+      kind && !model.find(options.gradient.loss)) {
+    get("ignore_index",
+        options.appended.emplace(*kind, text("loss_output", ""), text("labels", "labels"))
+            .ignore_index);
+  }
+  Optimizer optimizer = optimizer_named(text("optimizer", "sgd"), Optimizer().learning_rate);
+  const std::array is_set = {!given["optimizer"].is_none(), get("lr", optimizer.learning_rate),
+                             get("momentum", optimizer.momentum),
+                             get("weight_decay", optimizer.weight_decay),
+                             get("clip_norm", optimizer.clip_norm)};
+  if (std::ranges::count(is_set, true) > 0) options.optimizer = optimizer;
+  get("params", options.gradient.parameters);
+  get("freeze", options.gradient.frozen);
+  get("warmup", options.schedule.warmup_steps);
+  get("decay_steps", options.schedule.total_steps);
+  get("batch_size", options.batch_size);
+  get("accumulate", options.accumulate);
+  get("shuffle", options.shuffles);
+  get("seed", options.seed);
+  DeviceOptions device;
+  get("threads", device.threads);
+  get("device_id", device.id);
+  options.device = make_device(text("device", "cpu"), device);
+  return options;
+}
+
+void bind_trainer(nb::module_& m) {
+  nb::class_<Trainer>(m, "Trainer")
+      .def("step", &Trainer::step, Released())
+      .def("steps_done", &Trainer::steps_done)
+      .def("steps_per_epoch", &Trainer::steps_per_epoch)
+      .def("next_rows", &Trainer::next_rows)
+      .def(
+          "evaluate",
+          [](Trainer& trainer, const Arrays& data) {
+            const auto [loss, accuracy] = trainer.evaluate(views_of(data));
+            return std::pair(loss, accuracy);
+          },
+          Released())
+      .def("trained_model", &Trainer::trained_model, Released())
+      .def("save_checkpoint", &Trainer::save_checkpoint, Released())
+      .def("resume", &Trainer::resume, Released())
+      .def("parameters", &Trainer::parameters)
+      .def("notes", &Trainer::notes);
+  m.def("create_trainer", [](const Graph& model, const Arrays& data, const nb::dict& given) {
+    TrainOptions options = training_options_of(given, model);
+    const nb::gil_scoped_release released;
+    return Trainer(model, views_of(data), std::move(options));
+  });
+  m.def("rank", [] { return mpi_world() ? mpi_world()->rank() : 0; });
 }
 
 void bind_predictor(nb::module_& m) {
@@ -216,4 +301,5 @@ NB_MODULE(_core, m) {  // NOLINT: the macro's names are Python's.
   m.def("version", [] { return to_string(solder::version()); });
   solder::python::bind_graphs(m);
   solder::python::bind_predictor(m);
+  solder::python::bind_trainer(m);
 }

@@ -93,7 +93,7 @@ class AttentionKernel {
     const int64_t pieces = std::min(strips, (int64_t{2} * machine_.threads + heads - 1) / heads);
     const int64_t floats = packed_size(q_.columns, k_.rows) + packed_size(k_.rows, v_.columns) +
                            padded(kStripRows * k_.rows);
-    const Epilogue dropout{.dropout = rule_};
+    const Epilogue dropout{.dropout = rule_.within(context.shard(), heads * q_.rows * k_.rows)};
     return [=, self = *this, y = context.output_or_scratch<float>(0, heads * q_.rows * v_.columns),
             weights = context.output<float>(Attention::weights),
             mask = context.output<uint8_t>(Attention::mask),

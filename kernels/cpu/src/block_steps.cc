@@ -164,9 +164,8 @@ class Steps final : public BlockSteps {
     return [=, machine = machine_] {
       machine.for_ranges(2 * rows, columns, [&](int64_t begin, int64_t end, int64_t) {
         for (int64_t half = begin; half < end; ++half) {
-          machine.vector->binary(Binary::mul, dh.get() + half / 2 * columns, 1,
-                                 slope.get() + half * columns, 1, columns,
-                                 dz.get() + half * columns);
+          machine.vector->finish({.factor = slope.get() + half * columns}, {0, 0, columns},
+                                 dh.get() + half / 2 * columns, dz.get() + half * columns);
         }
       });
     };

@@ -120,7 +120,7 @@ HWY_INLINE void mask_and_add(const Epilogue& epilogue, const Segment s, const fl
         at.store(kBytes, hn::TruncateTo(kBytes, hn::IfThenElseZero(keep, hn::Set(kWords, 1))),
                  e.mask + s.index);
     }
-    if (e.factor) y *= at.load(e.factor + s.index);
+    if (e.factor) y = by_slope(y, at.load(e.factor + s.index));
     if (e.scale != 1) y *= splat(e.scale);
     if (e.addend) y = hn::MulAdd(at.load(e.addend + s.index), splat(e.addend_scale), y);
     at.store(y, to);
@@ -144,9 +144,9 @@ HWY_FLATTEN inline void finish(const Epilogue& e, const Segment& segment, const 
       so_far = to + done;
       if (!e.random && !e.saved_mask && !e.factor && e.scale == 1 && !e.addend) continue;
     }
-    const int64_t skipped = chunk.index % 4;
-    if (e.random)
-      draw(e.dropout, *e.random, chunk.index / 4, (skipped + chunk.count + 3) / 4, words);
+    const uint64_t in_batch = e.dropout.first + chunk.index;
+    const auto skipped = static_cast<int64_t>(in_batch % 4);
+    if (e.random) draw(e.dropout, *e.random, in_batch / 4, (skipped + chunk.count + 3) / 4, words);
     mask_and_add(e, chunk, bias, words + skipped, so_far, to + done);
   }
 }

@@ -265,6 +265,11 @@ HWY_INLINE void with_activation(Activation activation, Body body) {
   }
 }
 
+/// A slope of 0 stops even a gradient that is not finite.
+HWY_INLINE V by_slope(V gradient, V slope) {
+  return hn::IfThenZeroElse(hn::Eq(slope, splat(0)), gradient * slope);
+}
+
 }  // namespace solder::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

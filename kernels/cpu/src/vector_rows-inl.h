@@ -217,9 +217,9 @@ HWY_FLATTEN inline void activation_grad(Activation activation, const float* dy, 
                                         int64_t count, float* dx) {
   with_activation(activation, [&](auto kind) HWY_ATTR {
     for_vectors(count, [&](auto at) HWY_ATTR {
-      at.store(
-          at.load(dy) * activate<decltype(kind)::value>(at.load(x), splat(activation.alpha)).slope,
-          dx);
+      at.store(by_slope(at.load(dy),
+                        activate<decltype(kind)::value>(at.load(x), splat(activation.alpha)).slope),
+               dx);
     });
   });
 }

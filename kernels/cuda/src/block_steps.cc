@@ -186,7 +186,7 @@ class Steps final : public BlockSteps {
   Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const override {
     return gpu_.kernel(
         [=, walk = *walk_of<3>({{rows, 2}, {{columns, 0}, {2 * columns, columns}}})] {
-          return Map{Op::mul, {typed(dh), typed(slope)}, {}, typed(dz), walk, columns};
+          return Map{Op::by_slope, {typed(dh), typed(slope)}, {}, typed(dz), walk, columns};
         });
   }
 

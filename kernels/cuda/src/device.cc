@@ -16,7 +16,7 @@ class StagedOnHost {
  public:
   /// Empty if there is no reference kernel.
   static Kernel compile(const Gpu& gpu, KernelContext& context) {
-    auto staged = std::make_shared<StagedOnHost>(context.node());
+    auto staged = std::make_shared<StagedOnHost>(context.node(), context.shard());
     staged->kernel_ = reference_kernels().compile(staged->context_);
     if (!staged->kernel_) return {};
     for (KernelContext::Binding& binding : staged->context_.bindings())
@@ -24,7 +24,7 @@ class StagedOnHost {
     context.add_flops(staged->context_.flops());
     return [&gpu, staged] { staged->run(gpu); };
   }
-  explicit StagedOnHost(const Node& node) : context_(node) {}
+  StagedOnHost(const Node& node, Shard shard) : context_(node, shard) {}
 
  private:
   struct Operand {
@@ -114,11 +114,14 @@ class CudaDevice final : public Device {
     const std::string what = str("{} on {}", context.node().op(), context.input_type(0));
     if (warn_ && warned_.insert(what).second)
       warn_(str("{} has no CUDA kernel, so it runs on the CPU", what));
-    return [this, staged] {
+    return on_host(staged);
+  }
+  Kernel on_host(Kernel kernel) override {
+    return [this, kernel = std::move(kernel)] {
       if (!capture_.expired()) {
         met_host_kernel_ = true;
       } else {
-        staged();
+        kernel();
       }
     };
   }

@@ -78,7 +78,7 @@ double gelu_tanh(double x) {
 Kernel dropout(KernelContext& context) {
   if (!is_all_numeric(context.node())) return {};
   return [x = Reader<double>(context, 0), y = Writer(context), mask = Writer(context, 1),
-          random = context.random(), rule = dropout_rule(context.node()),
+          random = context.random(), rule = dropout_rule(context),
           count = element_count(context.input_sizes(0))] {
     for (int64_t i = 0; i < count; ++i) {
       const double kept = rule.keeps(*random.get(), i) ? 1 : 0;

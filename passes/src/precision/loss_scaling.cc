@@ -73,6 +73,10 @@ void scale_loss(Graph& graph) {
   const bool has_grad_ops =
       std::ranges::any_of(nodes, [](const Node* node) { return is_grad(*node); });
   if (graph.find(kSkipped) || (!has_grad_ops && !is_training_graph(graph))) return;
+  if (graph.find("accumulation.ends") || graph.find("data_parallel.share"))
+    fail(
+        "float16 gradients may overflow, so they cannot add up over batches or processes; use "
+        "bfloat16");
   if (!has_grad_ops)
     fail(
         "this training graph has no grad ops, so its gradients cannot be scaled for float16; "

@@ -4,8 +4,8 @@
 
 #include "solder/ir/gradient.h"
 #include "solder/ir/scaling.h"
-#include "solder/ir/text.h"
 #include "solder/passes/training.h"
+#include "training/exports.h"
 #include "training/state.h"
 
 namespace solder {
@@ -56,7 +56,7 @@ Values chosen_parameters(const Graph& graph, const std::vector<std::string>& glo
     bool any = false;
     for (const Value* value : candidates) {
       // An input with no stored value is data, unless it is asked for by its full name.
-      if (value->name() != glob && !(value->stored() && matches_glob(glob, value->name())))
+      if (value->name() != glob && !(value->stored() && passes::is_known_as(*value, glob)))
         continue;
       chosen.insert(value);
       any = true;
@@ -68,10 +68,12 @@ Values chosen_parameters(const Graph& graph, const std::vector<std::string>& glo
 }
 
 Values mark(Graph& graph, const GradOptions& options) {
-  const Values parameters =
-      options.parameters.empty()
-          ? default_parameters(graph, graph.find(find_loss(graph, options.loss)))
-          : chosen_parameters(graph, options.parameters);
+  Values parameters = options.parameters.empty()
+                          ? default_parameters(graph, graph.find(find_loss(graph, options.loss)))
+                          : chosen_parameters(graph, options.parameters);
+  for (const Value* frozen : chosen_parameters(graph, options.frozen))
+    std::erase(parameters, frozen);
+  if (parameters.empty()) fail("every parameter is frozen, so there is nothing to train");
   for (Value* parameter : parameters) graph.make_input(parameter);
   return parameters;
 }

@@ -23,6 +23,65 @@ std::vector<std::pair<Value*, size_t>> inputs_with_output(const Graph& graph,
   return pairs;
 }
 
+void check(const Optimizer& optimizer) {
+  for (const auto& [name, number] : {std::pair("learning rate", optimizer.learning_rate),
+                                     {"momentum", optimizer.momentum},
+                                     {"weight decay", optimizer.weight_decay},
+                                     {"clipping norm", optimizer.clip_norm}}) {
+    if (!std::isfinite(number) || number < 0)
+      fail("{} {} is not a number of at least 0", name, number);
+  }
+  if (optimizer.momentum != 0 && optimizer.kind != Optimizer::Kind::sgd)
+    fail("momentum is for SGD; AdamW has its own");
+}
+
+Expr choose(Expr test, Expr yes, Expr no) { return emit("Where", {test, yes, no}); }
+
+Expr zeros_for(Builder& builder, const Value& parameter, const char* suffix, DType dtype) {
+  return passes::add_state(builder, parameter.name() + suffix,
+                           Tensor(dtype, parameter.stored()->sizes()));
+}
+
+/// Makes each gradient that of all steps since the last that ended. Returns whether this one does.
+Expr accumulate(Builder& builder, const std::string& loss, const Values& parameters,
+                Exprs& gradients) {
+  using namespace passes;
+  if (builder.graph().find("loss_scale.value"))
+    fail("an overflow of float16 would spoil the gradients that add up; use bfloat16");
+  const Expr ends = add_state(builder, "accumulation.ends", Tensor::scalar(DType::boolean, 1));
+  const auto add_up = [&](Expr state, Expr term) {
+    const Expr sum = state + term;
+    add_next(state, choose(ends, sum.scalar(0), sum));
+    return sum;
+  };
+  const Expr weight = builder(add_loss_weight(builder.graph(), loss));
+  const Expr counts = weight ? emit("Greater", {weight, weight.scalar(0)}) : Expr();
+  Expr share;
+  if (weight) {
+    const Expr all =
+        add_up(add_state(builder, "accumulation.weight", Tensor(DType::float32, {})), weight);
+    share = choose(emit("Greater", {all, all.scalar(0)}), 1 / all, all.scalar(0));
+  }
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    Expr& g = gradients[i];
+    if (weight) g = choose(counts, g * cast(weight, g->dtype()), g.scalar(0));
+    g = add_up(zeros_for(builder, *parameters[i], ".accumulation", g->dtype()), g);
+    if (weight) g = g * cast(share, g->dtype());
+  }
+  return ends;
+}
+
+void clip(Exprs& gradients, double most) {
+  Exprs squares;
+  for (const Expr& g : gradients) {
+    const Expr wide = cast(g, DType::float32);
+    squares.push_back(emit("ReduceSum", {wide * wide}, {{"keepdims", 0}}));
+  }
+  const Expr ratio = most / (emit("Sqrt", {emit("Sum", squares)}) + 1e-6);
+  const Expr factor = emit("Min", {ratio, ratio.scalar(1)});
+  for (Expr& g : gradients) g = g * cast(factor, g->dtype());
+}
+
 }  // namespace
 
 Values differentiated_inputs(const Graph& graph) {
@@ -44,36 +103,51 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
   const Values parameters = differentiated_inputs(graph);
   if (parameters.empty())
     fail("the graph has no gradient of a stored parameter for an optimizer to apply");
-  if (!std::isfinite(optimizer.learning_rate) || optimizer.learning_rate < 0) {
-    fail("learning rate {} is not a number of at least 0", optimizer.learning_rate);
-  }
+  check(optimizer);
   using namespace passes;
   Builder builder(graph);
+  Exprs gradients;
+  for (const Value* parameter : parameters)
+    gradients.push_back(builder(graph.find(parameter->name() + ".grad")));
+  const Expr applies = optimizer.accumulated_loss.empty()
+                           ? Expr()
+                           : accumulate(builder, optimizer.accumulated_loss, parameters, gradients);
+  if (optimizer.clip_norm > 0) clip(gradients, optimizer.clip_norm);
+  const Expr given_rate = optimizer.takes_rate
+                              ? add_state(builder, "learning_rate",
+                                          Tensor::scalar(DType::float32, optimizer.learning_rate))
+                              : Expr();
   Expr step;
   if (optimizer.kind == Optimizer::Kind::adamw) {
     const Expr steps_done = add_state(builder, "adamw.step", Tensor(DType::int64, {}));
-    add_next(steps_done, step = steps_done + 1);
+    step = steps_done + 1;
+    add_next(steps_done, applies ? choose(applies, step, steps_done) : step);
   }
-  for (Value* parameter : parameters) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    Value* parameter = parameters[i];
     const std::string& name = parameter->name();
     const Expr w = builder(unscaled(parameter));
-    const Expr g = builder(graph.find(name + ".grad"));
-    const Expr rate = w.scalar(optimizer.learning_rate);
+    Expr g = gradients[i];
+    const Expr rate = given_rate ? cast(given_rate, w->dtype()) : w.scalar(optimizer.learning_rate);
+    if (optimizer.momentum != 0) {
+      // μ·v + g, spelled as an update so that a step which is skipped leaves it alone too.
+      const Expr v = zeros_for(builder, *parameter, ".momentum", w->dtype());
+      add_next(v, g = emit("SGD", {v, (1 - optimizer.momentum) * v - g, w.scalar(1), applies}));
+    }
     if (step) {
-      const Expr m =
-          add_state(builder, name + ".adamw.m", Tensor(w->dtype(), parameter->stored()->sizes()));
-      const Expr v =
-          add_state(builder, name + ".adamw.v", Tensor(w->dtype(), parameter->stored()->sizes()));
+      const Expr m = zeros_for(builder, *parameter, ".adamw.m", w->dtype());
+      const Expr v = zeros_for(builder, *parameter, ".adamw.v", w->dtype());
       const Attributes settings = {{"beta1", optimizer.beta1},
                                    {"beta2", optimizer.beta2},
                                    {"epsilon", optimizer.epsilon},
                                    {"weight_decay", optimizer.weight_decay}};
-      const Exprs next = emit("AdamW", {w, g, m, v, rate, step}, settings, {true, true, true});
+      const Exprs next =
+          emit("AdamW", {w, g, m, v, rate, step, applies}, settings, {true, true, true});
       add_next(builder(parameter), next[0]);
       add_next(m, next[1]);
       add_next(v, next[2]);
     } else {
-      add_next(builder(parameter), emit("SGD", {w, g, rate}));
+      add_next(builder(parameter), emit("SGD", {w, g, rate, applies}));
     }
     graph.remove_output(name + ".grad");
   }

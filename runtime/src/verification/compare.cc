@@ -2,11 +2,28 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_set>
 
 #include "solder/ir/scaling.h"
 
 namespace solder {
 namespace {
+
+/// A huge number that both have exactly, such as the -1e9 of a mask, says nothing of the others.
+double scale_of(const Tensor& expected, const Tensor* actual) {
+  constexpr double kLeastMarker = 1e4;
+  const double largest = largest_finite(expected);
+  if (largest < kLeastMarker || !actual || !is_float(actual->dtype()) ||
+      actual->size() != expected.size())
+    return largest;
+  double most = 0;
+  for (int64_t i = 0, count = expected.size(); i < count; ++i) {
+    const double size = std::abs(expected.at(i));
+    if (std::isfinite(size) && (size < kLeastMarker || expected.at(i) != actual->at(i)))
+      most = std::max(most, size);
+  }
+  return most;
+}
 
 /// What a gradient or a state has in common with its like. Any other output is a kind of its own.
 std::string kind_of(const std::string& output) {
@@ -49,6 +66,8 @@ Difference compare_tensors(const std::string& name, const Tensor& expected, cons
       sizes[0] += std::abs(right);
       sizes[1] += right * right;
       difference.largest = std::max(difference.largest, std::abs(got - right));
+    } else if (std::isnan(right) && kind_of(name) != name) {
+      continue;  // Where a gradient meets a dropped element, NaN·0 is NaN unfused, and 0 fused.
     } else if (got != right && !(std::isnan(got) && std::isnan(right))) {
       return mismatch(name, str("has {} for {} at element {}", got, right, i));
     }
@@ -104,6 +123,23 @@ double largest_finite(const Tensor& tensor) {
   return most;
 }
 
+std::set<std::string> outputs_from_narrow_types(const Graph& graph) {
+  std::unordered_set<const Value*> tainted;
+  const auto is_narrow = [&](const Value* value) {
+    return value && (tainted.contains(value) || is_half(value->dtype()) ||
+                     is_float8(value->dtype()) || is_fp8_state(value->name()));
+  };
+  for (const Node* node : graph.nodes()) {
+    if (!node->def() || std::ranges::any_of(node->inputs(), is_narrow))
+      tainted.insert(node->outputs().begin(), node->outputs().end());
+  }
+  std::set<std::string> names;
+  for (const Graph::Output& output : graph.outputs()) {
+    if (is_narrow(output.value)) names.insert(output.name);
+  }
+  return names;
+}
+
 Tolerance Tolerance::of(const Graph& a, const Graph& b, std::optional<double> relative,
                         std::optional<double> absolute) {
   const NarrowTypes first = narrow_types_in(a);
@@ -136,8 +172,11 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
     return tolerance.across_precisions ? kind_of(name) : name;
   };
   std::map<std::string, double> scales;
-  for (const auto& [name, tensor] : expected)
-    scales[kind(name)] = std::max(scales[kind(name)], largest_finite(tensor));
+  for (const auto& [name, tensor] : expected) {
+    const auto other = actual.find(name);
+    scales[kind(name)] = std::max(
+        scales[kind(name)], scale_of(tensor, other == actual.end() ? nullptr : &other->second));
+  }
   const auto allowed = [&](const std::string& name) {
     return tolerance.relative * scales[kind(name)] + tolerance.absolute + noise_in(name);
   };

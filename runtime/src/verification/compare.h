@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "solder/runtime/verify.h"
 
 namespace solder {
@@ -12,6 +14,8 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
                    const Noise& noise);
 Difference worse(const Difference& a, const Difference& b);
 Difference mismatch(const std::string& output, std::string how);
+/// Those that a 16-bit or FP8 value may have a part in.
+std::set<std::string> outputs_from_narrow_types(const Graph& graph);
 /// The largest finite magnitude.
 double largest_finite(const Tensor& tensor);
 

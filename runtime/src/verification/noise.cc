@@ -44,10 +44,15 @@ bool rounds(const Node& node) {
   return !node.def()->moves_data && !kExact.contains(node.op());
 }
 
+bool has_infinity(const void* halves, int64_t count) {
+  constexpr uint16_t kInfinity = 0x7c00;
+  return std::ranges::count(std::span(static_cast<const uint16_t*>(halves), count), kInfinity) > 0;
+}
+
 /// The CPU, with worse rounding.
 class ShakyDevice final : public Device {
  public:
-  explicit ShakyDevice(uint64_t seed) : seed_(seed) {}
+  ShakyDevice(uint64_t seed, bool& overflows) : seed_(seed), overflows_(&overflows) {}
 
   std::string name() const override { return cpu_->name(); }
   std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
@@ -66,8 +71,9 @@ class ShakyDevice final : public Device {
     std::vector<Kernel> parts = {kernel};
     for (const Value* output : context.node().outputs()) {
       if (!output) continue;
-      parts.emplace_back([y = context.output(output->slot()), seed = seed_,
+      parts.emplace_back([y = context.output(output->slot()), seed = seed_, overflows = overflows_,
                           count = element_count(output->type().sizes())] {
+        if (y.dtype() == DType::float16 && has_infinity(y.get(), count)) *overflows = true;
         shake(y.get(), y.dtype(), count, seed);
       });
     }
@@ -76,6 +82,7 @@ class ShakyDevice final : public Device {
 
   std::shared_ptr<Device> cpu_ = make_device("cpu");
   uint64_t seed_;
+  bool* overflows_;
 };
 
 }  // namespace
@@ -88,7 +95,8 @@ NoiseMeter::NoiseMeter(const Graph& graph, const Tensors& inputs, const Executor
       Tensor& copy = shaken[name] = {tensor.dtype(), tensor.sizes(), std::string(tensor.bytes())};
       shake(copy.mutable_data(), copy.dtype(), copy.size(), seed);
     }
-    runs_.emplace_back(graph, std::make_shared<ShakyDevice>(seed), options).set_inputs(shaken);
+    runs_.emplace_back(graph, std::make_shared<ShakyDevice>(seed, overflows_), options)
+        .set_inputs(shaken);
   }
 }
 
@@ -100,7 +108,7 @@ Noise NoiseMeter::measure(int step, const Tensors& expected) {
     for (int done = steps_; done <= step; ++done) run.step();
     for (const auto& [name, tensor] : expected) {
       const double moved = compare({{name, tensor}}, {{name, run.output(name)}}).largest;
-      noise[name] = std::max(noise[name], kMargin * moved);
+      noise[name] = overflows_ ? INFINITY : std::max(noise[name], kMargin * moved);
     }
   }
   steps_ = step + 1;

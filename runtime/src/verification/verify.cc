@@ -1,6 +1,7 @@
 #include "solder/runtime/verify.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <set>
 
@@ -32,15 +33,21 @@ std::optional<Failure> failure_of(Action action) {
   }
 }
 
-/// Two outputs of nothing but NaN agree, and show nothing.
-const std::string* find_all_nan(const Tensors& outputs) {
-  for (const auto& [name, tensor] : outputs) {
-    const int64_t count = is_float(tensor.dtype()) ? tensor.size() : 0;
-    int64_t nans = 0;
-    while (nans < count && std::isnan(tensor.at(nans))) ++nans;
-    if (count > 0 && nans == count) return &name;
-  }
-  return nullptr;
+/// Why an output that agrees shows nothing, or null.
+const char* blindness_of(const Graph::Output& output, const Tensor& expected, const Tensor& actual,
+                         const Tolerance& tolerance) {
+  const std::optional<Shape>& shape = output.value->type().shape;
+  if (expected.size() == 0) return shape && product(*shape) == 0 ? nullptr : "empty";
+  if (!is_float(expected.dtype())) return nullptr;
+  int64_t first = 0;
+  while (first < expected.size() && !std::isfinite(expected.at(first))) ++first;
+  if (first == expected.size()) return "all NaN or infinite";
+  // A gradient may be nothing but the rounding of terms that cancel.
+  const bool is_training = output.name.ends_with(".grad") || output.name.ends_with(".next");
+  const bool hides = !is_training && tolerance.allows_noise &&
+                     largest_finite(expected) < tolerance.absolute &&
+                     !compare({{"", expected}}, {{"", actual}}, {0.1, 0}).agrees();
+  return hides ? "smaller than the tolerance" : nullptr;
 }
 
 /// As when a user's rule ends in another runtime's op.
@@ -78,7 +85,7 @@ class Trials {
     const auto unfit = failure_of([&] {
       const InputSizes sizes = choose_sizes(original_, options_.sizes, options_.inputs, choices);
       is_new = integers == Integers::bits ? tried_.insert(sizes).second
-                                          : has_plain_integers(original_, sizes);
+                                          : changes_any(integers, original_, sizes);
       if (is_new) inputs = make_up_inputs(original_, sizes, seed, options_.inputs, integers);
     });
     if (unfit) return take({.reason = unfit->reason});
@@ -92,7 +99,11 @@ class Trials {
     }
     take(std::move(verdict));
   }
-  const Verdict& verdict() const { return verdict_; }
+  Verdict verdict() const {
+    const bool is_in_doubt = verdict_.kind != Verdict::Kind::differ && !doubt_.empty();
+    return is_in_doubt ? Verdict{.reason = doubt_} : verdict_;
+  }
+  bool has_shown_nothing() const { return verdict_.trials == 0 && doubt_.empty(); }
 
  private:
   void take(Verdict verdict) {
@@ -127,24 +138,47 @@ class Trials {
         return {Verdict::Kind::differ,
                 mismatch(original_.outputs()[0].name, "cannot be computed: " + failure->reason)};
       }
-      Difference difference = compare(expected, actual, tolerance_);
+      Difference difference = compare_step(step, expected, actual, {});
       Noise noise;
       if (!difference.agrees() && tolerance_.allows_noise) {
         failure_of([&] {
           if (!meter) meter.emplace(original_, inputs, settings_);
           noise = meter->measure(step, expected);
-          difference = compare(expected, actual, tolerance_, noise);
+          difference = compare_step(step, expected, actual, noise);
         });
       }
       if (!difference.agrees()) return {Verdict::Kind::differ, difference};
-      if (const std::string* name = find_drowned(expected, actual, noise))
-        return {.reason =
-                    str("the original's own rounding decides output '{}' on these inputs", *name)};
-      if (const std::string* name = find_all_nan(expected))
-        return {.reason = str("output '{}' is all NaN on these inputs", *name)};
+      if (const std::string* name = find_drowned(expected, actual, noise)) {
+        doubt_ = str("the original's own rounding decides output '{}' on these inputs", *name);
+        return {.reason = doubt_};
+      }
+      for (const Graph::Output& output : original_.outputs()) {
+        const char* blindness = output.listed ? blindness_of(output, expected.at(output.name),
+                                                             actual.at(output.name), tolerance_)
+                                              : nullptr;
+        if (blindness)
+          return {.reason = str("output '{}' is {} on these inputs", output.name, blindness)};
+      }
       verdict.difference = worse(verdict.difference, difference);
     }
     return verdict;
+  }
+
+  /// A narrow type loosens the tolerance only of the outputs that it has a part in, which after the
+  /// first step may be any.
+  Difference compare_step(int step, const Tensors& expected, const Tensors& actual,
+                          const Noise& noise) const {
+    const Difference all = compare(expected, actual, tolerance_, noise);
+    if (step > 0 || !all.agrees() || !tolerance_.allows_noise || tolerance_.across_precisions ||
+        tolerance_.relative == Tolerance().relative)
+      return all;
+    std::array wide = {expected, actual};
+    for (const Graph* graph : {&original_, &changed_}) {
+      for (const std::string& name : outputs_from_narrow_types(*graph)) {
+        for (Tensors& outputs : wide) outputs.erase(name);
+      }
+    }
+    return worse(all, compare(wide[0], wide[1], {}, noise));
   }
 
   /// An output that agrees only thanks to so much noise that a wrong one might too. A gradient that
@@ -176,6 +210,8 @@ class Trials {
   std::optional<Executor> first_, second_;
   std::set<InputSizes> tried_;
   Verdict verdict_;
+  std::string
+      doubt_;  // They differed once, by what may have been rounding. No agreement undoes that.
 };
 
 }  // namespace
@@ -190,8 +226,9 @@ Verdict verify(const Graph& original, const Graph& changed, const std::shared_pt
   for (const Ints& choices : {axes.choices, {1}, {1, 9, 1, 3, 1, 2}, {8, 1, 4, 1, 3, 1}})
     trials.run(choices);
   trials.run(axes.choices, Integers::digits);
+  trials.run(axes.choices, Integers::flags_off);
   // Convolutions need room.
-  if (trials.verdict().trials == 0) trials.run({2, 64, 64, 2});
+  if (trials.has_shown_nothing()) trials.run({2, 64, 64, 2});
   return trials.verdict();
 }
 

@@ -184,3 +184,27 @@ fused = solder.optimize(onnx.load({str(MLM)!r}))
 onnx.checker.check_model(fused, full_check=True)
 onnxruntime.InferenceSession(fused.SerializeToString())"""
     subprocess.run([sys.executable, "-B", "-c", script], check=True)
+
+
+def test_a_trainer_learns_resumes_and_exports():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[N,2] x) => (float[N,1] y) <float[2,1] w = {0, 0}> { y = MatMul(x, w) }""")
+    x = np.random.default_rng(0).normal(size=(50, 2))
+    np.save("x.npy", x)
+    data = {"x": np.load("x.npy", mmap_mode="r"), "target": x @ [[2], [-3]]}
+    settings = {"loss": "mse", "labels": "target", "lr": 0.1, "momentum": 0.5, "batch_size": 8}
+    trainer = solder.Trainer(model, data, **settings)
+    assert (trainer.parameters, trainer.steps_per_epoch) == (["w"], 7)
+    first = (data["target"][trainer.next_rows()] ** 2).mean()
+    assert trainer.step() == pytest.approx(first)
+    trainer.save_checkpoint("c")
+    losses = [trainer.step() for _ in range(40)]
+    assert trainer.evaluate(data).loss < 1e-6
+    weight = onnx.numpy_helper.to_array(trainer.export().graph.initializer[0])
+    np.testing.assert_allclose(weight, [[2], [-3]], atol=1e-3)
+
+    again = solder.Trainer(model, data, **settings)
+    again.resume("c")
+    assert [again.step() for _ in range(40)] == losses
+    with pytest.raises(TypeError, match="batch_size"):
+        solder.Trainer(model, data, **settings | {"batch_size": "8"})

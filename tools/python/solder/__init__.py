@@ -3,11 +3,14 @@
 from ._core import Error, version
 from ._graphs import PassManager, Verdict, VerificationError, grad, optimize, verify
 from ._predictor import Predictor
+from ._trainer import Evaluation, Trainer
 
 __all__ = [
     "Error",
+    "Evaluation",
     "PassManager",
     "Predictor",
+    "Trainer",
     "Verdict",
     "VerificationError",
     "grad",

@@ -144,6 +144,7 @@ __device__ __forceinline__ T compute(Op op, T a, T b, T c) {
     case Op::relu: return a < 0 ? 0 : a;
     case Op::add3: return plus(plus(a, b), c);
     case Op::sub: return plus(a, times(b, T{-1}));
+    case Op::by_slope: return b == 0 ? 0 : times(a, b);
     case Op::div: return quotient(a, b);
     case Op::pow: return power(a, b);
     default: return combine(op, a, b);

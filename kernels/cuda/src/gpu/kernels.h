@@ -133,7 +133,7 @@ void launch(Stream stream, const AdamW& args);
 enum class Op : uint8_t {
   copy, neg, abs, sign, floor, ceil, reciprocal, sqrt, exp, log, sin, cos, tanh, sigmoid, erf, relu,
   tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, round,
-  add, add3, sub, mul, div, pow, min, max, mod, fmod,
+  add, add3, sub, mul, by_slope, div, pow, min, max, mod, fmod,
   is_nan, logical_not, logical_and, logical_or, unequal, equal, less, less_or_equal, greater,
   greater_or_equal, where,
 };

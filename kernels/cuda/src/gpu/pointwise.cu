@@ -117,7 +117,7 @@ __global__ void finish(const __grid_constant__ Finish a) {
     }
     if (e.factor) {
       b.fetch(e.factor, x);
-      b.each([&](int k) { y[k] = y[k] * x[k]; });
+      b.each([&](int k) { y[k] = by_slope(y[k], x[k]); });
     }
     if (e.slope) b.each([&](int k) { b.at[k].store(slope[k], e.slope); });
     if (e.scale != 1) b.each([&](int k) { y[k] = y[k] * e.scale; });
@@ -163,7 +163,7 @@ __global__ void activation_grad(const __grid_constant__ ActivationGrad a) {
     Quad slope[kCount];
     b.each([&](int k) { y[k] = x[k]; });
     activate(a.activation, y, slope);
-    b.each([&](int k) { b.at[k].store(dy[k] * slope[k], a.dx); });
+    b.each([&](int k) { b.at[k].store(by_slope(dy[k], slope[k]), a.dx); });
   });
 }
 
@@ -252,10 +252,12 @@ void launch(Stream stream, Finish args) {
     args.rows = flat.rows;
     args.columns = flat.columns;
   }
-  with_type_of(
-      {args.x, args.y, e.bias, e.factor, e.addend, e.slope}, args.columns, [&]<DType kType>() {
-        start_items(stream, finish<kType>, Batch<kType>::in_matrix(args.rows, args.columns), args);
-      });
+  // A whole quad takes one group of random words.
+  with_type_of({args.x, args.y, e.bias, e.factor, e.addend, e.slope},
+               e.dropout.first % 4 == 0 ? args.columns : 1, [&]<DType kType>() {
+                 start_items(stream, finish<kType>,
+                             Batch<kType>::in_matrix(args.rows, args.columns), args);
+               });
 }
 
 void launch(Stream stream, const ActivationGrad& args) {
@@ -279,6 +281,7 @@ void launch(Stream stream, const Map& args) {
   if (args.op == Op::copy) kernel = map<Op::copy>;
   if (args.op == Op::add) kernel = map<Op::add>;
   if (args.op == Op::mul) kernel = map<Op::mul>;
+  if (args.op == Op::by_slope) kernel = map<Op::by_slope>;
   start_items(stream, kernel, args.rows.count * quads_in(args.columns), args);
 }
 

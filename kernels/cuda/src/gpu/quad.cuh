@@ -40,6 +40,11 @@ __device__ __forceinline__ Quad mul_add(Quad a, float b, Quad c) {
   return mul_add(a, Quad::all(b), c);
 }
 
+/// A slope of 0 stops even a gradient that is not finite.
+__device__ __forceinline__ Quad by_slope(Quad gradient, Quad slope) {
+  return Quad::of([&](int i) { return slope[i] == 0 ? 0 : gradient[i] * slope[i]; });
+}
+
 /// The type of arrays that each say their own.
 inline constexpr DType kAnyType = DType::undefined;
 
@@ -205,7 +210,7 @@ __device__ __forceinline__ Kept draw(const DropoutRule& rule, const RandomState&
     unrolled<4>([&](int i) { bytes |= random.word[i] >= rule.threshold ? 1U << 8 * i : 0; });
     return bytes;
   };
-  const auto index = static_cast<uint64_t>(at.index);
+  const auto index = rule.first + at.index;
   uint32_t bytes = kept_in(index / 4);
   if (!kWhole && index % 4 != 0)
     bytes = (bytes | uint64_t{kept_in(index / 4 + 1)} << 32) >> 8 * (index % 4);

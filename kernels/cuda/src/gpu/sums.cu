@@ -33,7 +33,7 @@ __device__ __forceinline__ Quad sum_terms(const Sum& a, int64_t begin, int64_t e
     if (a.mask) each([&](int k, auto at) { kept[k] = at.load(a.mask); });
     each([&](int k, auto at) {
       Quad term = x[k];
-      if (a.factor) term = term * factor[k];
+      if (a.factor) term = by_slope(term, factor[k]);
       term = term * (a.mask ? kept[k].times(a.mask_scale) : Quad::all(a.mask_scale));
       at.store(term, a.scaled);
       total = total + term;

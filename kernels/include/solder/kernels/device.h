@@ -54,6 +54,9 @@ class Device {
   /// A last resort for a node with neither kernel nor decomposition. May be empty too.
   virtual Kernel fall_back(KernelContext& /*context*/) { return {}; }
 
+  /// `kernel`, which computes on the host between downloads and uploads, as a part of a step.
+  virtual Kernel on_host(Kernel kernel) { return kernel; }
+
   /// Aligned to `kAlignment`, with undefined contents.
   virtual Memory allocate(size_t bytes) { return allocate_on_host(bytes); }
   /// Memory with the tensor's elements, which nothing may write to.

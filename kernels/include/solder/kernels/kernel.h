@@ -74,12 +74,13 @@ class KernelContext {
     void* address = nullptr;  ///< Set by whoever runs the kernel.
   };
 
-  explicit KernelContext(const Node& node) : node_(&node) {}
+  explicit KernelContext(const Node& node, Shard shard = {}) : node_(&node), shard_(shard) {}
   KernelContext(const KernelContext&) = delete;
   KernelContext& operator=(const KernelContext&) = delete;
 
   const Node& node() const { return *node_; }
   const Attributes& attributes() const { return node_->attributes(); }
+  Shard shard() const { return shard_; }
   /// These throw when the operand is absent.
   const Type& input_type(size_t slot) const;
   const Type& output_type(size_t slot = 0) const;
@@ -163,6 +164,7 @@ class KernelContext {
   }
 
   const Node* node_;
+  Shard shard_;
   std::deque<Binding> bindings_;
   std::vector<std::pair<size_t, size_t>> in_place_;
   std::vector<Touch> touches_;
@@ -193,7 +195,7 @@ struct CpuKernel {
 
 /// The rule of a Dropout node, or of its grad node, whose operands start at slot `first`.
 /// An idle Dropout has ratio 0. Ratio and mode must be constants.
-DropoutRule dropout_rule(const Node& node, size_t first = 0);
+DropoutRule dropout_rule(const KernelContext& context, size_t first = 0);
 /// Of a Relu, Gelu or Swish node, or of its grad node.
 Activation activation_of(const Node& node);
 /// What an activation's grad node computes the derivative from.

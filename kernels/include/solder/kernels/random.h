@@ -38,11 +38,27 @@ struct Philox {
   }
 };
 
-/// Element `i` is kept, and scaled, if word `i % 4` of group `i / 4` is at least the threshold.
+/// The rows of a batch that one process takes. With no `rows`, all of them.
+struct Shard {
+  int64_t first = 0, rows = 0;
+
+  bool operator==(const Shard&) const = default;
+};
+
+/// Element `i` of the batch is kept, and scaled, if word `i % 4` of group `i / 4` is at least the
+/// threshold.
 struct DropoutRule {
   uint32_t threshold = 0;
   uint32_t stream = 0;
   double scale = 1;
+  uint64_t first = 0;  ///< Where in the batch this process's elements start.
+
+  /// For a tensor of `count` elements, whose first axis follows the shard's rows.
+  constexpr DropoutRule within(Shard shard, int64_t count) const {
+    const bool follows = shard.rows > 0 && count % shard.rows == 0;
+    return {threshold, stream, scale,
+            static_cast<uint64_t>(follows ? count / shard.rows * shard.first : 0)};
+  }
 
   /// `ratio` is in [0, 1).
   static constexpr DropoutRule of(double ratio, int64_t stream) {
@@ -57,7 +73,7 @@ struct DropoutRule {
   }
 
   constexpr bool keeps(const RandomState& state, uint64_t index) const {
-    return words(state, index / 4).word[index % 4] >= threshold;
+    return words(state, (first + index) / 4).word[(first + index) % 4] >= threshold;
   }
 };
 

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "solder/ir/graph.h"
+#include "solder/passes/pass.h"
 
 // A parameter or optimizer state `W` is an input with a stored default. Its gradient is the output
 // `W.grad`; with an optimizer, its next value is the output `W.next` instead.
@@ -18,7 +18,34 @@ struct GradOptions {
   /// Names or globs of initializers and inputs. By default the floating-point, non-scalar
   /// initializers that the loss depends on.
   std::vector<std::string> parameters;
+  /// Globs of those that are not to be trained after all.
+  std::vector<std::string> frozen;
 };
+
+/// A loss for a model that has none.
+struct AppendedLoss {
+  enum class Kind : uint8_t { cross_entropy, mean_squared_error };
+
+  Kind kind = Kind::cross_entropy;
+  /// By default the only output, or else "logits". For cross-entropy its last axis is the classes.
+  std::string output;
+  std::string labels = "labels";  ///< The name of the new input.
+  int64_t ignore_index = -100;    ///< A label that counts for nothing.
+};
+/// "cross-entropy" or "mse". Empty for any other name.
+std::optional<AppendedLoss::Kind> loss_kind_named(std::string_view name);
+/// Adds the labels' input, and the mean loss as an output. Returns that one's name.
+std::string add_loss(Graph& graph, const AppendedLoss& loss);
+/// Unless the loss is a sum, adds the output `<loss>.weight`: what it is a mean over. That is the
+/// labels that count in a cross-entropy, and otherwise the rows of the batch. Returns it, or null.
+Value* add_loss_weight(Graph& graph, const std::string& loss);
+/// Adds the outputs `<loss>.correct` and `<loss>.counted`, if the loss is a cross-entropy.
+bool add_accuracy(Graph& graph, const std::string& loss);
+/// Turns every dropout off.
+void disable_dropout(Graph& graph);
+/// What it means for training these that the exporter renamed, merged, folded or narrowed some.
+std::vector<std::string> export_notes(const Graph& graph,
+                                      const std::vector<std::string>& parameters);
 
 /// The name of the loss that `requested`, which may be empty, stands for.
 std::string find_loss(const Graph& graph, const std::string& requested);
@@ -40,10 +67,23 @@ struct Optimizer {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0.01;
+
+  double momentum = 0;   ///< For SGD.
+  double clip_norm = 0;  ///< Scales all gradients down to this L2 norm, unless it is 0.
+  /// Makes the rate the input `learning_rate`.
+  bool takes_rate = false;
+  /// The loss, if gradients are to add up over steps, until one with the input `accumulation.ends`
+  /// true applies them.
+  std::string accumulated_loss;
 };
 
 /// Replaces each output `W.grad` by `W.next`, and adds the optimizer's state.
 void add_optimizer(Graph& graph, const Optimizer& optimizer);
+
+/// Makes the loss, which may be empty for the usual one, and the gradients those of all processes,
+/// with an `AllReduce` for about each `bucket_bytes`. A process whose input `data_parallel.share`
+/// is 0 adds nothing.
+Pass data_parallel(const std::string& loss = "", int64_t bucket_bytes = 25 << 20);
 
 /// The weights of a model that lists every one as an input, as exporters once did. No pass may take
 /// those for constants. Empty for a training graph.

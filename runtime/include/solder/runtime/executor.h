@@ -5,7 +5,7 @@
 
 #include "solder/ir/graph.h"
 #include "solder/ir/limits.h"
-#include "solder/kernels/device.h"
+#include "solder/runtime/collective.h"
 
 namespace solder {
 
@@ -22,6 +22,9 @@ struct ExecutorOptions {
   size_t memory_limit_bytes = 0;
   /// Of all loops in a step. A call of a function, and a branch, count as one each.
   int64_t most_trips = limits::kTrips;
+  uint64_t first_step = 0;  ///< For dropout masks: how many steps count as taken already.
+  /// Runs `AllReduce` nodes. With null, this process is the only one.
+  std::shared_ptr<Collective> collective;
 };
 
 struct PlanSummary {
@@ -57,6 +60,8 @@ class Executor {
   /// The elements of a `lent` tensor are in the device's memory, on a boundary that suits it. Steps
   /// read them in place, until this is called again. Carried state cannot be lent.
   void set_inputs(const Tensors& inputs, const Tensors& lent = {});
+  /// Before `set_inputs`: those are these rows of a batch, and get those rows' dropout masks.
+  void set_shard(Shard shard);
   /// Device memory from the executor's pool.
   Memory allocate(size_t bytes);
   /// Returns when the step is done.

@@ -1,0 +1,157 @@
+// Losses: adding one, what it is a mean over, and measuring a model by it.
+#include <algorithm>
+
+#include "solder/ir/op.h"
+#include "solder/passes/training.h"
+
+namespace solder {
+namespace {
+
+const Graph::Output& predicted_output(const Graph& graph, const std::string& name) {
+  std::vector<std::string> names;
+  for (const Graph::Output& output : graph.outputs()) {
+    if (name.empty() ? graph.outputs().size() == 1 || output.name == "logits" : output.name == name)
+      return output;
+    names.push_back(output.name);
+  }
+  if (name.empty()) fail("name the output that the loss is on: it could be any of {}", join(names));
+  fail("the model has no output '{}'; it gives {}", name, join(names));
+}
+
+Expr total(Expr x) { return emit("ReduceSum", {cast(x, DType::float32)}, {{"keepdims", 0}}); }
+
+/// The node that makes a scalar of a batch, behind any casts and constant factors.
+const Node* reduction_behind(const Value* loss) {
+  const Node* node = loss->producer();
+  if (!node || !node->def()) return node;
+  const bool scales = node->is("Mul") || node->is("Div");
+  if (node->def()->is_view || node->is("Identity") || node->is("Cast") || node->is("Neg") ||
+      (scales && node->input(1)->constant()))
+    return reduction_behind(node->input(0));
+  return scales && node->input(0)->constant() ? reduction_behind(node->input(1)) : node;
+}
+
+/// The cross-entropy that `loss` is, or is the mean of as `add_loss` spells that.
+const Node* cross_entropy_behind(const Value* loss) {
+  const Node* node = reduction_behind(loss);
+  if (node && node->is("Div")) node = node->input(0)->producer();
+  const bool is_one =
+      node && node->foreign().domain.empty() &&
+      (node->op() == "SoftmaxCrossEntropyLoss" || node->op() == "NegativeLogLikelihoodLoss");
+  return is_one ? node : nullptr;
+}
+
+/// For each label of a cross-entropy, whether it counts.
+Expr counted_in(Builder& builder, const Node& node) {
+  const Expr labels = builder(node.input(1));
+  const int64_t ignored = node.attributes().get_or<int64_t>("ignore_index", INT32_MIN);
+  return emit("Not", {emit("Equal", {labels, labels.scalar(static_cast<double>(ignored))})});
+}
+
+Expr rows_of_batch(Builder& builder) {
+  for (Value* input : builder.graph().inputs()) {
+    if (!input->stored() && input->type().shape && input->type().rank() > 0)
+      return total(sizes_of(builder(input), 0, 1));
+  }
+  fail("the model has no input with rows");
+}
+
+}  // namespace
+
+std::optional<AppendedLoss::Kind> loss_kind_named(std::string_view name) {
+  if (name == "cross-entropy" || name == "cross_entropy") return AppendedLoss::Kind::cross_entropy;
+  if (name == "mse") return AppendedLoss::Kind::mean_squared_error;
+  return std::nullopt;
+}
+
+std::string add_loss(Graph& graph, const AppendedLoss& loss) {
+  const Graph::Output output = predicted_output(graph, loss.output);
+  const Type type = output.value->type();
+  if (!is_float(type.dtype) || !type.shape || type.rank() == 0)
+    fail("a loss needs floats with axes, and output '{}' is {}", output.name, type);
+  if (graph.find(loss.labels))
+    fail("the model has a value '{}' already; give the labels another name", loss.labels);
+  std::string name = "loss";
+  while (graph.find(name)) name += "_";
+  Builder builder(graph);
+  const Expr y = builder(output.value);
+  if (loss.kind == AppendedLoss::Kind::mean_squared_error) {
+    const Expr labels = builder(graph.add_input(loss.labels, type.without_contents()));
+    const Expr error = cast(y, DType::float32) - cast(labels, DType::float32);
+    graph.add_output(name, emit("ReduceMean", {error * error}, {{"keepdims", 0}}).value());
+    return name;
+  }
+  const Shape places(type.dims().begin(), type.dims().end() - 1);
+  const Expr labels = builder(graph.add_input(loss.labels, {DType::int64, places}));
+  const Expr scores = emit("Flatten", {cast(y, DType::float32)}, {{"axis", -1}});
+  const Expr sum = emit("SoftmaxCrossEntropyLoss", {scores, reshape(labels, {-1})},
+                        {{"reduction", "sum"}, {"ignore_index", loss.ignore_index}});
+  const Expr count = total(counted_in(builder, *sum->producer()));
+  // A batch with no label that counts teaches nothing, where a plain mean would be NaN.
+  graph.add_output(name, (sum / emit("Max", {count, count.scalar(1)})).value());
+  graph.add_output(name + ".weight", count.value());
+  return name;
+}
+
+Value* add_loss_weight(Graph& graph, const std::string& loss) {
+  const std::string name = loss + ".weight";
+  if (std::ranges::count(graph.outputs(), name, &Graph::Output::name) > 0) return graph.find(name);
+  const Node* node = reduction_behind(graph.find(loss));
+  const bool is_cross_entropy = node && node == cross_entropy_behind(graph.find(loss));
+  if (node && (node->is("ReduceSum") || (is_cross_entropy && node->attributes().get_or<std::string>(
+                                                                 "reduction", "") == "sum")))
+    return nullptr;
+  Builder builder(graph);
+  Expr weight;
+  if (is_cross_entropy) {
+    const Expr labels = builder(node->input(1));
+    Expr each = counted_in(builder, *node);
+    if (const Expr classes = builder(node->input(2))) {
+      const Expr safe = emit("Where", {each, labels, labels.scalar(0)});
+      each = emit("Where", {each, emit("Gather", {classes, safe}), classes.scalar(0)});
+    }
+    weight = total(each);
+  } else {
+    weight = rows_of_batch(builder);
+  }
+  graph.add_output(name, weight.value());
+  return weight.value();
+}
+
+bool add_accuracy(Graph& graph, const std::string& loss) {
+  const Node* node = cross_entropy_behind(graph.find(loss));
+  if (!node) return false;
+  Builder builder(graph);
+  const Expr labels = builder(node->input(1));
+  const Expr counted = counted_in(builder, *node);
+  const Expr guess = emit("ArgMax", {builder(node->input(0))}, {{"axis", 1}, {"keepdims", 0}});
+  const Expr is_right = emit("Equal", {cast(guess, labels->dtype()), labels});
+  graph.add_output(loss + ".correct", total(emit("And", {is_right, counted})).value());
+  graph.add_output(loss + ".counted", total(counted).value());
+  return true;
+}
+
+void disable_dropout(Graph& graph) {
+  for (Node* node : graph.nodes()) {
+    const std::vector<std::string> seeds =
+        node->def() ? stream_attributes(*node) : std::vector<std::string>();
+    if (seeds.empty()) continue;
+    NodeSpec spec = node->spec();
+    if (node->is("Dropout")) spec.inputs.resize(1);
+    for (const std::string& seed : seeds) {
+      spec.attributes.erase(seed);
+      spec.attributes.erase("ratio" + seed.substr(std::string_view("seed").size()));
+    }
+    for (const Value* output : node->outputs()) {
+      if (output) spec.outputs[output->slot()] = output->slot() == 0 || !output->uses().empty();
+    }
+    const Node* idle = graph.add_node(std::move(spec));
+    for (Value* output : node->outputs()) {
+      if (output) graph.replace_all_uses(output, idle->output(output->slot()));
+    }
+    graph.erase(node);
+  }
+  graph.release_unused();
+}
+
+}  // namespace solder

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <filesystem>
+
+#include "solder/passes/training.h"
+#include "solder/runtime/optimize.h"
+
+namespace solder {
+
+/// The learning rate rises in a line over the warm-up, and then stays or falls.
+struct Schedule {
+  enum class Decay : uint8_t { none, linear, cosine };
+
+  int64_t warmup_steps = 0;
+  Decay decay = Decay::none;
+  int64_t total_steps = 0;  ///< By when it has fallen to 0.
+
+  /// What the rate is multiplied by, after that many steps.
+  double factor(int64_t steps_done) const;
+  /// "none", "linear" or "cosine".
+  static Decay decay_named(std::string_view name);
+};
+
+struct TrainOptions {
+  GradOptions gradient;                  ///< The loss, and what is trained.
+  std::optional<AppendedLoss> appended;  ///< In place of a loss that the model has.
+  /// Plain SGD if absent. It must be, for a graph that has its own.
+  std::optional<Optimizer> optimizer;
+  Schedule schedule;
+
+  int64_t batch_size = 0;  ///< Rows, of all processes together. With 0, all of the data.
+  int64_t accumulate = 1;  ///< Batches in a step.
+  bool shuffles = true;    ///< Anew for each epoch, if there is a batch size.
+  uint64_t seed = 0;       ///< Of the shuffling and the dropout masks.
+
+  std::shared_ptr<Device> device = make_device("cpu");
+  std::vector<Pass> passes = default_passes();
+  std::vector<Pass> conversions;  ///< From `precision_passes`.
+  std::vector<std::string> skipped;
+  std::shared_ptr<Collective> collective;  ///< Such as `mpi_world()`. May be null.
+};
+
+struct Evaluation {
+  double loss = 0;
+  std::optional<double> accuracy;  ///< If the loss is a cross-entropy.
+};
+
+/// Trains a model on arrays whose first axis is the examples. With a collective, each process makes
+/// one from the same arguments, and takes each step and each evaluation with the others.
+class Trainer {
+ public:
+  /// `model` is an inference graph or a training graph. `data` may be mapped files, of which it
+  /// reads a batch at a time, in types that convert to the model's.
+  Trainer(Graph model, Tensors data, TrainOptions options = {});
+  Trainer(Trainer&&) noexcept;
+  Trainer& operator=(Trainer&&) noexcept;
+  ~Trainer();
+
+  /// Returns the loss before the update. Throws if that is not finite, after which only `resume`
+  /// makes the trainer usable again.
+  double step();
+  int64_t steps_done() const;
+  int64_t steps_per_epoch() const;
+  /// Replaces the schedule, whose length may depend on the epoch's.
+  void set_schedule(const Schedule& schedule);
+  /// The rows of the data that the next step takes, in order.
+  Ints next_rows();
+
+  /// With the weights so far, and dropout off.
+  Evaluation evaluate(const Tensors& data);
+  /// The model that was given, with the weights so far.
+  Graph trained_model() const;
+  /// A weight, or any other state, by name. Empty if there is none.
+  std::optional<Tensor> state(const std::string& name) const;
+
+  /// The file is the old checkpoint or the new, whole. Throws, leaving it, if a weight is not
+  /// finite.
+  void save_checkpoint(const std::filesystem::path& path) const;
+  /// Later steps give the bits that they would have given where the checkpoint was saved. Throws,
+  /// changing nothing, if that was another model, optimizer, data set size or seed.
+  void resume(const std::filesystem::path& path);
+
+  /// Those that it chose. Empty if the model was a training graph.
+  const std::vector<std::string>& parameters() const;
+  /// What the user should know of how this model trains.
+  const std::vector<std::string>& notes() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace solder
