@@ -38,7 +38,7 @@ TEMPLATES = [
 Arrays = dict[str, Any]
 
 
-class Classifier(torch.nn.Module):
+class Classifier(torch.nn.Module):  # type: ignore[misc]  # The linters have no PyTorch.
     def __init__(self) -> None:
         super().__init__()
         self.body = transformers.AutoModel.from_pretrained(NAME, add_pooling_layer=False)

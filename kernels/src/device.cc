@@ -38,11 +38,6 @@ void Device::download(void* host, const void* device, size_t bytes) {
 }
 void Device::copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
 
-Kernel Device::record(const std::vector<Task>& tasks) {
-  std::vector<Kernel> kernels;
-  kernels.reserve(tasks.size());
-  for (const Task& task : tasks) kernels.push_back(task.kernel);
-  return in_sequence(std::move(kernels));
-}
+Kernel Device::record(std::vector<Kernel> kernels) { return in_sequence(std::move(kernels)); }
 
 }  // namespace solder

@@ -56,17 +56,7 @@ Buffer<const float> KernelContext::narrowest_input(size_t slot) {
   return operand<const float>(Role::narrow_input, slot, cast->input(0));
 }
 
-std::vector<Touch> KernelContext::touches() const {
-  std::vector<Touch> all = touches_;
-  for (const auto& [role, slot, bytes, address] : bindings_) {
-    const bool reads = role == Role::input || role == Role::narrow_input || role == Role::random;
-    all.push_back({address, bytes, !reads});
-  }
-  return all;
-}
-
 void KernelContext::reset() {
-  touches_.clear();
   bindings_.clear();
   in_place_.clear();
   flops_ = 0;

@@ -65,7 +65,7 @@ void Plan::move_inputs(const std::vector<void*>& addresses) {
         binding.address = addresses_.at(storage_for(step, binding, lowered_));
     }
   }
-  step_ = device_.record(tasks_);  // No task writes an input, so their old touches will do.
+  step_ = device_.record(kernels_);
 }
 
 // What a step needs is what its kernel asked for, which may be less than its node's inputs.
@@ -173,7 +173,7 @@ void Plan::record(const std::vector<Carry>& copies) {
   for (const Step& step : lowered_.steps()) {
     if (!step.kernel) continue;
     summary_.flops += step.context->flops();
-    const Kernel kernel = [&step] {
+    kernels_.emplace_back([&step] {
       try {
         step.kernel();
       } catch (const DeviceFailure&) {
@@ -181,18 +181,14 @@ void Plan::record(const std::vector<Carry>& copies) {
       } catch (const Error& error) {
         fail("{}: {}", step.origin, error.what());
       }
-    };
-    tasks_.push_back({kernel, step.context->touches()});
+    });
   }
-  summary_.kernels = tasks_.size();
+  summary_.kernels = kernels_.size();
   for (const auto& [state, next] : copies) {
-    void* to = address_of(state);
-    const void* from = address_of(next);
-    const size_t bytes = bytes_of(state);
-    tasks_.push_back({[=, &device = device_] { device.copy(to, from, bytes); },
-                      {{to, bytes, true}, {from, bytes, false}}});
+    kernels_.emplace_back([&device = device_, to = address_of(state), from = address_of(next),
+                           bytes = bytes_of(state)] { device.copy(to, from, bytes); });
   }
-  step_ = device_.record(tasks_);
+  step_ = device_.record(kernels_);
 }
 
 std::vector<KernelTime> Plan::run_timed() {
@@ -208,11 +204,11 @@ std::vector<KernelTime> Plan::run_timed() {
     for (const Binding& binding : step.context->bindings())
       time.bytes += storage_for(step, binding, lowered_) ? binding.bytes : 0;
     time.start = now();
-    tasks_[times.size() - 1].kernel();
+    kernels_[times.size() - 1]();
     device_.synchronize();
     time.seconds = now() - time.start;
   }
-  for (const Task& copy : std::span(tasks_).subspan(times.size())) copy.kernel();
+  for (const Kernel& copy : std::span(kernels_).subspan(times.size())) copy();
   return times;
 }
 

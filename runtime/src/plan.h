@@ -47,7 +47,7 @@ class Plan {
   std::unordered_map<const Value*, void*> addresses_;   // By storage.
   std::vector<Memory> memory_;
   PlanSummary summary_;
-  std::vector<Task> tasks_;  // Those of the steps, and then the copies of state.
+  std::vector<Kernel> kernels_;  // Those of the steps, and then the copies of state.
   Kernel step_;
 };
 

@@ -82,24 +82,6 @@ TEST(PlantedFault, ASwappedLeadingDimension) {
   }
 }
 
-/// Tells the device of nothing that a task reads.
-class HidesReads final : public ForwardingDevice {
- public:
-  using ForwardingDevice::ForwardingDevice;
-  Kernel record(const std::vector<Task>& tasks) override {
-    std::vector<Task> hidden = tasks;
-    for (Task& task : hidden) std::erase_if(task.touches, [](Touch x) { return !x.writes; });
-    return ForwardingDevice::record(hidden);
-  }
-};
-
-TEST(PlantedFault, AMissingEdgeInTheGraph) {
-  const ScopedVariable order("SOLDER_EMULATED_ORDER", "reversed");
-  const Text text{"float[9] x", "e = Exp(x) y = Softmax(e)"};
-  EXPECT_TRUE(passes(text));
-  EXPECT_FALSE(matches_reference(text, std::make_shared<HidesReads>(cuda::make_device({}))));
-}
-
 /// Each replay of its graph sees the dropout counter that the capture saw.
 class FreezesTheCounter final : public ForwardingDevice {
  public:

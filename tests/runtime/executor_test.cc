@@ -29,9 +29,9 @@ TEST(Executor, PlansAgainWhenShapesOrShapeValuesChange) {
 class CountsPlans final : public ForwardingDevice {
  public:
   using ForwardingDevice::ForwardingDevice;
-  Kernel record(const std::vector<Task>& tasks) override {
+  Kernel record(std::vector<Kernel> kernels) override {
     ++plans;
-    return ForwardingDevice::record(tasks);
+    return ForwardingDevice::record(std::move(kernels));
   }
   int plans = 0;
 };

@@ -45,7 +45,7 @@ class ForwardingDevice : public Device {
     real_->download(to, from, bytes);
   }
   void copy(void* to, const void* from, size_t bytes) override { real_->copy(to, from, bytes); }
-  Kernel record(const std::vector<Task>& tasks) override { return real_->record(tasks); }
+  Kernel record(std::vector<Kernel> kernels) override { return real_->record(std::move(kernels)); }
   void synchronize() override { real_->synchronize(); }
 
  private:

@@ -223,7 +223,8 @@ def nested_branches(depth):
     node = "y0 = Neg(x)"
     for i in range(depth):
         other = f"e () => (float z{i}) {{ z{i} = Abs(x) }}"
-        node = f"y{i + 1} = If<then_branch = t () => (float y{i}) {{ {node} }}, else_branch = {other}>(c)"
+        inner = f"t () => (float y{i}) {{ {node} }}"
+        node = f"y{i + 1} = If<then_branch = {inner}, else_branch = {other}>(c)"
     return f"{HEAD}g (float x, bool c) => (float y{depth}) {{ {node} }}"
 
 

@@ -106,7 +106,8 @@ Tensors data_of(const Arguments& arguments, const Graph& graph) {
   if (arguments.data.empty()) return {};
   Tensors inputs = load_inputs(arguments.data, graph);
   if (inputs.empty() && !std::ranges::all_of(graph.inputs(), &Value::stored))
-    fail("{} holds no array: no NAME.npy, and no input_K.pb", arguments.data);
+    fail("the model's input was not given: {} holds no array, as NAME.npy or input_K.pb",
+         arguments.data);
   for (const std::string& text : convert_inputs(inputs, graph)) note(text);
   return inputs;
 }

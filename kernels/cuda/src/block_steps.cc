@@ -63,7 +63,7 @@ class Steps final : public BlockSteps {
                            const Quantized& b, const Outlet& to) const override {
     const Kernel rest = pass(context, p.m, p.n, to.y, to);
     if (!has_work(p)) return in_sequence({zeros(p, to.y), rest});
-    book(context, p);
+    context.add_flops(p.flops());
     const Product padded{p.m, Quantize::padded(p.n), Quantize::padded(p.k), false, true};
     const In left = p.a_transposed ? a.transposed : a.plain;
     const In right = p.b_transposed ? b.plain : b.transposed;
@@ -84,7 +84,7 @@ class Steps final : public BlockSteps {
     if (const std::optional<Gemm::Ending> ending = ending_for(to); ending && has_work(p)) {
       if (const std::optional<Gemm> gemm =
               Gemm::plan(gpu_, p, {a.dtype(), b.dtype(), to.y.dtype()}, *ending)) {
-        book(context, p);
+        context.add_flops(p.flops());
         return [=, gemm = *gemm] {
           gemm(a.get(), b.get(), to.epilogue.addend.get(), to.y.get(), to.epilogue.bias.get());
         };
@@ -108,7 +108,7 @@ class Steps final : public BlockSteps {
         has_work(p) && p.k > 1 ? Gemm::plan(gpu_, p, {a.dtype(), b.dtype(), dw.dtype()}, ending)
                                : std::nullopt;
     if (!gemm) return BlockSteps::weight_and_bias_gradient(context, p, a, b, dw, dy_is_a, db);
-    book(context, p);
+    context.add_flops(p.flops());
     return [=, gemm = *gemm] { gemm(a.get(), b.get(), nullptr, dw.get(), db.get()); };
   }
 
@@ -191,11 +191,6 @@ class Steps final : public BlockSteps {
   }
 
  private:
-  void book(KernelContext& context, const Product& p) const {
-    context.add_flops(p.flops());
-    context.add_touch({gpu_.workspace(), gpu_.workspace_bytes(), true});
-  }
-
   Gemm plan(const Product& p, Gemm::Types types) const {
     std::optional<Gemm> gemm = Gemm::plan(gpu_, p, types, Gemm::Ending::none);
     if (!gemm)
@@ -211,7 +206,7 @@ class Steps final : public BlockSteps {
 
   Kernel plain_product(KernelContext& context, const Product& p, In a, In b, Out y) const {
     if (!has_work(p)) return zeros(p, y);
-    book(context, p);
+    context.add_flops(p.flops());
     return [=, gemm = plan(p, {a.dtype(), b.dtype(), y.dtype()})] {
       gemm(a.get(), b.get(), nullptr, y.get(), nullptr);
     };

@@ -3,7 +3,7 @@
 #include <set>
 #include <utility>
 
-#include "capture.h"
+#include "gpu.h"
 #include "solder/ir/op.h"
 #include "solder/kernels/constant_cache.h"
 #include "solder/kernels/reference.h"
@@ -118,7 +118,7 @@ class CudaDevice final : public Device {
   }
   Kernel on_host(Kernel kernel) override {
     return [this, kernel = std::move(kernel)] {
-      if (!capture_.expired()) {
+      if (is_capturing_) {
         met_host_kernel_ = true;
       } else {
         kernel();
@@ -152,16 +152,14 @@ class CudaDevice final : public Device {
   }
 
   /// One CUDA graph, or one for each stretch between kernels that run on the host.
-  Kernel record(const std::vector<Task>& tasks) override {
+  Kernel record(std::vector<Kernel> kernels) override {
     gpu_.select();
     std::vector<Kernel> parts = {[this] { gpu_.select(); }};
-    for (size_t next = 0; next < tasks.size();) {
-      const auto capture = std::make_shared<Capture>(gpu_.stream().handle);
-      capture_ = capture;
-      met_host_kernel_ = false;
-      while (next < tasks.size() && !met_host_kernel_) capture->add(tasks[next++]);
-      parts.push_back(capture->finish());
-      if (met_host_kernel_) parts.push_back(tasks[next - 1].kernel);
+    for (size_t next = 0; next < kernels.size();) {
+      parts.push_back(capture([&] {
+        while (next < kernels.size() && !met_host_kernel_) kernels[next++]();
+      }));
+      if (met_host_kernel_) parts.push_back(kernels[next - 1]);
     }
     return in_sequence(std::move(parts));
   }
@@ -171,12 +169,38 @@ class CudaDevice final : public Device {
   }
 
  private:
+  Kernel capture(const Kernel& work) {
+    cudaStream_t stream = gpu_.stream().handle;
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal),
+          "cudaStreamBeginCapture");
+    is_capturing_ = true;
+    met_host_kernel_ = false;
+    const auto end = [&](cudaGraph_t* graph) {
+      is_capturing_ = false;
+      return cudaStreamEndCapture(stream, graph);
+    };
+    try {
+      work();
+    } catch (...) {
+      if (cudaGraph_t graph = nullptr; end(&graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    const auto graph = make_owned("cudaStreamEndCapture", cudaGraphDestroy, end);
+    const auto instantiate = [&](cudaGraphExec_t* result) {
+      return cudaGraphInstantiate(result, graph.get(), 0);
+    };
+    return [stream,
+            executable = make_owned("cudaGraphInstantiate", cudaGraphExecDestroy, instantiate)] {
+      check(cudaGraphLaunch(executable.get(), stream), "cudaGraphLaunch");
+    };
+  }
+
   std::function<void(const std::string&)> warn_;
   std::set<std::string> warned_;
   Gpu gpu_;
   KernelTable table_;
   std::shared_ptr<ConstantCache> constants_;
-  std::weak_ptr<Capture> capture_;
+  bool is_capturing_ = false;
   bool met_host_kernel_ = false;
 };
 

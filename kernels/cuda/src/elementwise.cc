@@ -39,7 +39,7 @@ Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x,
     });
   }
   const bool divides = is_integral(dtype) && (op == Op::div || op == Op::mod || op == Op::fmod);
-  return gpu.kernel([=, site = divides ? gpu.fault_site(context) : FaultSite{}] {
+  return gpu.kernel([=, site = divides ? gpu.fault_site(context.node()) : FaultSite{}] {
     AnyMap args{.op = op, .y = {y.get(), dtype}, .walk = *walk, .site = site};
     for (size_t k = 0; k < x.size(); ++k) args.x[k] = typed(x[k].buffer);
     return args;
@@ -79,7 +79,7 @@ Kernel sgd(const Gpu& gpu, KernelContext& context) {
   context.allow_in_place(0, 0);
   return gpu.kernel([w = context.input<float>(0), g = context.narrowest_input(1),
                      rate = context.input<float>(2), next = context.output<float>(),
-                     count = element_count(context.output_sizes()), fault = gpu.fault(context),
+                     count = element_count(context.output_sizes()), fault = gpu.fault(),
                      applies = context.optional_input<uint8_t>(3)] {
     return Sgd{w.get(), typed(g), rate.get(), next.get(), count, fault, applies.get()};
   });
@@ -89,7 +89,7 @@ Kernel adamw(const Gpu& gpu, KernelContext& context) {
   const std::optional<AdamWBuffers> found = adamw_buffers(context, context.narrowest_input(1));
   if (!found) return {};
   return gpu.kernel(
-      [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault(context)] {
+      [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault()] {
         return AdamW{x.settings,       x.state[0].get(), typed(x.g),   x.state[1].get(),
                      x.state[2].get(), x.rate.get(),     x.step.get(), x.next[0].get(),
                      x.next[1].get(),  x.next[2].get(),  count,        fault,

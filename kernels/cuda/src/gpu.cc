@@ -81,14 +81,8 @@ void Gpu::zero(void* address, size_t bytes) const {
 
 void Gpu::wait() const { check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize"); }
 
-const Fault* Gpu::fault(KernelContext& context) const {
-  context.add_touch({fault_.get(), sizeof(Fault), false});
-  return static_cast<Fault*>(fault_.get());
-}
-
-FaultSite Gpu::fault_site(KernelContext& context) {
-  context.add_touch({fault_.get(), sizeof(Fault), true});
-  const std::string name = to_string(context.node());
+FaultSite Gpu::fault_site(const Node& node) {
+  const std::string name = to_string(node);
   const size_t index = std::ranges::find(sites_, name) - sites_.begin();
   if (index == sites_.size()) sites_.push_back(name);
   return {static_cast<Fault*>(fault_.get()), static_cast<unsigned>(index + 1)};

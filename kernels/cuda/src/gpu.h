@@ -32,10 +32,9 @@ class Gpu {
   void zero(void* address, size_t bytes) const;
   void wait() const;
 
-  /// Where that kernel reports a bad operand.
-  FaultSite fault_site(KernelContext& context);
-  /// Where that kernel learns whether one before it did.
-  const Fault* fault(KernelContext& context) const;
+  /// Where a kernel for that node reports a bad operand.
+  FaultSite fault_site(const Node& node);
+  const Fault* fault() const { return static_cast<Fault*>(fault_.get()); }
   /// Waits for all work, and throws if a kernel has reported one.
   void check_faults() const;
 

@@ -74,7 +74,7 @@ class IndexOperand {
   IndexOperand(Gpu& gpu, KernelContext& context, size_t slot)
       : buffer_(context.input(slot)),
         dtype_(context.input_type(slot).dtype),
-        site_(gpu.fault_site(context)) {
+        site_(gpu.fault_site(context.node())) {
     if (dtype_ != DType::int64 && dtype_ != DType::int32) fail("its indices are {}", dtype_);
   }
   Indices get() const { return {buffer_.get(), dtype_ == DType::int64, site_}; }

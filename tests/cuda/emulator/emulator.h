@@ -6,7 +6,6 @@
 #include <functional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace solder::emulator {
 
@@ -33,9 +32,6 @@ int capability();
 /// Runs `work` at the next synchronisation, or at each launch of the graph being captured.
 void enqueue(cudaStream_t stream, std::function<void()> work);
 bool is_capturing();
-
-/// The numbers below `count`, in an order that SOLDER_EMULATED_ORDER may name.
-std::vector<size_t> turns(size_t count, std::string_view order);
 
 /// Runs `thread` once for each thread of the grid.
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread);

@@ -11,22 +11,19 @@
 #include "emulator.h"
 #include "simt.h"
 
+using Work = std::vector<std::function<void()>>;
+
 // NOLINTBEGIN(readability-identifier-naming): the header names these types and functions.
-struct CUgraphNode_st {
-  std::function<void()> work;
-  std::vector<cudaGraphNode_t> dependencies;
-};
-struct CUgraph_st {
-  std::vector<std::shared_ptr<CUgraphNode_st>> nodes;
-};
 struct CUstream_st {
-  std::vector<std::function<void()>> queued;
-  std::optional<CUgraph_st> captured;
-  std::vector<cudaGraphNode_t> dependencies;  // Of the next node that is captured.
+  Work queued;
+  std::optional<Work> captured;
   bool capture_is_invalid = false;
 };
+struct CUgraph_st {
+  Work work;
+};
 struct CUgraphExec_st {
-  CUgraph_st graph;
+  std::shared_ptr<const Work> work;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -57,18 +54,6 @@ void drain(CUstream_st& stream) {
   memory::with_access([queued = std::exchange(stream.queued, {})] {
     for (const auto& work : queued) work();
   });
-}
-
-/// In any order that the dependencies allow.
-void run_graph(const CUgraph_st& graph) {
-  std::set<cudaGraphNode_t> done;
-  const std::function<void(cudaGraphNode_t)> run = [&](cudaGraphNode_t node) {
-    if (!done.insert(node).second) return;
-    for (const size_t i : turns(node->dependencies.size(), setting("ORDER")))
-      run(node->dependencies[i]);
-    node->work();
-  };
-  for (const size_t i : turns(graph.nodes.size(), setting("ORDER"))) run(graph.nodes[i].get());
 }
 
 void require_side(const void* address, size_t bytes, bool on_device) {
@@ -103,9 +88,7 @@ std::string_view setting(const std::string& name) {
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   CUstream_st& s = stream_at(stream);
   require(!s.capture_is_invalid, cudaErrorStreamCaptureInvalidated, "the capture is invalid");
-  if (!s.captured) return s.queued.push_back(std::move(work));
-  s.captured->nodes.push_back(std::make_shared<CUgraphNode_st>(std::move(work), s.dependencies));
-  s.dependencies = {s.captured->nodes.back().get()};
+  (s.captured ? *s.captured : s.queued).push_back(std::move(work));
 }
 
 bool is_capturing() {
@@ -227,45 +210,17 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
   return call(__func__, [&] {
     require(!stream_at(stream).captured, cudaErrorIllegalState, "the stream is capturing already");
     stream->captured.emplace();
-    stream->dependencies.clear();
-  });
-}
-
-cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream, cudaGraphNode_t* dependencies,
-                                                const cudaGraphEdgeData* edges, size_t count,
-                                                unsigned flags) {
-  return call(__func__, [&] {
-    require(stream_at(stream).captured.has_value(), cudaErrorIllegalState,
-            "the stream is not capturing");
-    require(!edges && flags == cudaStreamSetCaptureDependencies, cudaErrorNotSupported,
-            "only setting plain dependencies is emulated");
-    require(std::set(dependencies, dependencies + count).size() == count, cudaErrorInvalidValue,
-            "a dependency is given twice");
-    stream->dependencies.assign(dependencies, dependencies + count);
-  });
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t* graph,
-                                     const cudaGraphNode_t** dependencies,
-                                     const cudaGraphEdgeData** edges, size_t* count) {
-  return call(__func__, [&] {
-    require(stream_at(stream).captured && !id && !graph && !edges, cudaErrorNotSupported,
-            "only asking for a capture's dependencies is emulated");
-    *status = cudaStreamCaptureStatusActive;
-    *dependencies = stream->dependencies.data();
-    *count = stream->dependencies.size();
   });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return call(__func__, [&] {
     *graph = nullptr;
-    std::optional<CUgraph_st> captured = std::exchange(stream_at(stream).captured, std::nullopt);
-    require(captured.has_value(), cudaErrorIllegalState, "the stream is not capturing");
+    std::optional<Work> work = std::exchange(stream_at(stream).captured, std::nullopt);
+    require(work.has_value(), cudaErrorIllegalState, "the stream is not capturing");
     require(!std::exchange(stream->capture_is_invalid, false), cudaErrorStreamCaptureInvalidated,
             "the capture is invalid");
-    *graph = new CUgraph_st(std::move(*captured));
+    *graph = new CUgraph_st{std::move(*work)};
   });
 }
 
@@ -277,7 +232,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
   return call(__func__, [&] {
     require(graph != nullptr, cudaErrorInvalidValue, "there is no graph");
-    *executable = new CUgraphExec_st{*graph};
+    *executable = new CUgraphExec_st{std::make_shared<Work>(graph->work)};
   });
 }
 
@@ -288,6 +243,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return call(__func__, [&] {
     forbid_during_capture();
-    enqueue(stream, [graph = executable->graph] { run_graph(graph); });
+    enqueue(stream, [all = executable->work] {
+      for (const auto& work : *all) work();
+    });
   });
 }

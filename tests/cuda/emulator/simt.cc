@@ -96,6 +96,19 @@ __attribute__((no_sanitize_address)) void poison_shared_memory() {
     *reinterpret_cast<volatile uint64_t*>(word) = UINT64_MAX;
 }
 
+/// The order in which `count` blocks, warps or lanes take their turns.
+std::vector<size_t> turns(size_t count, std::string_view order) {
+  static std::minstd_rand random;
+  std::vector<size_t> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  if (order == "reversed") {
+    std::ranges::reverse(all);
+  } else if (order != "forward") {
+    std::ranges::shuffle(all, random);
+  }
+  return all;
+}
+
 uint3 coordinates(size_t index, dim3 sizes) {
   return {static_cast<unsigned>(index % sizes.x), static_cast<unsigned>(index / sizes.x % sizes.y),
           static_cast<unsigned>(index / sizes.x / sizes.y)};
@@ -156,18 +169,6 @@ const uint64_t* exchange(unsigned mask, uint64_t value) {
 }
 
 unsigned lane() { return (current - fibers) % kWarp; }
-
-std::vector<size_t> turns(size_t count, std::string_view order) {
-  static std::minstd_rand random;
-  std::vector<size_t> all(count);
-  std::iota(all.begin(), all.end(), 0);
-  if (order == "reversed") {
-    std::ranges::reverse(all);
-  } else if (order != "forward") {
-    std::ranges::shuffle(all, random);
-  }
-  return all;
-}
 
 void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
   const std::string_view order = setting("ORDER");

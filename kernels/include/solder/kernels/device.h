@@ -20,12 +20,6 @@ class DeviceFailure : public Error {
   using Error::Error;
 };
 
-/// A kernel of a step, with all the memory that it touches.
-struct Task {
-  Kernel kernel;
-  std::vector<Touch> touches;
-};
-
 class ConstantCache;
 
 struct DeviceOptions {
@@ -68,9 +62,8 @@ class Device {
   /// Within the device. May be part of a recorded step.
   virtual void copy(void* to, const void* from, size_t bytes);
 
-  /// One callable for a whole step, whose buffers all have their addresses by now. Tasks may
-  /// overlap where neither writes what the other touches.
-  virtual Kernel record(const std::vector<Task>& tasks);
+  /// One callable for a whole step, whose buffers all have their addresses by now.
+  virtual Kernel record(std::vector<Kernel> kernels);
   /// Waits for all work, and throws if any failed.
   virtual void synchronize() {}
 

@@ -46,13 +46,6 @@ using Kernel = std::function<void()>;
 
 Kernel in_sequence(std::vector<Kernel> kernels);
 
-/// Device memory that a kernel reads, or may write.
-struct Touch {
-  const void* address;
-  size_t bytes;
-  bool writes;
-};
-
 /// What a kernel is made from: a node with static shapes, and the means to ask for memory.
 /// An input that the kernel does not ask for is not kept alive for it. The context must outlive
 /// the kernel.
@@ -144,11 +137,7 @@ class KernelContext {
   void allow_in_place(size_t output, size_t input) { in_place_.emplace_back(output, input); }
   /// Counts floating-point operations in matrix products.
   void add_flops(double flops) { flops_ += flops; }
-  /// For memory of the device's own, which other kernels use too.
-  void add_touch(Touch touch) { touches_.push_back(touch); }
 
-  /// All that the kernel touches, once the bindings have their addresses.
-  std::vector<Touch> touches() const;
   std::deque<Binding>& bindings() { return bindings_; }
   const std::vector<std::pair<size_t, size_t>>& in_place() const { return in_place_; }
   double flops() const { return flops_; }
@@ -167,7 +156,6 @@ class KernelContext {
   Shard shard_;
   std::deque<Binding> bindings_;
   std::vector<std::pair<size_t, size_t>> in_place_;
-  std::vector<Touch> touches_;
   double flops_ = 0;
 };
 
