@@ -21,7 +21,8 @@ struct Budget {
       fail("functions and subgraphs nest more than {} deep", limits::kCallDepth);
     if (depth > 0 && ++trips > most_trips)
       fail("more than {} trips and calls are not supported", most_trips);
-    if ((nodes += static_cast<int64_t>(node_count)) > limits::kExpandedNodes)
+    nodes += static_cast<int64_t>(node_count);
+    if (nodes > limits::kExpandedNodes)
       fail("unrolled, it has more than {} nodes", limits::kExpandedNodes);
   }
 };

@@ -11,7 +11,7 @@ TEST(Fuzz, EachFindingIsAcceptedOrRefused) {
   for (const std::filesystem::path& file :
        std::filesystem::directory_iterator(source_path("tests/fuzz/findings"))) {
     const std::string name = file.filename();
-    const fuzz::Target target = fuzz::kTargets.at(name.substr(0, name.find('-')));
+    const fuzz::Target target = fuzz::target_named(name.substr(0, name.find('-')));
     EXPECT_EQ(fuzz::feed(target, read_file(file)) ? ".accepted" : ".refused", file.extension())
         << name;
     ++count;

@@ -46,8 +46,11 @@ inline void arrays(std::string_view bytes) {
 }
 
 using Target = void (*)(std::string_view);
-inline const std::map<std::string, Target> kTargets = {
-    {"model", model}, {"text", text}, {"rules", rules}, {"arrays", arrays}};
+inline Target target_named(const std::string& name) {
+  return std::map<std::string, Target>{
+      {"model", model}, {"text", text}, {"rules", rules}, {"arrays", arrays}}
+      .at(name);
+}
 
 /// Returns whether the input was accepted.
 inline bool feed(Target target, std::string_view bytes) {

@@ -185,7 +185,7 @@ class Run:
             self.attempt(f"{shape} {precision}: fused", partial(self.step, shape, precision))
         for name, kernel in {"copy": COPY, **KERNELS}.items():
             self.attempt(name, partial(self.bandwidth, kernel))
-        for shape, precision in steps:
+        for shape, precision in reversed(steps):
             for mode in ("eager", "compile"):
                 name = f"{shape} {precision}: PyTorch {mode}"
                 self.attempt(name, partial(self.peer, shape, precision, mode))

@@ -304,7 +304,9 @@ void check_brackets(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
     if (c == '#') i = std::min(text.find('\n', i), text.size());
-    while (c == '"' && ++i < text.size() && text[i] != '"') i += text[i] == '\\' ? 1 : 0;
+    if (c == '"') {
+      for (++i; i < text.size() && text[i] != '"';) i += text[i] == '\\' ? 2 : 1;
+    }
     if (c == '(' || c == '{' || c == '[' || c == '<') ++open;
     if (c == ')' || c == '}' || c == ']' || (c == '>' && i > 0 && text[i - 1] != '=')) --open;
     if (open > kMostOpen)

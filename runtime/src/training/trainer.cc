@@ -263,8 +263,8 @@ class Trainer::State {
     Tensors all;
     for (const auto& [input, next] : state_of(graphs_.step)) {
       if (is_accumulator(input->name())) continue;
-      if (!is_finite(all[input->name()] = value_of(*input)))
-        fail("{} is not finite after step {}", *input, progress.steps);
+      const Tensor& tensor = all[input->name()] = value_of(*input);
+      if (!is_finite(tensor)) fail("{} is not finite after step {}", *input, progress.steps);
     }
     return all;
   }

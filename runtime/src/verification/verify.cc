@@ -168,7 +168,7 @@ class Trials {
   /// first step may be any.
   Difference compare_step(int step, const Tensors& expected, const Tensors& actual,
                           const Noise& noise) const {
-    const Difference all = compare(expected, actual, tolerance_, noise);
+    Difference all = compare(expected, actual, tolerance_, noise);
     if (step > 0 || !all.agrees() || !tolerance_.allows_noise || tolerance_.across_precisions ||
         tolerance_.relative == Tolerance().relative)
       return all;
