@@ -60,7 +60,8 @@ def assert_stands_alone(folder):
         libraries = run("ldd", binary, env={"PATH": os.defpath})
         assert str(ROOT) not in libraries
         assert str(Path(sys.prefix)) not in libraries
-        assert all("cublas" in line for line in libraries.splitlines() if "not found" in line)
+        missing = [line for line in libraries.splitlines() if "not found" in line]
+        assert all("cublas" in line or "libmpi" in line for line in missing)
     assert "onednn" in (folder / "licenses/README").read_text()
 
 

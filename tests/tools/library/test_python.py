@@ -158,7 +158,7 @@ def test_other_threads_run_while_it_works(call):
     x = np.ones((512, 512), np.float32)
     predictor.input("x").set(x, False, False)
     graph = solder._core.Graph.load(MLM)
-    settings = ("", [], "fp32", "solder", 0, "cpu", None)
+    settings = (None, [], [], False, {}, "fp32", "solder", 0, "cpu", None)
     work = predictor.run if call == "run" else lambda: solder._core.optimize(graph, *settings)
     gate, passed = threading.Lock(), []
     gate.acquire()
