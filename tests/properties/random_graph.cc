@@ -261,7 +261,7 @@ class Writer {
         return node(str("Transpose<perm = {}>", list_text(back)), {turned});
       }
       case 1: {
-        if (opset_ < 14 && lead_.back() == "0") return x;
+        if (opset_ < 14 && lead_.back() == "0") return node("Identity", {x});
         Name flat = node("Reshape", {x, ints({-1, width_})});
         if (odd(2))
           flat = node("Add", {node("MatMul", {flat, weight({width_, width_})}), weight({width_})});
