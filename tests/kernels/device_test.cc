@@ -195,6 +195,21 @@ TEST_P(Kernels, ConvolutionsAndPooling) {
     check({x, str("y = {}kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 0, 0]>(x)", op)});
 }
 
+TEST_P(Kernels, AFusedConvolutionKeepsNanAndInfinity) {
+  for (const char* tail :
+       {R"(activation = "relu")", "min = 0.0, max = 6.0", "min = 1.0, max = 0.5", "max = 2.0",
+        R"(activation = "relu", max = 6.0)", R"(activation = "gelu")",
+        R"(activation = "gelu_tanh")", R"(activation = "swish")"}) {
+    const Graph graph = parse({"float[1,2,5] x, float[4,2,1] w",
+                               str("y = solder.FusedConvolution<{}>(x, w, b)", tail),
+                               "float[4] b = {nan, inf, -inf, 0}"});
+    const Tensors inputs = generate_inputs(graph);
+    const Tensors got = Executor(graph, device).run(inputs);
+    EXPECT_TRUE(std::isnan(got.at("y").at(0))) << tail;
+    EXPECT_TRUE(agree(Executor(graph, make_device("reference")).run(inputs), got)) << tail;
+  }
+}
+
 TEST_P(Kernels, WindowsOverWidePlanes) {
   for (const char* window : {"pads = [1, 1, 1, 1]", "strides = [2, 2], pads = [1, 0, 0, 1]",
                              "strides = [1, 3], dilations = [2, 2], pads = [0, 1, 2, 1]"}) {

@@ -108,17 +108,26 @@ dnnl::post_ops post_ops_of(const Node& node, const Layout& y) {
   dnnl::post_ops ops;
   if (!node.is("FusedConvolution")) return ops;
   if (node.input(3)) ops.append_binary(binary_add, y);
-  constexpr dnnl::algorithm kActivations[] = {undef, eltwise_relu, eltwise_gelu_erf,
-                                              eltwise_gelu_tanh, eltwise_swish};
-  const Attributes& a = node.attributes();
-  const auto [kind, alpha] = activation_in(a);
-  if (kind != Activation::none)
-    ops.append_eltwise(kActivations[kind], kind == Activation::swish ? alpha : 0, 0);
-  if (a.has("min") || a.has("max")) {
-    const float most = a.get_or("max", HUGE_VALF);
-    ops.append_eltwise(eltwise_clip, std::min(a.get_or("min", -HUGE_VALF), most), most);
-  }
+  const auto [kind, alpha] = activation_in(node.attributes());
+  if (kind == Activation::gelu) ops.append_eltwise(eltwise_gelu_erf, 0, 0);
+  if (kind == Activation::gelu_tanh) ops.append_eltwise(eltwise_gelu_tanh, 0, 0);
+  if (kind == Activation::swish) ops.append_eltwise(eltwise_swish, alpha, 0);
   return ops;
+}
+
+/// A fused ReLU and Clip, in place. oneDNN's own would turn NaN into a bound.
+Kernel bound_output(const Machine& machine, KernelContext& context) {
+  const Attributes& a = context.attributes();
+  std::vector<WithScalar> bounds;
+  if (a.get_or<std::string>("activation", "none") == "relu") bounds.push_back({Binary::max, 0});
+  if (a.has("min")) bounds.push_back({Binary::max, a.real("min")});
+  if (a.has("max")) bounds.push_back({Binary::min, a.real("max")});
+  if (bounds.empty()) return [] {};
+  return [=, y = context.output<float>(), count = element_count(context.output_sizes())] {
+    machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t /*part*/) {
+      machine.vector->with_scalars(bounds, y.get() + begin, end - begin, y.get() + begin);
+    });
+  };
 }
 
 /// As [groups, outputs, inputs, taps...], with no axis for a single group.
@@ -211,7 +220,7 @@ Kernel slide(const Machine& machine, KernelContext& context) {
       element_count(node.is("ConvTranspose") ? context.input_sizes(0) : context.output_sizes()) /
       w[0];
   context.add_flops(2 * static_cast<double>(places) * static_cast<double>(element_count(w)));
-  return in_sequence({prepare, call});
+  return in_sequence({prepare, call, bound_output(machine, context)});
 }
 
 constexpr const char* kOps[] = {"Conv", "ConvTranspose", "FusedConvolution", "MaxPool",
