@@ -102,6 +102,8 @@ Expr cast(Expr x, DType dtype) {
   return x->dtype() == dtype ? x : emit("Cast", {x}, {{"to", static_cast<int>(dtype)}});
 }
 
+Expr where(Expr test, Expr yes, Expr no) { return emit("Where", {test, yes, no}); }
+
 Expr shape_of(Expr x) { return emit("Shape", {x}); }
 
 Expr reshape_like(Expr x, Expr model) {

@@ -100,10 +100,14 @@ std::vector<Node*> Graph::nodes() const {
   return order;
 }
 
+std::optional<size_t> Graph::output_index(std::string_view name) const {
+  const auto found = std::ranges::find(outputs_, name, &Output::name);
+  if (found == outputs_.end()) return std::nullopt;
+  return found - outputs_.begin();
+}
+
 Value* Graph::find(std::string_view name) const {
-  for (const Output& output : outputs_) {
-    if (output.name == name) return output.value;
-  }
+  if (const auto index = output_index(name)) return outputs_[*index].value;
   for (const auto& source : sources_) {
     if (source->name_ == name) return source.get();
   }
@@ -174,7 +178,7 @@ void Graph::add_output(Output output) {
 }
 
 void Graph::remove_output(std::string_view name) {
-  const size_t index = std::ranges::find(outputs_, name, &Output::name) - outputs_.begin();
+  const size_t index = output_index(name).value_or(outputs_.size());
   if (index == outputs_.size()) fail("there is no output '{}'", name);
   unlink({nullptr, index});
   outputs_.erase(outputs_.begin() + static_cast<ptrdiff_t>(index));

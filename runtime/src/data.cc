@@ -125,14 +125,22 @@ Tensor convert_for(const Value& input, const Tensor& tensor) {
   return result;
 }
 
-std::vector<std::string> convert_inputs(Tensors& inputs, const Graph& graph) {
+std::vector<std::string> conversion_notes(const Tensors& inputs, const Graph& graph) {
   std::vector<std::string> notes;
   for (const Value* input : graph.inputs()) {
     const auto given = inputs.find(input->name());
-    if (given == inputs.end() || !converts(given->second.dtype(), input->dtype())) continue;
-    notes.push_back(
-        str("converted input {} from {} to {}", *input, given->second.dtype(), input->dtype()));
-    given->second = convert_for(*input, given->second);
+    if (given != inputs.end() && converts(given->second.dtype(), input->dtype()))
+      notes.push_back(
+          str("converted input {} from {} to {}", *input, given->second.dtype(), input->dtype()));
+  }
+  return notes;
+}
+
+std::vector<std::string> convert_inputs(Tensors& inputs, const Graph& graph) {
+  std::vector<std::string> notes = conversion_notes(inputs, graph);
+  for (const Value* input : graph.inputs()) {
+    const auto given = inputs.find(input->name());
+    if (given != inputs.end()) given->second = convert_for(*input, given->second);
   }
   return notes;
 }

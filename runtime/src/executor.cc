@@ -87,11 +87,10 @@ class Executor::State {
   }
 
   size_t index_of(std::string_view output) const {
-    const auto& outputs = graph_.outputs();
-    const auto found = std::ranges::find(outputs, output, &Graph::Output::name);
-    if (found == outputs.end()) fail("the model has no output '{}'", output);
+    const auto index = graph_.output_index(output);
+    if (!index) fail("the model has no output '{}'", output);
     if (!has_run_) fail("there are no outputs until a step has run");
-    return found - outputs.begin();
+    return *index;
   }
 
   Plan& plan() const {

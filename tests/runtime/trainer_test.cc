@@ -80,6 +80,16 @@ TEST(Trainer, LearnsAndGivesTheModelBackWithItsWeights) {
   EXPECT_TRUE(*model.find("s")->constant() == *classifier().find("s")->constant());
 }
 
+TEST(Trainer, EvaluatesDataOfAnySizeButNotWithoutALabel) {
+  Trainer trainer(classifier(), examples(), usual());
+  for (const int64_t rows : {11, 5, 11})
+    EXPECT_NEAR(trainer.evaluate(examples(rows)).loss,
+                Trainer(classifier(), examples(rows), usual(0)).step(), 1e-6);
+  Tensors ignored = examples(1);
+  ignored["labels"] = Tensor::of(DType::int64, {1, 2}, {-100, -100});
+  EXPECT_TRUE(fails_with("nothing to measure", [&] { trainer.evaluate(ignored); }));
+}
+
 TEST(Trainer, TakesEachRowOnceAnEpochInAnOrderOfItsSeed) {
   const auto epochs = [](uint64_t seed) {
     TrainOptions options = usual();

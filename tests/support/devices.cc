@@ -13,12 +13,6 @@ std::shared_ptr<Device> strict_cuda() {
                      }});
 }
 
-bool has_gradients(const Graph& graph) {
-  return std::ranges::none_of(graph.nodes(), [](const Node* node) {
-    return node->is("ConvTranspose") || node->is("MaxPool") || node->is("AveragePool");
-  });
-}
-
 std::shared_ptr<Device> real_cuda() {
   try {
     return strict_cuda();
@@ -73,7 +67,7 @@ testing::AssertionResult matches_reference(const Text& text,
   std::vector<Case>& cases = known[text.inputs + text.nodes + text.constants];
   if (cases.empty()) {
     cases.push_back({parse(text)});
-    if (Graph graph = parse(text); has_gradients(graph) && add_weighted_loss(graph)) {
+    if (Graph graph = parse(text); add_weighted_loss(graph)) {
       graph.remove_output("loss");  // It may cancel to nothing, which no tolerance describes.
       cases.push_back({std::move(graph)});
     }

@@ -117,10 +117,30 @@ def test_a_checkpoint_of_version_1_goes_on_as_it_did():
     assert losses == pytest.approx(json.loads((folder / "losses.json").read_text()), rel=1e-4)
 
 
-def test_ctrl_c_saves_a_checkpoint():
+def test_epochs_count_on_after_a_change_of_batch_size():
+    solder(*JOB, "--steps", 8, "--checkpoint", "c")
+    job = [*JOB[:7], 13, *JOB[8:], "--resume", "c"]
+    assert len(solder_json(*job, "--epochs", 3)["losses"]) == 2 + 3
+    assert (np.load("c")["epoch"], np.load("c")["row"]) == (3, 0)
+    assert solder_json(*job, "--epochs", 2)["losses"] == []
+
+
+def test_a_checkpoint_that_cannot_be_written_does_not_cost_the_model():
+    Path("gone").mkdir()
+    flags = ["--steps", 20000, "--checkpoint", "gone/c", "-o", "t.onnx"]
+    with start(*JOB, *flags) as process:
+        wait_for_a_step(process)  # It cannot end before its output is read.
+        Path("gone").rmdir()
+        assert "wrote t.onnx" in process.stdout.read()
+        assert "cannot write" in process.stderr.read()
+    assert process.returncode == 2
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGPIPE"])
+def test_ctrl_c_saves_a_checkpoint(stop):
     with start(*JOB, "--steps", 10**9, "-o", "t.onnx") as process:
         wait_for_a_step(process)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.Signals[stop])
         assert "--resume t.checkpoint.npz" in process.stdout.read()
     assert process.returncode == 130
     assert not Path("t.onnx").exists()
@@ -163,7 +183,7 @@ def test_a_nan_stops_the_run_and_spares_the_checkpoint():
         "t.onnx",
     ]
     said = solder(*JOB, *flags, status=2).stderr
-    assert "nan at step 5; c holds step 4" in said
+    assert "nan at step 5; 4 steps done, and c holds step 4" in said
     assert step_in("c") == 4
     assert not Path("t.onnx").exists()
 
@@ -196,6 +216,9 @@ def test_mistakes_are_named_before_the_first_step():
         done = solder(*JOB, "--steps", 1, *flags, status=2)
         assert words in done.stderr
         assert "step 1" not in done.stdout
+    for label in (-1, 3):
+        np.save("data/labels.npy", np.where(np.arange(31) == 29, label, 0))
+        assert f"has {label} in row 29" in solder(*JOB, "--steps", 1, status=2).stderr
     np.save("data/labels.npy", np.zeros(30, int))
     assert "30 rows" in solder(*JOB, "--steps", 1, status=2).stderr
 
@@ -221,6 +244,20 @@ def test_two_ranks_train_as_one_does():
     solder("verify", "one.onnx", "two.onnx")
     together(*JOB, "--steps", 4, "--checkpoint", "c")
     assert together(*JOB, "--steps", 9, "--resume", "c")["losses"] == told["losses"][4:]
+
+
+@needs_mpi
+def test_a_signal_to_mpirun_saves_a_checkpoint():
+    forever = [*JOB, "--threads", 1, "--steps", 10**9, "--checkpoint", "c"]
+    with start(*forever, launcher=ranks(2)) as process:
+        try:
+            wait_for_a_step(process)
+            process.send_signal(signal.SIGUSR1)
+            process.communicate(timeout=120)
+        finally:
+            process.terminate()
+    assert process.returncode == 130
+    assert step_in("c") >= 3
 
 
 @needs_mpi

@@ -52,6 +52,7 @@ struct Arguments {
   std::string loss_output;
   std::string labels;
   std::optional<int64_t> ignore_index;
+  std::optional<int64_t> class_axis;
   std::vector<std::string> frozen;
   std::optional<double> momentum;
   std::optional<double> weight_decay;
@@ -70,6 +71,7 @@ struct Arguments {
   std::string checkpoint;
   int checkpoint_every = 0;
   std::string resume;
+  bool eval_mode = false;
 
   std::optional<double> rtol;
   std::optional<double> atol;

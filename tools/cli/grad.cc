@@ -6,15 +6,19 @@ namespace solder::cli {
 
 std::optional<AppendedLoss> appended_loss_of(const Arguments& a, const Graph& graph) {
   const std::optional<AppendedLoss::Kind> kind = loss_kind_named(a.loss);
-  const bool is_described = !a.loss_output.empty() || !a.labels.empty() || a.ignore_index;
+  const bool is_described =
+      !a.loss_output.empty() || !a.labels.empty() || a.ignore_index || a.class_axis;
   if (!kind && is_described)
-    fail("--loss-output, --labels and --ignore-index need --loss cross-entropy or --loss mse");
+    fail(
+        "--loss-output, --labels, --ignore-index and --class-axis need --loss cross-entropy or "
+        "--loss mse");
   if (!kind || (graph.find(a.loss) && !is_described)) return std::nullopt;
-  if (a.ignore_index && kind != AppendedLoss::Kind::cross_entropy)
-    fail("--ignore-index is for cross-entropy");
+  if ((a.ignore_index || a.class_axis) && kind != AppendedLoss::Kind::cross_entropy)
+    fail("--ignore-index and --class-axis are for cross-entropy");
   AppendedLoss loss{*kind, a.loss_output};
   if (!a.labels.empty()) loss.labels = a.labels;
   loss.ignore_index = a.ignore_index.value_or(loss.ignore_index);
+  loss.class_axis = a.class_axis;
   return loss;
 }
 
@@ -39,11 +43,12 @@ Exit grad_command(const Arguments& arguments) {
   const int opset = graph.header().opset;
   const std::optional<AppendedLoss> appended = appended_loss_of(arguments, graph);
   const std::string loss = appended ? add_loss(graph, *appended) : find_loss(graph, arguments.loss);
+  const Graph exported = graph;
   const std::vector<std::string> names =
       differentiate(graph, {loss, arguments.parameters, arguments.frozen});
   console["parameters"] = names;
   console.say("{}: {}", counted(names.size(), "parameter"), join(names));
-  for (const std::string& text : export_notes(graph, names)) note(text);
+  for (const std::string& text : export_notes(exported, names)) note(text);
   if (optimizer) add_optimizer(graph, *optimizer);
   console["loss"] = loss;
   console["opset"] = graph.header().opset;

@@ -128,8 +128,10 @@ class Grammar {
            "The output that it is appended to (default: the only one, or 'logits')");
     option("--labels", a_.labels, "NAME", "The array that it is compared with (default: labels)");
     option("--ignore-index", a_.ignore_index, "N", "A label that does not count (default: -100)");
+    option("--class-axis", a_.class_axis, "N",
+           "Of that output (default: the last, or 1 if it has four or more)");
     list("--params", a_.parameters, "GLOB,...",
-         "What to train (default: the non-scalar float initializers that the loss depends on)");
+         "What to train (default: the weights that the loss depends on)");
     list("--freeze", a_.frozen, "GLOB,...", "What not to train");
     option("--optimizer", a_.optimizer, "NAME", optimizer_summary)
         ->check(CLI::IsMember({"sgd", "adamw"}));
@@ -198,6 +200,8 @@ class Grammar {
     option("--report", a_.report, "FILE.html", "Write a page with the loss curve");
     gradient("The optimizer (default: sgd)");
     output("Where to write MODEL with the trained weights");
+    flag("--eval-mode", a_.eval_mode,
+         "Write it with dropout off, and batch norms on their running statistics");
     flag("--no-optimize", a_.no_optimize, "Train the graph unfused");
     passes();
     device();

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 
 #include "progress.h"
 #include "report.h"
@@ -19,9 +20,26 @@ void stop_on_signals() {
   struct sigaction action{};
   action.sa_handler = [](int) { is_interrupted = 1; };
   action.sa_flags = SA_RESTART;
-  sigaction(SIGTERM, &action, nullptr);
+  for (const int signal : {SIGTERM, SIGUSR1, SIGHUP, SIGPIPE}) {
+    struct sigaction before{};
+    sigaction(signal, nullptr, &before);
+    if (before.sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);  // As under nohup.
+  }
   action.sa_flags |= static_cast<int>(SA_RESETHAND);
   sigaction(SIGINT, &action, nullptr);
+}
+
+/// One that fails does not cost the others. Throws the first failure.
+void each_in_turn(std::initializer_list<std::function<void()>> actions) {
+  std::exception_ptr failure;
+  for (const auto& action : actions) {
+    try {
+      action();
+    } catch (const Error&) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 TrainOptions training_options_of(const Arguments& a, const Graph& model) {
@@ -46,10 +64,7 @@ class Training {
       : a_(arguments),
         console_(arguments, !leads()),
         trainer_(model, load_inputs(a_.data, model), training_options_of(a_, model)),
-        last_(a_.epochs > 0 ? a_.epochs * trainer_.steps_per_epoch() : a_.train_steps),
         checkpoint_(a_.checkpoint.empty() ? a_.resume : a_.checkpoint) {
-    trainer_.set_schedule({a_.warmup_steps, Schedule::decay_named(a_.decay),
-                           a_.decay_steps > 0 ? a_.decay_steps : last_});
     if (!a_.eval.empty()) held_out_ = load_inputs(a_.eval, model);
     if (a_.checkpoint_every > 0 && checkpoint_.empty())
       fail("--checkpoint-every needs --checkpoint");
@@ -57,6 +72,9 @@ class Training {
     if (std::filesystem::exists(checkpoint_, none) && !is_same_file(checkpoint_, a_.resume))
       fail("{} exists; --resume from it, or remove it to start again", checkpoint_);
     if (!a_.resume.empty()) trainer_.resume(a_.resume);
+    last_ = a_.epochs > 0 ? trainer_.step_ending_epoch(a_.epochs) : a_.train_steps;
+    trainer_.set_schedule({a_.warmup_steps, Schedule::decay_named(a_.decay),
+                           a_.decay_steps > 0 ? a_.decay_steps : last_});
     // Better now than after hours of training.
     for (const std::string& path : {a_.output, a_.report, checkpoint_}) {
       if (leads() && !path.empty() && !std::filesystem::is_fifo(path, none))
@@ -71,24 +89,22 @@ class Training {
       stops = take_steps();
     } catch (const Error& error) {
       write_page();
-      fail("{}; {}", error.what(),
+      fail("{}; {} done, and {}", error.what(), counted(trainer_.steps_done(), "step"),
            saved_ ? str("{} holds step {}", checkpoint_, *saved_) : "nothing was written");
     }
     if (stops && checkpoint_.empty()) checkpoint_ = free_name();
-    save();
-    if (saved_) console_.say("{} holds step {}", checkpoint_, *saved_);
-    if (saved_) console_["checkpoint"] = checkpoint_;
-    report_loss_scale();
-    write_page();
-    if (stops) {
-      console_.say("interrupted; go on with --resume {}", checkpoint_);
-      return console_.finish(Exit::interrupted);
-    }
-    if (leads() && !a_.output.empty()) {
-      save_model(trainer_.trained_model(), a_.output);
-      console_.say("wrote {}", a_.output);
-    }
-    return console_.finish();
+    each_in_turn({[&] { save_last(); },
+                  [&] {
+                    if (!stops) write_model();
+                  },
+                  [&] { write_page(); }});
+    if (!stops) return console_.finish();
+    console_.say("interrupted; go on with --resume {}", checkpoint_);
+    const Exit status = console_.finish(Exit::interrupted);
+    // The first process to exit with that status ends the others, which may still be writing.
+    std::fflush(stdout);
+    if (mpi_world()) mpi_world()->any(false);
+    return status;
   }
 
  private:
@@ -148,6 +164,21 @@ class Training {
     saved_ = trainer_.steps_done();
   }
 
+  void save_last() {
+    save();
+    if (saved_) console_.say("{} holds step {}", checkpoint_, *saved_);
+    if (saved_) console_["checkpoint"] = checkpoint_;
+    report_loss_scale();
+  }
+
+  void write_model() {
+    if (!leads() || a_.output.empty()) return;
+    Graph model = trainer_.trained_model();
+    if (a_.eval_mode) set_evaluation_mode(model);
+    save_model(model, a_.output);
+    console_.say("wrote {}", a_.output);
+  }
+
   /// Beside the output, or else here.
   std::string free_name() const {
     return unused_path(
@@ -172,7 +203,7 @@ class Training {
   const Arguments& a_;
   Console console_;
   Trainer trainer_;
-  int64_t last_;
+  int64_t last_ = 0;
   std::string checkpoint_;
   std::optional<int64_t> saved_;  // The step that it holds.
   Tensors held_out_;

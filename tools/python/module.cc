@@ -193,9 +193,10 @@ TrainOptions training_options_of(const nb::dict& given, const Graph& model) {
                        .collective = mpi_world()};
   if (const auto kind = loss_kind_named(options.gradient.loss);
       kind && !model.find(options.gradient.loss)) {
-    get("ignore_index",
-        options.appended.emplace(*kind, text("loss_output", ""), text("labels", "labels"))
-            .ignore_index);
+    AppendedLoss& loss =
+        options.appended.emplace(*kind, text("loss_output", ""), text("labels", "labels"));
+    get("ignore_index", loss.ignore_index);
+    if (int64_t axis = 0; get("class_axis", axis)) loss.class_axis = axis;
   }
   Optimizer optimizer = optimizer_named(text("optimizer", "sgd"), Optimizer().learning_rate);
   const std::array is_set = {!given["optimizer"].is_none(), get("lr", optimizer.learning_rate),
@@ -241,6 +242,7 @@ void bind_trainer(nb::module_& m) {
     const nb::gil_scoped_release released;
     return Trainer(model, views_of(data), std::move(options));
   });
+  m.def("set_evaluation_mode", set_evaluation_mode);
   m.def("rank", [] { return mpi_world() ? mpi_world()->rank() : 0; });
 }
 

@@ -140,8 +140,6 @@ Expr along_axis(Expr vector, int64_t axis, int64_t rank) {
 
 Expr widened(Expr x) { return x && is_half(x->dtype()) ? cast(x, DType::float32) : x; }
 
-Expr where(Expr condition, Expr a, Expr b) { return emit("Where", {condition, a, b}); }
-
 Expr reduce(const char* op, Expr x, const Ints& axes, bool keep_dims) {
   return axes.empty() ? x : emit(op, {x, x.ints(axes)}, {{"keepdims", keep_dims}});
 }

@@ -67,7 +67,6 @@ Expr positions(Expr count);
 Expr along_axis(Expr vector, int64_t axis, int64_t rank);
 /// 16-bit values are widened for arithmetic that would lose too much.
 Expr widened(Expr x);
-Expr where(Expr condition, Expr a, Expr b);
 inline Expr matmul(Expr a, Expr b) { return emit("MatMul", {a, b}); }
 inline Expr equal(Expr a, Expr b) { return emit("Equal", {a, b}); }
 inline Expr less(Expr a, Expr b) { return emit("Less", {a, b}); }

@@ -58,6 +58,13 @@ Dim equal_entries(const Shape& x) {
   return differ ? Dim(0) : Dim::unknown();
 }
 
+/// The two kinds of Mod agree where nothing is negative.
+Dim remainder_entry(const Shape& x) {
+  const bool is_plain =
+      x[0].is_static() && x[1].is_static() && x[0].value() >= 0 && x[1].value() > 0;
+  return is_plain ? Dim(x[0].value() % x[1].value()) : Dim::unknown_integer();
+}
+
 Dim select_entry(const Shape& x) {
   if (!x[0].is_static()) return Dim::unknown_integer();
   return x[0] == 0 ? x[2] : x[1];
@@ -78,7 +85,7 @@ auto partials(Expr (*partial)(const GradCall& c, Expr dy, size_t i)) {
   };
 }
 
-Expr only_where(Expr condition, Expr dy) { return emit("Where", {condition, dy, dy.scalar(0)}); }
+Expr only_where(Expr condition, Expr dy) { return where(condition, dy, dy.scalar(0)); }
 
 Expr pass_along(const GradCall& /*c*/, Expr dy, size_t /*i*/) { return dy; }
 
@@ -87,7 +94,7 @@ Expr power_partial(const GradCall& c, Expr dy, size_t i) {
   const Expr power = cast(c.x[1], x->dtype());
   // 0 to the power of -1, and the logarithm of 0, would turn a zero slope into NaN.
   const auto one_for_zero = [](Expr test, Expr value) {
-    return emit("Where", {emit("Equal", {test, test.scalar(0)}), test.scalar(1), value});
+    return where(emit("Equal", {test, test.scalar(0)}), test.scalar(1), value);
   };
   if (i == 0) return dy * power * emit("Pow", {x, one_for_zero(power, power - 1)});
   return cast(dy * c.y[0] * emit("Log", {one_for_zero(x, x)}), c.x[1]->dtype());
@@ -164,7 +171,7 @@ void register_arithmetic(Registry& registry) {
   binary({.name = "Pow",
           .infer = [](const Signature& call) { return broadcast_type(call, call[0].dtype); },
           .gradient = partials(power_partial)});
-  binary({.name = "Mod", .defaults = {{"fmod", 0}}, .infer = arithmetic()});
+  binary({.name = "Mod", .defaults = {{"fmod", 0}}, .infer = arithmetic(remainder_entry)});
   binary({.name = "BitShift", .infer = arithmetic()});
   for (const char* name : {"BitwiseAnd", "BitwiseOr", "BitwiseXor"})
     binary({.name = name, .since = 18, .infer = arithmetic(), .commutative = true});

@@ -272,8 +272,8 @@ Exprs block_backward(const Block& block, const GradCall& c) {
   if (block.expand) {
     // Where a ReLU is off it stops even an infinite gradient, such as that of a root at 0.
     const Expr slope = c.y[block.slope];
-    d = emit("Where", {emit("Equal", {slope, slope.scalar(0)}), slope.scalar(0),
-                       (block.gate == Gate::none ? d : concat({d, d}, -1)) * slope});
+    d = where(emit("Equal", {slope, slope.scalar(0)}), slope.scalar(0),
+              (block.gate == Gate::none ? d : concat({d, d}, -1)) * slope);
     through_linear(block.expand, block.norm == NormPlace::pre ? inner : c.x[0]);
   }
   if (block.norm == NormPlace::pre) through_norm(c.x[0]);

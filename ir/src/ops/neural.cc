@@ -62,7 +62,7 @@ Exprs dropout_gradient(const GradCall& c) {
   const Expr training = c.x[2];
   if (!training || training.type().ints() == Ints{0}) return {dy};
   Expr scale = cast(1 / (1 - (c.x[1] ? widened(c.x[1]) : dy.scalar(0.5))), dy->dtype());
-  if (!training.type().ints()) scale = emit("Where", {training, scale, dy.scalar(1)});
+  if (!training.type().ints()) scale = where(training, scale, dy.scalar(1));
   return {dy * cast(c.y[1], dy->dtype()) * scale};
 }
 
@@ -83,11 +83,9 @@ Exprs decompose_cross_entropy(const Call& c) {
   if (c.attributes.has("ignore_index")) {
     const Expr index = labels.literal(Tensor::ints({c.attributes.integer("ignore_index")}));
     ignored = emit("Equal", {labels, index});
-    labels = emit("Where", {ignored, labels.scalar(0), labels});
+    labels = where(ignored, labels.scalar(0), labels);
   }
-  const auto counted = [&](Expr x) {
-    return ignored ? emit("Where", {ignored, x.scalar(0), x}) : x;
-  };
+  const auto counted = [&](Expr x) { return ignored ? where(ignored, x.scalar(0), x) : x; };
   const Expr classes = labels.ints({1});
   const Expr picked =
       emit("GatherElements", {log_prob, emit("Unsqueeze", {labels, classes})}, {{"axis", 1}});

@@ -141,50 +141,127 @@ Expr swapped(Expr x) {
   return transpose(x, order);
 }
 
-// Both gradients are convolutions that come out too large, and are cut to size.
-Exprs convolution_gradient(const GradCall& c) {
-  const auto [x, w, dy] = std::tuple(c.x[0], c.x[1], c.dy[0]);
-  const int64_t rank = x.rank();
-  const int64_t groups = c.attributes.integer("group");
-  const Values operands = values_of(c.x);
-  Ints strides, dilations, before, after, extra;
-  for (int64_t i = 0; i + 2 < rank; ++i) {
-    const WindowAxis axis = pads_to_fit(c.attributes)
-                                ? sized_axis({operands, c.attributes}, Slide::convolution, i)
-                                : declared_axis(c.attributes, &w.type(), rank - 2, i);
-    strides.push_back(axis.stride);
-    dilations.push_back(axis.dilation);
-    before.push_back(axis.before);
-    after.push_back(axis.after);
-    extra.push_back(axis.stride - 1);
-  }
-  const Expr spatial = x.ints(axis_range(2, rank));
-  const Expr padded_dx = emit("ConvTranspose", {dy, w},
-                              {{"group", groups},
-                               {"strides", strides},
-                               {"dilations", dilations},
-                               {"output_padding", extra}});
-  const Expr dx =
-      emit("Slice", {padded_dx, x.ints(before), x.ints(before) + sizes_of(x, 2, rank), spatial});
+/// How a gradient's forward op slid.
+struct Sliding {
+  Ints kernel, strides, dilations, before, after;
 
+  Sliding(const GradCall& c, Slide slide) {
+    const Values operands = values_of(c.x);
+    const int64_t axes = c.x[0].rank() - 2;
+    const bool needs_sizes = pads_to_fit(c.attributes) || c.attributes.has("output_shape");
+    for (int64_t i = 0; i < axes; ++i) {
+      const WindowAxis axis =
+          needs_sizes ? sized_axis({operands, c.attributes}, slide, i)
+                      : declared_axis(c.attributes,
+                                      slide == Slide::pooling ? nullptr : &c.x[1].type(), axes, i);
+      kernel.push_back(axis.kernel);
+      strides.push_back(axis.stride);
+      dilations.push_back(axis.dilation);
+      before.push_back(axis.before);
+      after.push_back(axis.after);
+    }
+  }
+
+  /// What the last stride may leave unread of each axis.
+  Ints slack() const {
+    Ints extra = strides;
+    for (int64_t& size : extra) --size;
+    return extra;
+  }
+  /// They leave room for every window, and perhaps for one more.
+  Ints ample_pads() const {
+    Ints pads = before;
+    for (size_t i = 0; i < after.size(); ++i) pads.push_back(after[i] + strides[i] - 1);
+    return pads;
+  }
+};
+
+/// From `first` on, as much of each spatial axis as `model` has.
+Expr cropped(Expr x, const Ints& first, Expr model) {
+  return emit("Slice", {x, x.ints(first), x.ints(first) + sizes_of(model, 2, model.rank()),
+                        x.ints(axis_range(2, x.rank()))});
+}
+
+// These three are convolutions that come out too large, and are cut to size.
+
+/// conv(wide, w), which is like `narrow`.
+Expr collect(const Sliding& s, Expr wide, Expr w, Expr narrow, int64_t groups) {
+  const Attributes window = {{"group", groups},
+                             {"strides", s.strides},
+                             {"dilations", s.dilations},
+                             {"pads", s.ample_pads()}};
+  return cropped(emit("Conv", {wide, w}, window), Ints(s.strides.size()), narrow);
+}
+
+/// The transpose of that, which is like `wide`.
+Expr spread(const Sliding& s, Expr narrow, Expr w, Expr wide, int64_t groups) {
+  const Attributes window = {{"group", groups},
+                             {"strides", s.strides},
+                             {"dilations", s.dilations},
+                             {"output_padding", s.slack()}};
+  return cropped(emit("ConvTranspose", {narrow, w}, window), s.before, wide);
+}
+
+/// What is like `w`, from the two images that it joins.
+Expr correlate(const Sliding& s, Expr wide, Expr narrow, Expr w, int64_t groups) {
+  const int64_t rank = wide.rank();
   // [N, G·C, ...] becomes [C, G·N, ...], so that the batch is what is summed over.
   Ints order = axis_range(0, rank + 1);
   std::swap(order[0], order[2]);
-  const Expr grouped =
-      emit("Reshape", {x, concat({x.ints({0, groups, -1}), sizes_of(x, 2, rank)})});
+  const Expr sizes = sizes_of(wide, 2, rank);
+  const Expr grouped = emit("Reshape", {wide, concat({w.ints({0, groups, -1}), sizes})});
   const Expr by_channel =
-      emit("Reshape", {transpose(grouped, order), concat({x.ints({0, -1}), sizes_of(x, 2, rank)})});
-  Ints pads = before;
-  pads.insert(pads.end(), after.begin(), after.end());
-  const Expr long_dw =
-      emit("Conv", {by_channel, swapped(dy)},
-           {{"group", groups}, {"strides", dilations}, {"dilations", strides}, {"pads", pads}});
-  const Expr dw =
-      swapped(emit("Slice", {long_dw, x.ints(Ints(rank - 2)), sizes_of(w, 2, rank), spatial}));
+      emit("Reshape", {transpose(grouped, order), concat({w.ints({0, -1}), sizes})});
+  Ints pads = s.before;
+  pads.insert(pads.end(), s.after.begin(), s.after.end());
+  const Attributes window = {
+      {"group", groups}, {"strides", s.dilations}, {"dilations", s.strides}, {"pads", pads}};
+  return swapped(cropped(emit("Conv", {by_channel, swapped(narrow)}, window), Ints(rank - 2), w));
+}
 
-  Ints summed = axis_range(2, rank);
+Expr channel_sums(Expr x) {
+  Ints summed = axis_range(2, x.rank());
   summed.push_back(0);
-  return {dx, dw, reduce("ReduceSum", dy, summed, false)};
+  return reduce("ReduceSum", x, summed, false);
+}
+
+Exprs convolution_gradient(const GradCall& c) {
+  const auto [x, w, dy] = std::tuple(c.x[0], c.x[1], c.dy[0]);
+  const Sliding s(c, Slide::convolution);
+  const int64_t groups = c.attributes.integer("group");
+  return {spread(s, dy, w, x, groups), correlate(s, x, dy, w, groups), channel_sums(dy)};
+}
+
+Exprs transposed_convolution_gradient(const GradCall& c) {
+  const auto [x, w, dy] = std::tuple(c.x[0], c.x[1], c.dy[0]);
+  const Sliding s(c, Slide::transposed);
+  const int64_t groups = c.attributes.integer("group");
+  return {collect(s, dy, w, x, groups), correlate(s, dy, x, w, groups), channel_sums(dy)};
+}
+
+// Of equal elements the first takes all, as in PyTorch.
+Exprs max_pool_gradient(const GradCall& c) {
+  Attributes window = c.attributes;
+  window.set("storage_order", 0);
+  const Expr places = emit("MaxPool", {c.x[0]}, window, {true, true})[1];
+  const Expr dx = emit("ScatterElements", {flat(full_like(c.x[0], 0)), flat(places), flat(c.dy[0])},
+                       {{"reduction", "add"}});
+  return {reshape_like(dx, c.x[0])};
+}
+
+Exprs average_pool_gradient(const GradCall& c) {
+  const auto [x, dy] = std::pair(c.x[0], c.dy[0]);
+  const Sliding s(c, Slide::pooling);
+  const auto planes = [&](Expr like, int64_t count) {
+    return concat({x.ints({count, 1}), sizes_of(like, 2, x.rank())});
+  };
+  const auto ones = [&](Expr sizes) { return emit("Expand", {x.scalar(1), sizes}); };
+  const Expr taps = ones(concat({x.ints({1, 1}), x.ints(s.kernel)}));
+  const Expr plane = ones(planes(x, 1));
+  // What each window's sum was multiplied by. One that lies wholly in the padding has no gradient.
+  const Expr inside = emit("Max", {collect(s, plane, taps, dy, 1), x.scalar(1)});
+  const Expr share = emit("AveragePool", {plane}, c.attributes) / inside;
+  return {reshape_like(spread(s, emit("Reshape", {dy * share, planes(dy, -1)}), taps, x, 1), x)};
 }
 
 Types infer_fused_convolution(const Signature& call) {
@@ -225,7 +302,8 @@ void register_windows(Registry& registry) {
   register_op(registry, {.name = "ConvTranspose",
                          .inputs = {"x", "w", "b?"},
                          .defaults = ungrouped,
-                         .infer = sliding(Slide::transposed)});
+                         .infer = sliding(Slide::transposed),
+                         .gradient = transposed_convolution_gradient});
   // y = clip(activation(conv(x, w) + b + residual), min, max)
   register_op(
       registry,
@@ -240,14 +318,17 @@ void register_windows(Registry& registry) {
               {.name = "MaxPool",
                .outputs = {"y", "indices?"},
                .defaults = {{"auto_pad", "NOTSET"}, {"ceil_mode", 0}, {"storage_order", 0}},
-               .infer = [](const Signature& call) {
-                 const Type y = slid_type(call, Slide::pooling);
-                 return Types{y, {DType::int64, y.shape}};
-               }});
+               .infer =
+                   [](const Signature& call) {
+                     const Type y = slid_type(call, Slide::pooling);
+                     return Types{y, {DType::int64, y.shape}};
+                   },
+               .gradient = max_pool_gradient});
   register_op(registry,
               {.name = "AveragePool",
                .defaults = {{"auto_pad", "NOTSET"}, {"ceil_mode", 0}, {"count_include_pad", 0}},
-               .infer = sliding(Slide::pooling)});
+               .infer = sliding(Slide::pooling),
+               .gradient = average_pool_gradient});
   register_op(registry, {.name = "LpPool",
                          .defaults = {{"auto_pad", "NOTSET"}, {"ceil_mode", 0}, {"p", 2}},
                          .infer = sliding(Slide::pooling)});

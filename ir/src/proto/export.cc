@@ -142,6 +142,13 @@ class NodeWriter {
         const bool detaches = weights_ && tensor->byte_size() >= kSmallestDetached;
         if (detaches) (*weights_)[name] = *tensor;
         (detaches ? put_layout : put_tensor)(*tensor, proto);
+        auto info = parsed<onnx::ValueInfoProto>(value->carried().value_info);
+        if (value->origin() != Origin::input && info.metadata_props_size() > 0) {
+          info.set_name(name);
+          info.clear_type();
+          put_type(value->type(), *info.mutable_type());
+          *main_->add_value_info() = std::move(info);
+        }
       }
     } else if (main_ && value->producer() && !value->carried().value_info.empty()) {
       auto& info = *main_->add_value_info() =

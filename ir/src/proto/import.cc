@@ -68,8 +68,8 @@ class Importer {
 
   Graph run() && {
     read_header();
-    read_sources();
     for (const auto& info : proto_.value_info()) annotations_[info.name()] = &info;
+    read_sources();
     reserve_streams();
     for (const auto& info : proto_.output()) declarations_[info.name()] = &info;
     for (const onnx::NodeProto& node : proto_.node()) read_node(node);
@@ -145,6 +145,12 @@ class Importer {
       graph_.store(value, std::move(tensor));
     } else {
       value = define(name, graph_.add_initializer(name, std::move(tensor)));
+      if (const auto found = annotations_.find(name);
+          found != annotations_.end() && found->second->metadata_props_size() > 0) {
+        onnx::ValueInfoProto info = *found->second;
+        info.clear_type();
+        graph_.set_carried(value, {info.SerializeAsString()});
+      }
     }
     graph_.set_carried(value, {value->carried().value_info, proto.SerializeAsString()});
   }

@@ -74,15 +74,16 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
 
 Kernel pool(const Gpu& gpu, KernelContext& context) {
   const std::optional<Window> window = window_for(context.node());
-  if (!window || context.node().output(1)) return {};
+  if (!window || (context.node().output(1) && context.attributes().flag("storage_order")))
+    return {};
   Pool::Kind kind = Pool::Kind::max;
   if (context.node().is("AveragePool"))
     kind = context.attributes().flag("count_include_pad") ? Pool::Kind::average_with_pads
                                                           : Pool::Kind::average;
   return gpu.kernel([kind, window = *window, x = context.input<float>(0),
-                     y = context.output<float>(),
+                     y = context.output<float>(), places = context.output<int64_t>(1),
                      planes = AxisSplit::of(context.input_sizes(0), 0, 2).length] {
-    return Pool{kind, typed(x), typed(y), window, planes};
+    return Pool{kind, typed(x), typed(y), window, planes, places.get()};
   });
 }
 

@@ -169,10 +169,8 @@ class Fp8Conversion {
 
   /// An input that is only a default must keep its type, since a caller may set it.
   bool is_graphs_own(const Value* weight) const {
-    return weight->constant() || std::ranges::any_of(graph_.outputs(), [&](const auto& output) {
-             return output.name == weight->name() + ".next" ||
-                    output.name == weight->name() + ".grad";
-           });
+    return weight->constant() || graph_.has_output(weight->name() + ".next") ||
+           graph_.has_output(weight->name() + ".grad");
   }
 
   void store_scaled(Value* weight) {
@@ -187,11 +185,9 @@ class Fp8Conversion {
     const Expr real = emit("Unscale", {builder_(weight), scaling});
     for (const Use& use : readers) std::ignore = graph_.redirect(use, real.value());
 
-    const auto next =
-        std::ranges::find(graph_.outputs(), weight->name() + ".next", &Graph::Output::name);
-    if (next == graph_.outputs().end()) return;
-    const Expr updated = builder_(next->value);
-    graph_.rename(next->value, "");
+    if (!graph_.has_output(weight->name() + ".next")) return;
+    const Expr updated = builder_(graph_.find(weight->name() + ".next"));
+    graph_.rename(updated.value(), "");
     graph_.remove_output(weight->name() + ".next");
     passes::add_next(builder_(weight), updated);
   }

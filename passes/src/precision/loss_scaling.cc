@@ -55,7 +55,6 @@ Values scale_gradients(Graph& graph, const std::vector<Node*>& nodes, Expr scale
 
 void adapt(Expr scale, Expr is_finite) {
   Builder& builder = scale.builder();
-  const auto where = [](Expr test, Expr yes, Expr no) { return emit("Where", {test, yes, no}); };
   const Expr good = add_state(builder, "loss_scale.good_steps", Tensor(DType::int64, {}));
   const Expr skipped = add_state(builder, kSkipped, Tensor(DType::int64, {}));
   const Expr run = where(is_finite, good + 1, good.scalar(0));
@@ -115,10 +114,10 @@ void skip_overflowing_steps(Graph& graph) {
     }
     graph.erase(node);
   }
-  const auto step = std::ranges::find(graph.outputs(), "adamw.step.next", &Graph::Output::name);
-  if (step != graph.outputs().end())
-    redirect(graph, {nullptr, static_cast<size_t>(step - graph.outputs().begin())},
-             emit("Where", {applies, builder(step->value), builder(graph.find("adamw.step"))}));
+  if (const auto step = graph.output_index("adamw.step.next"))
+    redirect(
+        graph, {nullptr, *step},
+        where(applies, builder(graph.outputs()[*step].value), builder(graph.find("adamw.step"))));
   remove_dead_code(graph);
 }
 

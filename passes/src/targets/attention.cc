@@ -69,7 +69,7 @@ class Operands {
       } else if (y.rank() == 3) {
         y = split_heads(y, heads(0), size(2));
       }
-      y = emit("Where", {sees, y, y.scalar(0)});
+      y = where(sees, y, y.scalar(0));
     }
     if (a.merges_heads == (y.rank() == 3)) return y;
     return a.merges_heads ? merge_heads(y, heads(0) * size(2)) : split_heads(y, heads(0), size(2));

@@ -18,9 +18,9 @@ struct Gradient {
 };
 
 Use output_named(const Graph& graph, const std::string& name) {
-  const auto found = std::ranges::find(graph.outputs(), name, &Graph::Output::name);
-  if (found == graph.outputs().end()) fail("the graph has no output '{}'", name);
-  return {nullptr, static_cast<size_t>(found - graph.outputs().begin())};
+  const auto index = graph.output_index(name);
+  if (!index) fail("the graph has no output '{}'", name);
+  return {nullptr, *index};
 }
 
 /// In the order in which they are ready.
@@ -61,7 +61,7 @@ void all_reduce(Graph& graph, const std::string& requested, size_t bucket_bytes,
   Builder builder(graph);
   const Expr share =
       passes::add_state(builder, "data_parallel.share", Tensor::scalar(DType::float32, 1));
-  const Expr own_weight = builder(add_loss_weight(graph, loss));
+  const Expr own_weight = builder(add_loss_divisor(graph, loss));
   const Expr weight = own_weight ? own_weight * share : share;
   const auto redirect = [&](Use use, Expr value) {
     if (!graph.redirect(use, value.value())) fail("a gradient depends on an optimizer's update");
@@ -76,7 +76,7 @@ void all_reduce(Graph& graph, const std::string& requested, size_t bucket_bytes,
     const Exprs reduced = emit("AllReduce", bucket, {{"reduction", own_weight ? "mean" : "sum"}},
                                Slots(bucket.size(), true));
     if (own_weight && report.rewrites == 0)
-      redirect(output_named(graph, loss + ".weight"), reduced[0]);
+      redirect(output_named(graph, loss + ".divisor"), reduced[0]);
     for (size_t i = 1; i < bucket.size(); ++i)
       redirect(rest[i - 1].use, cast(reduced[i], rest[i - 1].value->dtype()));
     rest = rest.subspan(bucket.size() - 1);

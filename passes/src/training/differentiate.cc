@@ -1,11 +1,9 @@
 #include <algorithm>
-#include <ranges>
-#include <unordered_set>
 
 #include "solder/ir/gradient.h"
 #include "solder/ir/scaling.h"
 #include "solder/passes/training.h"
-#include "training/exports.h"
+#include "training/parameters.h"
 #include "training/state.h"
 
 namespace solder {
@@ -16,72 +14,6 @@ constexpr int kTrainingOpset = 17;
 
 bool can_be_loss(const Value& value) {
   return is_float(value.dtype()) && value.type().shape && product(value.type().dims()) == 1;
-}
-
-Values default_parameters(const Graph& graph, const Value* loss) {
-  std::unordered_set<const Value*> matters{loss};
-  for (const std::vector<Node*> nodes = graph.nodes();
-       const Node* node : std::views::reverse(nodes)) {
-    if (std::ranges::none_of(node->outputs(), [&](const Value* y) { return matters.contains(y); }))
-      continue;
-    for (size_t i = 0; i < node->inputs().size(); ++i) {
-      if (carries_gradient(*node, i)) matters.insert(node->input(i));
-    }
-  }
-  Values parameters = graph.sources();
-  std::erase_if(parameters, [&](const Value* value) {
-    return !matters.contains(value) || !value->stored() || value->origin() == Origin::literal ||
-           value->stored()->sizes().empty();
-  });
-  if (parameters.empty())
-    fail("the loss depends on no floating-point initializer, so there is nothing to train");
-  return parameters;
-}
-
-bool is_state(const Value* value) {
-  return std::ranges::any_of(value->uses(), [](const Use& use) {
-    return use.node && use.node->def() &&
-           std::ranges::count(use.node->def()->state_inputs, use.index) > 0;
-  });
-}
-
-Values chosen_parameters(const Graph& graph, const std::vector<std::string>& globs) {
-  Values candidates = graph.sources();
-  std::erase_if(candidates, [](const Value* value) {
-    return !is_float(value->dtype()) || is_state(value) ||
-           (value->origin() != Origin::initializer && value->origin() != Origin::input);
-  });
-  std::unordered_set<const Value*> chosen;
-  for (const std::string& glob : globs) {
-    bool any = false;
-    for (const Value* value : candidates) {
-      // An input with no stored value is data, unless it is asked for by its full name.
-      if (value->name() != glob && !(value->stored() && passes::is_known_as(*value, glob)))
-        continue;
-      chosen.insert(value);
-      any = true;
-    }
-    if (!any) fail("no floating-point initializer matches '{}'", glob);
-  }
-  std::erase_if(candidates, [&](const Value* value) { return !chosen.contains(value); });
-  return candidates;
-}
-
-Values mark(Graph& graph, const GradOptions& options) {
-  Values parameters = options.parameters.empty()
-                          ? default_parameters(graph, graph.find(find_loss(graph, options.loss)))
-                          : chosen_parameters(graph, options.parameters);
-  for (const Value* frozen : chosen_parameters(graph, options.frozen))
-    std::erase(parameters, frozen);
-  if (parameters.empty()) fail("every parameter is frozen, so there is nothing to train");
-  for (Value* parameter : parameters) graph.make_input(parameter);
-  return parameters;
-}
-
-std::vector<std::string> names_of(const Values& values) {
-  std::vector<std::string> names;
-  for (const Value* value : values) names.push_back(value->name());
-  return names;
 }
 
 }  // namespace
@@ -105,10 +37,6 @@ std::string find_loss(const Graph& graph, const std::string& requested) {
   return requested;
 }
 
-std::vector<std::string> mark_parameters(Graph& graph, const GradOptions& options) {
-  return names_of(mark(graph, options));
-}
-
 std::vector<std::string> differentiate(Graph& graph, const GradOptions& options) {
   if (std::ranges::any_of(graph.nodes(), [](const Node* node) { return is_grad(*node); })) {
     fail("the model is a training graph already");
@@ -116,9 +44,8 @@ std::vector<std::string> differentiate(Graph& graph, const GradOptions& options)
   Graph result = graph;
   const std::string loss_name = find_loss(result, options.loss);
   Value* loss = result.find(loss_name);
-  if (std::ranges::count(result.outputs(), loss_name, &Graph::Output::name) == 0)
-    result.add_output(loss_name, loss);
-  const Values parameters = mark(result, options);
+  if (!result.has_output(loss_name)) result.add_output(loss_name, loss);
+  const Values parameters = passes::mark(result, options);
   result.header().opset = std::max(result.header().opset, kTrainingOpset);
 
   Builder builder(result);
@@ -128,17 +55,17 @@ std::vector<std::string> differentiate(Graph& graph, const GradOptions& options)
   std::ranges::transform(parameters, std::back_inserter(sources), unscaled);
   backpropagate(builder, result.nodes(), sources, terms);
   for (Value* input : result.inputs()) {
-    if (is_state(input) && terms.contains(input)) passes::add_next(builder(input), terms[input][0]);
+    if (passes::is_state(input) && terms.contains(input))
+      passes::add_next(builder(input), terms[input][0]);
   }
   for (Value* parameter : parameters) {
     const std::string name = parameter->name() + ".grad";
-    if (std::ranges::count(result.outputs(), name, &Graph::Output::name) > 0)
-      fail("the model has an output '{}' already", name);
+    if (result.has_output(name)) fail("the model has an output '{}' already", name);
     Value* source = unscaled(parameter);
     result.add_output(name, sum_terms(terms[source], builder(source)).value());
   }
   result.verify();
-  std::vector<std::string> names = names_of(parameters);
+  std::vector<std::string> names = passes::names_of(parameters);
   graph = std::move(result);
   return names;
 }

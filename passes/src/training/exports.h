@@ -4,9 +4,13 @@
 
 namespace solder::passes {
 
-/// Whether the glob fits the weight's name. One that the exporter left with no name of its own also
-/// goes by the node that reads it: `/encoder/layer.0/query/MatMul` is
-/// `encoder.layer.0.query.weight`.
-bool is_known_as(const Value& weight, const std::string& glob);
+/// The name that a weight had before the exporter took it away, such as
+/// `encoder.layer.0.query.weight`. Empty if it kept its name, or nothing tells.
+std::string alias_of(const Value& weight);
+
+/// The floating-point initializers that nobody means to train: the statistics of a batch norm or of
+/// the data, class weights, masks, and what the exporter marks as a buffer or computed from no
+/// weight.
+Values non_weights(const Graph& graph);
 
 }  // namespace solder::passes

@@ -1,7 +1,8 @@
 // Losses: adding one, what it is a mean over, and measuring a model by it.
 #include <algorithm>
+#include <numeric>
 
-#include "solder/ir/op.h"
+#include "solder/ir/op_geometry.h"
 #include "solder/passes/training.h"
 
 namespace solder {
@@ -20,7 +21,13 @@ const Graph::Output& predicted_output(const Graph& graph, const std::string& nam
 
 Expr total(Expr x) { return emit("ReduceSum", {cast(x, DType::float32)}, {{"keepdims", 0}}); }
 
-/// The node that makes a scalar of a batch, behind any casts and constant factors.
+bool reduces_rows(const Node& node) {
+  if (!node.is("ReduceSum") && !node.is("ReduceMean")) return false;
+  const std::optional<Slots> axes = reduced_axes(signature_of(node));
+  return axes && !axes->empty() && axes->front();
+}
+
+/// The node that does away with the batch, behind any casts, constant factors and later reductions.
 const Node* reduction_behind(const Value* loss) {
   const Node* node = loss->producer();
   if (!node || !node->def()) return node;
@@ -28,7 +35,9 @@ const Node* reduction_behind(const Value* loss) {
   if (node->def()->is_view || node->is("Identity") || node->is("Cast") || node->is("Neg") ||
       (scales && node->input(1)->constant()))
     return reduction_behind(node->input(0));
-  return scales && node->input(0)->constant() ? reduction_behind(node->input(1)) : node;
+  if (scales && node->input(0)->constant()) return reduction_behind(node->input(1));
+  const Node* earlier = reduces_rows(*node) ? reduction_behind(node->input(0)) : nullptr;
+  return earlier && reduces_rows(*earlier) ? earlier : node;
 }
 
 /// The cross-entropy that `loss` is, or is the mean of as `add_loss` spells that.
@@ -81,21 +90,29 @@ std::string add_loss(Graph& graph, const AppendedLoss& loss) {
     graph.add_output(name, emit("ReduceMean", {error * error}, {{"keepdims", 0}}).value());
     return name;
   }
-  const Shape places(type.dims().begin(), type.dims().end() - 1);
+  const int64_t axis = loss.class_axis.value_or(type.rank() >= 4 ? 1 : -1);
+  if (axis < -type.rank() || axis >= type.rank())
+    fail("output '{}' is {}, so its classes cannot be axis {}", output.name, type, axis);
+  Ints order(type.rank());
+  std::iota(order.begin(), order.end(), 0);
+  const auto classes = order.begin() + wrap_axis(axis, type.rank());
+  std::rotate(classes, classes + 1, order.end());
+  const Expr by_place = transpose(cast(y, DType::float32), order);
+  const Shape places(by_place.type().dims().begin(), by_place.type().dims().end() - 1);
   const Expr labels = builder(graph.add_input(loss.labels, {DType::int64, places}));
-  const Expr scores = emit("Flatten", {cast(y, DType::float32)}, {{"axis", -1}});
+  const Expr scores = emit("Flatten", {by_place}, {{"axis", -1}});
   const Expr sum = emit("SoftmaxCrossEntropyLoss", {scores, reshape(labels, {-1})},
                         {{"reduction", "sum"}, {"ignore_index", loss.ignore_index}});
   const Expr count = total(counted_in(builder, *sum->producer()));
   // A batch with no label that counts teaches nothing, where a plain mean would be NaN.
   graph.add_output(name, (sum / emit("Max", {count, count.scalar(1)})).value());
-  graph.add_output(name + ".weight", count.value());
+  graph.add_output(name + ".divisor", count.value());
   return name;
 }
 
-Value* add_loss_weight(Graph& graph, const std::string& loss) {
-  const std::string name = loss + ".weight";
-  if (std::ranges::count(graph.outputs(), name, &Graph::Output::name) > 0) return graph.find(name);
+Value* add_loss_divisor(Graph& graph, const std::string& loss) {
+  const std::string name = loss + ".divisor";
+  if (graph.has_output(name)) return graph.find(name);
   const Node* node = reduction_behind(graph.find(loss));
   const bool is_cross_entropy = node && node == cross_entropy_behind(graph.find(loss));
   if (node && (node->is("ReduceSum") || (is_cross_entropy && node->attributes().get_or<std::string>(
@@ -107,8 +124,8 @@ Value* add_loss_weight(Graph& graph, const std::string& loss) {
     const Expr labels = builder(node->input(1));
     Expr each = counted_in(builder, *node);
     if (const Expr classes = builder(node->input(2))) {
-      const Expr safe = emit("Where", {each, labels, labels.scalar(0)});
-      each = emit("Where", {each, emit("Gather", {classes, safe}), classes.scalar(0)});
+      const Expr safe = where(each, labels, labels.scalar(0));
+      each = where(each, emit("Gather", {classes, safe}), classes.scalar(0));
     }
     weight = total(each);
   } else {
@@ -131,27 +148,21 @@ bool add_accuracy(Graph& graph, const std::string& loss) {
   return true;
 }
 
-void disable_dropout(Graph& graph) {
-  for (Node* node : graph.nodes()) {
-    const std::vector<std::string> seeds =
-        node->def() ? stream_attributes(*node) : std::vector<std::string>();
-    if (seeds.empty()) continue;
-    NodeSpec spec = node->spec();
-    if (node->is("Dropout")) spec.inputs.resize(1);
-    for (const std::string& seed : seeds) {
-      spec.attributes.erase(seed);
-      spec.attributes.erase("ratio" + seed.substr(std::string_view("seed").size()));
-    }
-    for (const Value* output : node->outputs()) {
-      if (output) spec.outputs[output->slot()] = output->slot() == 0 || !output->uses().empty();
-    }
-    const Node* idle = graph.add_node(std::move(spec));
-    for (Value* output : node->outputs()) {
-      if (output) graph.replace_all_uses(output, idle->output(output->slot()));
-    }
-    graph.erase(node);
+std::optional<Labels> labels_of(const Graph& graph, const std::string& loss) {
+  const Node* node = cross_entropy_behind(graph.find(loss));
+  const Type* scores = node ? &node->input(0)->type() : nullptr;
+  if (!scores || !scores->shape || scores->rank() < 2 || !scores->dim(1).is_static())
+    return std::nullopt;
+  const Value* labels = node->input(1);
+  for (const Node* by = labels->producer(); by; by = labels->producer()) {
+    if (!by->def() || !(by->def()->is_view || by->is("Identity") || by->is("Cast")))
+      return std::nullopt;
+    labels = by->input(0);
   }
-  graph.release_unused();
+  Labels result{labels->name(), scores->dim(1).value()};
+  if (node->attributes().has("ignore_index"))
+    result.ignored = node->attributes().integer("ignore_index");
+  return result;
 }
 
 }  // namespace solder

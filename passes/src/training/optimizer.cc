@@ -35,8 +35,6 @@ void check(const Optimizer& optimizer) {
     fail("momentum is for SGD; AdamW has its own");
 }
 
-Expr choose(Expr test, Expr yes, Expr no) { return emit("Where", {test, yes, no}); }
-
 Expr zeros_for(Builder& builder, const Value& parameter, const char* suffix, DType dtype) {
   return passes::add_state(builder, parameter.name() + suffix,
                            Tensor(dtype, parameter.stored()->sizes()));
@@ -51,20 +49,20 @@ Expr accumulate(Builder& builder, const std::string& loss, const Values& paramet
   const Expr ends = add_state(builder, "accumulation.ends", Tensor::scalar(DType::boolean, 1));
   const auto add_up = [&](Expr state, Expr term) {
     const Expr sum = state + term;
-    add_next(state, choose(ends, sum.scalar(0), sum));
+    add_next(state, where(ends, sum.scalar(0), sum));
     return sum;
   };
-  const Expr weight = builder(add_loss_weight(builder.graph(), loss));
+  const Expr weight = builder(add_loss_divisor(builder.graph(), loss));
   const Expr counts = weight ? emit("Greater", {weight, weight.scalar(0)}) : Expr();
   Expr share;
   if (weight) {
     const Expr all =
         add_up(add_state(builder, "accumulation.weight", Tensor(DType::float32, {})), weight);
-    share = choose(emit("Greater", {all, all.scalar(0)}), 1 / all, all.scalar(0));
+    share = where(emit("Greater", {all, all.scalar(0)}), 1 / all, all.scalar(0));
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     Expr& g = gradients[i];
-    if (weight) g = choose(counts, g * cast(weight, g->dtype()), g.scalar(0));
+    if (weight) g = where(counts, g * cast(weight, g->dtype()), g.scalar(0));
     g = add_up(zeros_for(builder, *parameters[i], ".accumulation", g->dtype()), g);
     if (weight) g = g * cast(share, g->dtype());
   }
@@ -121,7 +119,7 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
   if (optimizer.kind == Optimizer::Kind::adamw) {
     const Expr steps_done = add_state(builder, "adamw.step", Tensor(DType::int64, {}));
     step = steps_done + 1;
-    add_next(steps_done, applies ? choose(applies, step, steps_done) : step);
+    add_next(steps_done, applies ? where(applies, step, steps_done) : step);
   }
   for (size_t i = 0; i < parameters.size(); ++i) {
     Value* parameter = parameters[i];

@@ -22,18 +22,46 @@ bool leads_with(const Value* value, const Dim& batch) {
   return !first.is_static() && first / batch * batch == first;
 }
 
+/// Whether it multiplies a sum over the batch by a constant, which is likely the batch's size.
+bool scales_a_sum(const Node& node, const Dim& batch) {
+  if (!node.is("Div") && !node.is("Mul")) return false;
+  const bool is_right = node.input(1)->constant() != nullptr;
+  const Node* sum = node.input(is_right ? 0 : 1)->producer();
+  return node.input(is_right ? 1 : 0)->constant() && sum &&
+         (sum->is("ReduceSum") ||
+          sum->attributes().get_or<std::string>("reduction", "") == "sum") &&
+         leads_with(sum->input(0), batch) && !leads_with(sum->output(), batch);
+}
+
+/// `sizes` with or without a last axis of 1, as `input` has: labels come both ways.
+Ints fitted(Ints sizes, const Type& input) {
+  const int64_t rank = std::ssize(sizes);
+  if (!input.shape) return sizes;
+  if (input.rank() == rank + 1 && input.dims().back() == 1) sizes.push_back(1);
+  if (input.rank() == rank - 1 && rank > 1 && sizes.back() == 1) sizes.pop_back();
+  return sizes;
+}
+
+Tensor fitted(const Tensor& array, const Value& input) {
+  const Ints sizes = fitted(array.sizes(), input.type());
+  return convert_for(input, sizes == array.sizes()
+                                ? array
+                                : Tensor(array.dtype(), sizes, std::string(array.bytes())));
+}
+
 }  // namespace
 
-Dataset::Dataset(Tensors arrays, const Graph& graph, bool splits)
-    : arrays_(std::move(arrays)), splits_(splits) {
+Dataset::Dataset(Tensors arrays, const Graph& graph, const Batching& batching)
+    : arrays_(std::move(arrays)),
+      splits_(batching.splits()),
+      notes_(conversion_notes(arrays_, graph)) {
   const std::string* first = nullptr;
   for (auto& [name, array] : arrays_) {
     const Value& input = input_named(graph, name);
-    if (converts(array.dtype(), input.dtype()))
-      notes_.push_back(
-          str("converted input {} from {} to {}", input, array.dtype(), input.dtype()));
-    if (!splits || array.sizes().empty()) array = convert_for(input, array);
-    if (!splits || array.sizes().empty()) continue;
+    if (!splits_ || array.sizes().empty()) {
+      array = fitted(array, input);
+      continue;
+    }
     if (first && array.sizes()[0] != rows_)
       fail("array '{}' has {} rows, but '{}' has {}", *first, rows_, name, array.sizes()[0]);
     first = &name;
@@ -43,7 +71,31 @@ Dataset::Dataset(Tensors arrays, const Graph& graph, bool splits)
     if (!input->stored() && !arrays_.contains(input->name()))
       fail("input {} ({}) was not given", *input, input->type());
   }
-  if (splits && (!first || rows_ == 0)) fail("the data has no rows");
+  if (splits_ && (!first || rows_ == 0)) fail("the data has no rows");
+  batch_size_ = batching.size > 0 ? std::min(batching.size, rows_) : rows_;
+}
+
+void Dataset::check(const Labels& labels) const {
+  const auto found = arrays_.find(labels.input);
+  if (found == arrays_.end() || !is_integral(found->second.dtype())) return;
+  const Tensor& array = found->second;
+  for (int64_t i = 0, count = array.size(); i < count; ++i) {
+    const int64_t label = array.int_at(i);
+    if ((label >= 0 && label < labels.classes) || label == labels.ignored) continue;
+    fail(
+        "array '{}' has {} in row {}, which is neither a class from 0 to {} nor the ignore index{}",
+        labels.input, label, array.sizes().empty() ? 0 : i / (count / array.sizes()[0]),
+        labels.classes - 1, labels.ignored ? str(", {}", *labels.ignored) : "");
+  }
+}
+
+Ints Dataset::shard_sizes(int sharers) const {
+  Ints counts;
+  for (const int64_t rows : {batch_size_, rows_ % batch_size_}) {
+    for (int rank = 0; splits_ && rows > 0 && rank < sharers; ++rank)
+      counts.push_back(std::max<int64_t>(1, shard_of(rows, rank, sharers).rows));
+  }
+  return counts;
 }
 
 Tensors Dataset::batch(std::span<const int64_t> rows, const Graph& graph) const {
@@ -57,7 +109,7 @@ Tensors Dataset::batch(std::span<const int64_t> rows, const Graph& graph) const 
     for (size_t i = 0; i < rows.size() && width > 0; ++i)
       std::memcpy(static_cast<char*>(part.mutable_data()) + i * width,
                   &array.bytes()[rows[i] * width], width);
-    array = convert_for(input_named(graph, name), part);
+    array = fitted(part, input_named(graph, name));
   }
   return batch;
 }
@@ -89,6 +141,7 @@ void free_batch_axis(Graph& graph) {
   try {
     infer_types(graph);
     for (const Node* node : graph.nodes()) {
+      if (scales_a_sum(*node, batch)) fail("{} may rely on that", *node);
       const auto is_batched = [&](const Value* value) { return leads_with(value, batch); };
       const bool sums = node->op().starts_with("Reduce") || node->op().ends_with("Loss");
       if (sums || node->is("Shape") || is_grad(*node) ||

@@ -1,18 +1,34 @@
 #pragma once
 
-#include "solder/ir/graph.h"
 #include "solder/kernels/random.h"
+#include "solder/passes/training.h"
 
 namespace solder {
+
+/// How a job divides its data.
+struct Batching {
+  int64_t size = 0;  ///< Rows, of all processes together. With 0, all of the data.
+  int rank = 0;
+  int processes = 1;
+
+  /// If not, the whole is one batch, and its arrays need not be of one length.
+  bool splits() const { return size > 0 || processes > 1; }
+};
 
 /// Arrays for a graph's inputs. Those with axes have one row for each example.
 class Dataset {
  public:
-  /// Throws if the arrays do not fit the graph. Unless it `splits`, the whole is one batch, and its
-  /// arrays need not be of one length.
-  Dataset(Tensors arrays, const Graph& graph, bool splits);
+  /// Throws if the arrays do not fit the graph.
+  Dataset(Tensors arrays, const Graph& graph, const Batching& batching);
+
+  /// Throws, naming the row, if one is out of range.
+  void check(const Labels& labels) const;
 
   int64_t rows() const { return rows_; }
+  /// Of each batch but the last.
+  int64_t batch_size() const { return batch_size_; }
+  /// The numbers of rows that a graph will be given, if so many processes share each batch.
+  Ints shard_sizes(int sharers) const;
   /// A note for each array that is of another type than its input.
   const std::vector<std::string>& notes() const { return notes_; }
   /// Those rows of each array, in the types of the inputs.
@@ -22,6 +38,7 @@ class Dataset {
   Tensors arrays_;
   bool splits_;
   int64_t rows_ = 1;
+  int64_t batch_size_ = 1;
   std::vector<std::string> notes_;
 };
 

@@ -10,6 +10,7 @@ struct TrainingGraphs {
   Graph step;     ///< Optimized.
   std::string loss;
   std::vector<std::string> parameters, notes;
+  bool has_own_optimizer = false;  ///< Whether the model came with one, which fixes the rate.
 
   /// `batch_rows` has each number of rows that this job's batches come in, if it splits the data.
   static TrainingGraphs of(Graph with_loss, const std::string& loss, const TrainOptions& options,

@@ -1,40 +1,30 @@
 #include "solder/runtime/trainer.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numeric>
 
 #include "solder/ir/scaling.h"
-#include "training/batches.h"
 #include "training/checkpoint.h"
-#include "training/graphs.h"
+#include "training/evaluation.h"
 
 namespace solder {
 namespace {
-
-/// Losses of batches, which add up to that of the whole.
-class LossTotal {
- public:
-  void add(const Executor& executor, const Graph& graph, const std::string& loss) {
-    is_mean_ = std::ranges::count(graph.outputs(), loss + ".weight", &Graph::Output::name) > 0;
-    const double weight = is_mean_ ? executor.output(loss + ".weight").at(0) : 1;
-    if (weight > 0) sum += weight * executor.output(loss).at(0);
-    weights += weight;
-  }
-  double value() const { return is_mean_ && weights > 0 ? sum / weights : sum; }
-
-  double sum = 0, weights = 0;
-
- private:
-  bool is_mean_ = false;
-};
 
 bool is_finite(const Tensor& tensor) {
   for (int64_t i = 0, count = is_float(tensor.dtype()) ? tensor.size() : 0; i < count; ++i) {
     if (!std::isfinite(tensor.at(i))) return false;
   }
   return true;
+}
+
+Tensor transposed_matrix(const Tensor& matrix) {
+  const int64_t rows = matrix.sizes()[0];
+  const int64_t columns = matrix.sizes()[1];
+  Tensor result(matrix.dtype(), {columns, rows});
+  for (int64_t i = 0; i < rows * columns; ++i)
+    result.set(i % columns * rows + i / columns, matrix.at(i));
+  return result;
 }
 
 /// It is zero between steps.
@@ -55,6 +45,11 @@ Graph with_appended_loss(Graph model, TrainOptions& options) {
   return model;
 }
 
+Batching batching_of(const TrainOptions& options) {
+  if (!options.collective) return {options.batch_size};
+  return {options.batch_size, options.collective->rank(), options.collective->size()};
+}
+
 }  // namespace
 
 class Trainer::State {
@@ -62,17 +57,17 @@ class Trainer::State {
   State(Graph model, const Graph& with_loss, Tensors data, TrainOptions given)
       : options(std::move(given)),
         model_(std::move(model)),
-        data_(std::move(data), with_loss, splits()),
+        data_(std::move(data), with_loss, batching_),
         graphs_(TrainingGraphs::of(with_loss, options.gradient.loss, options,
-                                   batch_rows(data_, processes()))),
-        takes_rate_(!is_training_graph(model_) || !differentiated_inputs(model_).empty()) {
+                                   data_.shard_sizes(batching_.processes))) {
+    if (const auto labels = labels_of(graphs_.forward, graphs_.loss)) data_.check(*labels);
     graphs_.notes.insert(graphs_.notes.end(), data_.notes().begin(), data_.notes().end());
     set_schedule(options.schedule);
   }
 
   void set_schedule(const Schedule& schedule) {
     const bool decays = schedule.decay != Schedule::Decay::none;
-    if ((decays || schedule.warmup_steps > 0) && !takes_rate_)
+    if ((decays || schedule.warmup_steps > 0) && graphs_.has_own_optimizer)
       fail("the model has its own optimizer, so no schedule applies");
     if (decays && schedule.total_steps <= schedule.warmup_steps)
       fail("a decay that ends at step {} has no room after {} steps of warm-up",
@@ -92,12 +87,12 @@ class Trainer::State {
     }
     const Ints rows = next_rows();
     failure_ = str("step {} failed", progress.steps + 1);
-    LossTotal total;
+    LossTotal total(graphs_.step, graphs_.loss);
     for (std::span rest(rows); !rest.empty(); ++progress.batches) {
-      const auto batch = rest.first(std::min<size_t>(rest.size(), batch_size(data_)));
+      const auto batch = rest.first(std::min<size_t>(rest.size(), data_.batch_size()));
       rest = rest.subspan(batch.size());
       run_batch(batch, rest.empty());
-      if (options.accumulate > 1) total.add(*executor_, graphs_.step, graphs_.loss);
+      if (options.accumulate > 1) total.add(*executor_);
     }
     const double loss =
         options.accumulate > 1 ? total.value() : executor_->output(graphs_.loss).at(0);
@@ -111,13 +106,15 @@ class Trainer::State {
     return loss;
   }
 
-  int64_t steps_per_epoch() const {
-    const int64_t rows = batch_size(data_) * options.accumulate;
-    return (data_.rows() + rows - 1) / rows;
+  int64_t steps_per_epoch() const { return steps_for(data_.rows()); }
+  int64_t step_ending_epoch(int64_t epochs) const {
+    if (epochs <= progress.epoch) return std::min(progress.steps, epochs * steps_per_epoch());
+    return progress.steps + steps_for(data_.rows() - progress.row) +
+           (epochs - progress.epoch - 1) * steps_per_epoch();
   }
 
   Ints next_rows() {
-    Ints rows(std::min(batch_size(data_) * options.accumulate, data_.rows() - progress.row));
+    Ints rows(std::min(data_.batch_size() * options.accumulate, data_.rows() - progress.row));
     std::iota(rows.begin(), rows.end(), progress.row);
     if (!shuffles()) return rows;
     if (std::exchange(ordered_epoch_, progress.epoch) != progress.epoch)
@@ -126,42 +123,16 @@ class Trainer::State {
     return rows;
   }
 
-  /// Processes take whole batches in turn.
   Evaluation evaluate(const Tensors& arrays) {
-    if (options.collective) options.collective->any(false);
-    const Dataset data(arrays, graphs_.forward, splits());
-    Graph graph = graphs_.for_evaluation(options, batch_rows(data, 1));
-    store_state(graph);
-    Executor executor(graph, options.device);
-    const std::string& loss = graphs_.loss;
-    const bool counts = graph.find(loss + ".correct") != nullptr;
-    LossTotal total;
-    std::array<double, 2> answers{};
-    const int64_t size = batch_size(data);
-    for (int64_t first = rank() * size; first < data.rows(); first += processes() * size) {
-      Ints rows(std::min(size, data.rows() - first));
-      std::iota(rows.begin(), rows.end(), first);
-      executor.set_inputs(data.batch(rows, graph));
-      executor.step();
-      total.add(executor, graph, loss);
-      if (counts) answers[0] += executor.output(loss + ".correct").at(0);
-      if (counts) answers[1] += executor.output(loss + ".counted").at(0);
-    }
-    const auto everyones = [&](double own) {
-      auto number = static_cast<float>(own);
-      if (options.collective) options.collective->sum({&number, 1});
-      return options.collective ? number : own;
-    };
-    const double sum = everyones(total.sum);
-    Evaluation result{graph.find(loss + ".weight") ? sum / everyones(total.weights) : sum};
-    if (const double correct = everyones(answers[0]); counts)
-      result.accuracy = correct / everyones(answers[1]);
-    return result;
+    return evaluator_.evaluate(arrays, [this](Graph& graph) { store_state(graph); });
   }
 
   Graph trained_model() const {
     Graph model = model_;
     store_state(model);
+    for (const auto& [weight, copy] : tied_weights(model_))
+      model.store(model.find(copy->name()),
+                  transposed_matrix(*model.find(weight->name())->stored()));
     return model;
   }
 
@@ -210,34 +181,29 @@ class Trainer::State {
   Progress progress;
 
  private:
-  int rank() const { return options.collective ? options.collective->rank() : 0; }
-  int processes() const { return options.collective ? options.collective->size() : 1; }
-  bool splits() const { return options.batch_size > 0 || options.collective; }
   bool shuffles() const { return options.shuffles && options.batch_size > 0; }
-  int64_t batch_size(const Dataset& data) const {
-    return options.batch_size > 0 ? std::min(options.batch_size, data.rows()) : data.rows();
-  }
-  /// The numbers of rows that the graph will be given, if so many processes share each batch.
-  Ints batch_rows(const Dataset& data, int sharers) const {
-    Ints counts;
-    for (const int64_t rows : {batch_size(data), data.rows() % batch_size(data)}) {
-      for (int rank = 0; splits() && rows > 0 && rank < sharers; ++rank)
-        counts.push_back(std::max<int64_t>(1, shard_of(rows, rank, sharers).rows));
-    }
-    return counts;
+
+  int64_t steps_for(int64_t rows) const {
+    const int64_t each = data_.batch_size() * options.accumulate;
+    return (rows + each - 1) / each;
   }
 
   void run_batch(std::span<const int64_t> rows, bool ends_step) {
+    const double factor = options.schedule.factor(progress.steps);
+    const bool is_steady = std::exchange(last_factor_, factor) == factor && !batching_.splits();
+    // Data that never changes goes to the device once.
+    if (!is_steady || !executor_->has_outputs()) feed(rows, ends_step, factor);
+    executor_->step();
+  }
+
+  void feed(std::span<const int64_t> rows, bool ends_step, double rate_factor) {
     // A process with no row of its own runs the first, which counts for nothing.
-    const Shard own = shard_of(std::ssize(rows), rank(), processes());
+    const Shard own = shard_of(std::ssize(rows), batching_.rank, batching_.processes);
     const Shard taken = own.rows > 0 ? own : Shard{0, 1};
-    const bool is_first = !executor_->has_outputs();
     Tensors inputs = data_.batch(rows.subspan(taken.first, taken.rows), graphs_.step);
-    const Schedule& schedule = options.schedule;
-    if (takes_rate_) {
+    if (!graphs_.has_own_optimizer) {
       const double rate = options.optimizer.value_or(Optimizer()).learning_rate;
-      inputs["learning_rate"] =
-          Tensor::scalar(DType::float32, rate * schedule.factor(progress.steps));
+      inputs["learning_rate"] = Tensor::scalar(DType::float32, rate * rate_factor);
     }
     if (options.accumulate > 1)
       inputs["accumulation.ends"] = Tensor::scalar(DType::boolean, ends_step);
@@ -245,11 +211,7 @@ class Trainer::State {
       inputs["data_parallel.share"] = Tensor::scalar(DType::float32, own.rows > 0);
       executor_->set_shard(taken);
     }
-    // Data that never changes goes to the device once.
-    const bool is_steady = !splits() && schedule.factor(progress.steps) == last_factor_;
-    if (is_first || !is_steady) executor_->set_inputs(inputs);
-    last_factor_ = schedule.factor(progress.steps);
-    executor_->step();
+    executor_->set_inputs(inputs);
   }
 
   void require_health() const {
@@ -284,9 +246,10 @@ class Trainer::State {
 
   Graph model_;
   uint64_t fingerprint_ = fingerprint(model_);
+  Batching batching_ = batching_of(options);
   Dataset data_;
   TrainingGraphs graphs_;
-  bool takes_rate_;
+  Evaluator evaluator_{graphs_, options, batching_};
   std::optional<Executor> executor_;
   double last_factor_ = 0;
   Ints order_;
@@ -306,6 +269,9 @@ Trainer::~Trainer() = default;
 double Trainer::step() { return state_->step(); }
 int64_t Trainer::steps_done() const { return state_->progress.steps; }
 int64_t Trainer::steps_per_epoch() const { return state_->steps_per_epoch(); }
+int64_t Trainer::step_ending_epoch(int64_t epochs) const {
+  return state_->step_ending_epoch(epochs);
+}
 void Trainer::set_schedule(const Schedule& schedule) { state_->set_schedule(schedule); }
 Ints Trainer::next_rows() { return state_->next_rows(); }
 Evaluation Trainer::evaluate(const Tensors& data) { return state_->evaluate(data); }

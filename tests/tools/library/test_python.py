@@ -208,3 +208,15 @@ def test_a_trainer_learns_resumes_and_exports():
     assert [again.step() for _ in range(40)] == losses
     with pytest.raises(TypeError, match="batch_size"):
         solder.Trainer(model, data, **settings | {"batch_size": "8"})
+
+
+def test_a_trainer_takes_a_class_axis_and_exports_for_evaluation():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[N,2,3] x) => (float[N,2,3] y)
+        <float[3] w = {1, 1, 1}, float r = {0.5}, bool on = {1}> {
+          a = Mul(x, w) y = Dropout(a, r, on) }""")
+    data = {"x": np.ones((4, 2, 3), "f"), "labels": np.zeros((4, 3), int)}
+    trainer = solder.Trainer(model, data, loss="cross-entropy", class_axis=1)
+    assert trainer.evaluate(data).loss == pytest.approx(np.log(2))
+    exported = solder.Predictor(trainer.export(eval_mode=True))
+    assert (exported.run({"x": data["x"]})["y"] == 1).all()

@@ -36,6 +36,7 @@ class Trainer:
         loss_output: str | None = None,
         labels: str | None = None,
         ignore_index: int | None = None,
+        class_axis: int | None = None,
         params: Sequence[str] = (),
         freeze: Sequence[str] = (),
         optimizer: str | None = None,
@@ -79,16 +80,19 @@ class Trainer:
             return self._trainer.next_rows()
 
     def evaluate(self, data: Mapping[str, Any]) -> Evaluation:
-        """With the weights so far, and dropout off."""
+        """With the weights so far, in evaluation mode."""
         with self._lock:
             return Evaluation(*self._trainer.evaluate(_arrays(data)))
 
-    def export(self, output: FilePath | None = None) -> Any:
-        """The model that was given, with the weights so far."""
+    def export(self, output: FilePath | None = None, *, eval_mode: bool = False) -> Any:
+        """The model that was given, with the weights so far. `eval_mode` turns its dropout off."""
         if output is not None and self.rank != 0:
             return None
         with self._lock:
-            return _result(self._trainer.trained_model(), self._model, output)
+            graph = self._trainer.trained_model()
+        if eval_mode:
+            _core.set_evaluation_mode(graph)
+        return _result(graph, self._model, output)
 
     def save_checkpoint(self, path: FilePath) -> None:
         with self._lock:

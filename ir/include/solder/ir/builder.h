@@ -91,6 +91,7 @@ inline Expr operator/(double a, Expr b) { return b.scalar(a) / b; }
 
 /// `x` itself if it has that type already.
 Expr cast(Expr x, DType dtype);
+Expr where(Expr test, Expr yes, Expr no);
 Expr shape_of(Expr x);
 Expr reshape_like(Expr x, Expr model);
 Expr reshape(Expr x, const Ints& sizes);

@@ -168,6 +168,9 @@ class Graph {
   const Header& header() const { return header_; }
   const Values& inputs() const { return inputs_; }
   const std::vector<Output>& outputs() const { return outputs_; }
+  /// Where the output of that name is among them. Empty if there is none.
+  std::optional<size_t> output_index(std::string_view name) const;
+  bool has_output(std::string_view name) const { return output_index(name).has_value(); }
   /// Every value that no node computes, inputs included.
   Values sources() const;
   /// Producers come before their readers; otherwise nodes keep their order.

@@ -32,6 +32,10 @@ std::string serialize_model(const Graph& graph);
 /// ONNX's text syntax, which `parse_model` reads back exactly. Throws where that is not possible.
 std::string print_model(const Graph& graph);
 
+/// What the file's metadata says of it under that key. Empty if nothing.
+std::string metadata_of(const Value& value, std::string_view key);
+std::string metadata_of(const Node& node, std::string_view key);
+
 /// Reads a serialized TensorProto: its name, which may be empty, and its value.
 std::pair<std::string, Tensor> load_tensor(const std::filesystem::path& path);
 std::string serialize_tensor(const std::string& name, const Tensor& tensor);

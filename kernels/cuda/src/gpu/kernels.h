@@ -301,6 +301,7 @@ struct Pool {
   Target y;
   Window window;
   int64_t planes;
+  int64_t* places;  ///< May be null. Where in `x` each maximum first is.
 };
 void launch(Stream stream, const Pool& args);
 

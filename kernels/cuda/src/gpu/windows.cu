@@ -92,13 +92,17 @@ __global__ void pool(const __grid_constant__ Pool a) {
     const Division at = divide(i, w.outputs);
     float total = is_max ? -INFINITY : 0;
     int counted = 0;
+    int64_t place = -1;
     for_taps(w, at.remainder, false, [&](int64_t /*tap*/, Meeting meeting) {
       counted += a.kind == Pool::Kind::average ? meeting.is_inside : meeting.is_within_pads;
       if (!meeting.is_inside) return;
-      const float x = get(a.x, at.quotient * w.inputs + meeting.offset);
+      const int64_t source = at.quotient * w.inputs + meeting.offset;
+      const float x = get(a.x, source);
+      if (x > total || place < 0) place = source;
       total = is_max ? std::fmax(total, x) : total + x;
     });
     put(a.y, i, is_max ? total : total / static_cast<float>(counted));
+    if (a.places) a.places[i] = place;
   });
 }
 

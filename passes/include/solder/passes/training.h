@@ -16,7 +16,7 @@ struct GradOptions {
   /// output that could be one.
   std::string loss;
   /// Names or globs of initializers and inputs. By default the floating-point, non-scalar
-  /// initializers that the loss depends on.
+  /// initializers that the loss depends on, but for statistics, masks and buffers.
   std::vector<std::string> parameters;
   /// Globs of those that are not to be trained after all.
   std::vector<std::string> frozen;
@@ -27,30 +27,54 @@ struct AppendedLoss {
   enum class Kind : uint8_t { cross_entropy, mean_squared_error };
 
   Kind kind = Kind::cross_entropy;
-  /// By default the only output, or else "logits". For cross-entropy its last axis is the classes.
+  /// By default the only output, or else "logits".
   std::string output;
   std::string labels = "labels";  ///< The name of the new input.
   int64_t ignore_index = -100;    ///< A label that counts for nothing.
+  /// For cross-entropy. By default the last, or the second if there are four or more.
+  std::optional<int64_t> class_axis;
 };
 /// "cross-entropy" or "mse". Empty for any other name.
 std::optional<AppendedLoss::Kind> loss_kind_named(std::string_view name);
 /// Adds the labels' input, and the mean loss as an output. Returns that one's name.
 std::string add_loss(Graph& graph, const AppendedLoss& loss);
-/// Unless the loss is a sum, adds the output `<loss>.weight`: what it is a mean over. That is the
+/// Unless the loss is a sum, adds the output `<loss>.divisor`: what it is a mean over. That is the
 /// labels that count in a cross-entropy, and otherwise the rows of the batch. Returns it, or null.
-Value* add_loss_weight(Graph& graph, const std::string& loss);
+Value* add_loss_divisor(Graph& graph, const std::string& loss);
 /// Adds the outputs `<loss>.correct` and `<loss>.counted`, if the loss is a cross-entropy.
 bool add_accuracy(Graph& graph, const std::string& loss);
-/// Turns every dropout off.
-void disable_dropout(Graph& graph);
-/// What it means for training these that the exporter renamed, merged, folded or narrowed some.
+
+/// The input that holds a cross-entropy's labels, and what they may be.
+struct Labels {
+  std::string input;
+  int64_t classes = 0;
+  std::optional<int64_t> ignored;
+};
+/// Empty for another loss, or if the model computes its labels or its number of classes.
+std::optional<Labels> labels_of(const Graph& graph, const std::string& loss);
+
+/// Turns every dropout off, and has each batch norm use its running statistics.
+void set_evaluation_mode(Graph& graph);
+/// Makes state of the running statistics of each batch norm that is in training mode. Returns the
+/// number of such norms.
+size_t track_batch_statistics(Graph& graph);
+
+/// A weight that two layers share, with the transposed copy that an exporter stored for one.
+struct TiedWeight {
+  Value* weight;
+  Value* copy;
+};
+std::vector<TiedWeight> tied_weights(const Graph& graph);
+/// What it means for training these that the exporter renamed, merged, copied, folded or narrowed
+/// some. `graph` is the model before they were marked.
 std::vector<std::string> export_notes(const Graph& graph,
                                       const std::vector<std::string>& parameters);
 
 /// The name of the loss that `requested`, which may be empty, stands for.
 std::string find_loss(const Graph& graph, const std::string& requested);
 
-/// Turns the parameters into inputs, so that no pass folds or merges them. Returns their names.
+/// Turns the parameters into inputs, so that no pass folds or merges them, and puts a Transpose in
+/// place of each one's tied copy. Returns their names.
 std::vector<std::string> mark_parameters(Graph& graph, const GradOptions& options = {});
 
 /// Marks the parameters, adds the grad ops and an output `W.grad` for each, and raises the opset to

@@ -15,7 +15,9 @@ Tensors load_inputs(const std::filesystem::path& path, const Graph& graph);
 bool converts(DType from, DType to);
 /// In the type of `input`, if it converts to that. Throws if an element does not fit.
 Tensor convert_for(const Value& input, const Tensor& tensor);
-/// Converts each, and returns a note for each that changed.
+/// A note for each that would be converted.
+std::vector<std::string> conversion_notes(const Tensors& inputs, const Graph& graph);
+/// Converts each, and returns those notes.
 std::vector<std::string> convert_inputs(Tensors& inputs, const Graph& graph);
 
 /// Writes an `.npz` file, or to any other name a folder of `output_K.pb` in `graph`'s order.

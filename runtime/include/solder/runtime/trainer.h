@@ -61,12 +61,15 @@ class Trainer {
   double step();
   int64_t steps_done() const;
   int64_t steps_per_epoch() const;
+  /// The step after which so many epochs are done, even if earlier ones had another batch size.
+  /// For an epoch that is over, no more than `steps_done`.
+  int64_t step_ending_epoch(int64_t epochs) const;
   /// Replaces the schedule, whose length may depend on the epoch's.
   void set_schedule(const Schedule& schedule);
   /// The rows of the data that the next step takes, in order.
   Ints next_rows();
 
-  /// With the weights so far, and dropout off.
+  /// With the weights so far, in evaluation mode. Throws if no label counts.
   Evaluation evaluate(const Tensors& data);
   /// The model that was given, with the weights so far.
   Graph trained_model() const;
