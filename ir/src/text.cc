@@ -24,10 +24,7 @@ bool steers(char32_t c) {
          (c >= 0x2028 && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069);
 }
 
-}  // namespace
-
-std::string decode_text(std::string_view bytes) {
-  if (!is_utf16(bytes)) return std::string(bytes.substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0));
+std::string from_utf16(std::string_view bytes) {
   const size_t high = bytes[0] == '\xff' ? 1 : 0;
   const auto byte = [&](size_t i) { return static_cast<unsigned char>(bytes[i]); };
   std::u16string units;
@@ -42,6 +39,16 @@ std::string decode_text(std::string_view bytes) {
   if (read != units.data() + units.size() || bytes.size() % 2 != 0)
     fail("its UTF-16 text is damaged at byte {}", 2 + 2 * (read - units.data()));
   return {text.data(), written};
+}
+
+}  // namespace
+
+std::string decode_text(std::string_view bytes) {
+  if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
+  std::string text = is_utf16(bytes) ? from_utf16(bytes) : std::string(bytes);
+  // A comment would otherwise run to the end of the file.
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  return text;
 }
 
 bool is_text(std::string_view head) {

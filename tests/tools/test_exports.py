@@ -59,7 +59,7 @@ def test_statistics_masks_and_class_weights_are_not_trained():
     np.savez("d.npz", x=normal(8, 3), labels=np.arange(8) % 2)
     told = train("--batch-size", 2, "--accumulate", 2, "--eval", "d.npz")
     assert told["parameters"] == ["m.s", "m.b"]
-    assert "not trained ('m.mean' and 5 more)" in told["said"]
+    assert "('m.mean' and 5 more): they are not trained" in told["said"]
     assert train("--params", "m.*")["parameters"] == ["m.s", "m.b"]
     assert train("--params", "m.mu,m.s")["parameters"] == ["m.s", "m.mu"]
 
@@ -83,6 +83,38 @@ def test_what_the_dynamo_exporter_records_is_used_and_kept():
     assert "merged weights that were equal ('shift')" in told["said"]
     solder("optimize", "t.onnx", "-o", "t.onnxtxt", "--passes", "dead_code")
     assert train(*CLASSIFY, "--freeze", "head.*", model="t.onnxtxt")["parameters"] == ["shift"]
+
+
+def test_what_the_exporter_computed_is_trained_only_if_it_came_from_a_weight():
+    export(
+        """(float[N,3] x) => (float[N,3] y) {
+          a = Sub(x, prior_mean) b = Mul(a, cos) y = Add(b, embedding_1) }""",
+        {"prior_mean": normal(3), "cos": normal(1, 3), "embedding_1": -normal(3)},
+        {
+            "prior_mean": {KIND: "PARAMETER"},
+            "cos": {FOLDED: "['rotary.inv_freq', 'val_3']"},
+            "embedding_1": {FOLDED: "['arange', 'wpe.weight']"},
+        },
+    )
+    np.savez("d.npz", x=normal(4, 3), labels=np.arange(4) % 3)
+    told = train(*CLASSIFY)
+    assert told["parameters"] == ["prior_mean", "embedding_1"]
+    assert "may be no weights ('cos')" in told["said"]
+    assert "from weights ('embedding_1')" in told["said"]
+    assert train(*CLASSIFY, "--freeze", "*wpe*")["parameters"] == ["prior_mean"]
+    assert train(*CLASSIFY, "--params", "rotary.*")["parameters"] == ["cos"]
+
+
+def test_a_frozen_weight_stays_though_its_alias_is_anothers_name():
+    export(
+        """(float[N,3] x) => (float[N,3] y) {
+          ["/m/MatMul"] a = MatMul(x, val_1) y = Mul(a, "m.weight") }""",
+        {"val_1": normal(3, 3), "m.weight": normal(3)},
+    )
+    np.savez("d.npz", x=normal(4, 3), labels=np.arange(4) % 3)
+    train(*CLASSIFY, "--freeze", "val_1")
+    assert (trained()["val_1"] == normal(3, 3)).all()
+    assert (trained()["m.weight"] != normal(3)).all()
 
 
 def test_a_renamed_weight_goes_by_its_node_or_its_bias():
@@ -130,6 +162,21 @@ def test_a_batch_norm_in_training_mode_keeps_its_running_statistics():
     assert told["evaluations"][1]["loss"] == pytest.approx(cross_entropy(scores, labels, 1), 1e-5)
     train(*CLASSIFY, "--precision", "bf16", "--checkpoint", "c")
     assert np.load("c")["state/mu"] == pytest.approx((1 - kept) * x.mean(0), abs=0.02)
+
+
+def test_a_batch_norm_that_is_called_twice_counts_both_calls():
+    export(
+        """(float[N,3] x) => (float[N,3] y) {
+          a, p, q = BatchNormalization<training_mode = 1>(x, s, b, mu, var) z = Mul(x, x)
+          c, r, t = BatchNormalization<training_mode = 1>(z, s, b, mu, var) y = Add(a, c) }""",
+        {"s": normal(3), "b": -normal(3), "mu": np.zeros(3, "f"), "var": np.ones(3, "f")},
+    )
+    x, labels = normal(8, 3), np.arange(8) % 3
+    np.savez("d.npz", x=x, labels=labels)
+    told = train(*CLASSIFY, "--eval", "d.npz", "--eval-mode", steps=1)
+    assert trained()["mu"] == pytest.approx(0.09 * x.mean(0) + 0.1 * (x * x).mean(0), rel=1e-5)
+    scores = run_onnxruntime("t.onnx", {"x": x})["y"]
+    assert told["evaluations"][1]["loss"] == pytest.approx(cross_entropy(scores, labels, 1), 1e-5)
 
 
 @pytest.mark.parametrize(("axis", "flags"), [(1, []), (3, ["--class-axis", -1])])

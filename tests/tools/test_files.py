@@ -45,7 +45,7 @@ def refusal(*args):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_as_editors_save_it(encoding, newline):
     def encoded(text):
         return ("\ufeff" + text.replace("\n", newline)).encode(encoding)

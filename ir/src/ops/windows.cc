@@ -150,6 +150,9 @@ struct Sliding {
     const int64_t axes = c.x[0].rank() - 2;
     const bool needs_sizes = pads_to_fit(c.attributes) || c.attributes.has("output_shape");
     for (int64_t i = 0; i < axes; ++i) {
+      if (needs_sizes && !c.x[0].type().dim(i + 2).is_static())
+        fail("its auto_pad or output_shape needs fixed spatial sizes, and its input is {}",
+             c.x[0].type());
       const WindowAxis axis =
           needs_sizes ? sized_axis({operands, c.attributes}, slide, i)
                       : declared_axis(c.attributes,

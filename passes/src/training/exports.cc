@@ -2,7 +2,9 @@
 #include "training/exports.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <sstream>
 
 #include "solder/ir/io.h"
 #include "solder/passes/training.h"
@@ -19,6 +21,22 @@ bool is_anonymous(const Value& weight) {
   const std::string& name = weight.name();
   return name.starts_with("onnx::") || name.starts_with("val_") ||
          name.find_first_not_of("0123456789") == std::string::npos;
+}
+
+/// The named tensors that the exporter computed it from.
+std::vector<std::string> sources_of(const Value& value) {
+  std::istringstream list(metadata_of(value, kFoldedFrom));
+  std::vector<std::string> names;
+  for (std::string name; std::getline(list, name, '\'') && std::getline(list, name, '\'');) {
+    if (!name.starts_with("val_")) names.push_back(name);
+  }
+  return names;
+}
+
+/// Whether the exporter did more than transpose one tensor to make it.
+bool is_computed(const Value& value) {
+  const std::string sources = metadata_of(value, kFoldedFrom);
+  return !sources.empty() && (sources.find(',') != std::string::npos || sources_of(value).empty());
 }
 
 bool is_matrix(const Value& value) {
@@ -61,15 +79,26 @@ std::string named_after_reader(const Value& weight) {
   return alias + (slot == 2 ? "bias" : "weight");
 }
 
+/// An input, perhaps scaled or with its axes in another order.
+bool is_raw_data(const Value& value) {
+  const Node* node = value.producer();
+  if (!node) return !value.stored();
+  return std::ranges::any_of(std::array{"Cast", "Div", "Mul", "Sub", "Transpose"},
+                             [&](const char* op) { return node->is(op); }) &&
+         is_raw_data(*node->input(0));
+}
+
 bool is_read_as_statistic(const Value& value) {
   return std::ranges::any_of(value.uses(), [&](const Use& use) {
-    if (!use.node) return false;
-    if (use.node->is("Sub")) return use.index == 1 && value.name().ends_with("mean");
-    if (use.node->is("Div")) return use.index == 1 && value.name().ends_with("std");
-    if (use.node->is("Identity")) return is_read_as_statistic(*use.node->output());
-    return use.node->is("BatchNormalization")
-               ? use.index >= 3
-               : use.node->is("SoftmaxCrossEntropyLoss") && use.index == 2;
+    const Node* node = use.node;
+    if (!node) return false;
+    if (node->is("Identity")) return is_read_as_statistic(*node->output());
+    if (node->is("BatchNormalization")) return use.index >= 3;
+    if (node->is("SoftmaxCrossEntropyLoss")) return use.index == 2;
+    const bool normalizes = (node->is("Sub") && value.name().ends_with("mean")) ||
+                            (node->is("Div") && value.name().ends_with("std"));
+    return normalizes && is_raw_data(*node->input(0)) &&
+           metadata_of(value, kExportedAs) != "PARAMETER";
   });
 }
 
@@ -86,9 +115,10 @@ bool is_mask(const Value& value) {
 bool is_exported_as_constant(const Value& value) {
   if (const std::string kind = metadata_of(value, kExportedAs); !kind.empty())
     return kind == "BUFFER" || kind == "CONSTANT_TENSOR";
-  // A module's weight has a dot in its name, and a transposed one has no other source.
-  const std::string sources = metadata_of(value, kFoldedFrom);
-  return sources.find(',') != std::string::npos && sources.find('.') == std::string::npos;
+  // Nothing says whether its sources were buffers, and a rotary table must not move.
+  return is_computed(value) && std::ranges::none_of(sources_of(value), [](const std::string& name) {
+           return name.ends_with("weight") || name.ends_with("bias");
+         });
 }
 
 bool is_transpose_of(const Tensor& copy, const Tensor& matrix) {
@@ -128,14 +158,14 @@ std::string which(const Values& all) {
 
 }  // namespace
 
-std::string passes::alias_of(const Value& weight) {
-  if (!weight.stored() || !is_anonymous(weight)) return "";
-  const std::string sources = metadata_of(weight, kFoldedFrom);
-  if (sources.starts_with("['") && sources.ends_with("']") && sources.size() > 4 &&
-      sources.find(',') == std::string::npos)
-    return sources.substr(2, sources.size() - 4);
-  const std::string alias = named_after_reader(weight);
-  return alias.empty() ? named_after_bias(weight) : alias;
+std::vector<std::string> passes::aliases_of(const Value& weight) {
+  if (!weight.stored()) return {};
+  if (std::vector<std::string> sources = sources_of(weight); !sources.empty()) return sources;
+  if (!is_anonymous(weight)) return {};
+  for (const auto name_of : {named_after_reader, named_after_bias}) {
+    if (std::string alias = name_of(weight); !alias.empty()) return {std::move(alias)};
+  }
+  return {};
 }
 
 Values passes::non_weights(const Graph& graph) {
@@ -167,58 +197,55 @@ std::vector<std::string> export_notes(const Graph& graph,
   const auto is_trained = [&](const Value* x) {
     return std::ranges::count(parameters, x->name()) > 0;
   };
-  Values renamed;
-  Values folded;
-  Values merged;
-  bool any_is_narrow = false;
-  for (Value* weight : graph.sources()) {
-    if (!is_trained(weight)) {
-      // A glob may have been meant for it.
-      if (is_matrix(*weight) && is_anonymous(*weight) && passes::alias_of(*weight).empty())
-        renamed.push_back(weight);
-      continue;
-    }
-    if (is_folded(*weight)) folded.push_back(weight);
-    if (is_anonymous(*weight) && !reader_of(*weight, "Conv")) renamed.push_back(weight);
-    if (is_merged(*weight)) merged.push_back(weight);
-    any_is_narrow = any_is_narrow || is_half(weight->dtype());
-  }
+  const std::vector<TiedWeight> ties = tied_weights(graph);
+  const Values fixed = passes::non_weights(graph);
   std::vector<std::string> notes;
-  for (const auto& [weight, copy] : tied_weights(graph)) {
-    std::erase(renamed, copy);
+  for (const auto& [weight, copy] : ties) {
     if (is_trained(weight))
       notes.push_back(
           str("{} is a transposed copy of {}, so the two train as one", *copy, *weight));
   }
-  Values fixed = passes::non_weights(graph);
-  std::erase_if(fixed, is_trained);
-  std::erase_if(renamed, [&](const Value* x) { return std::ranges::count(fixed, x) > 0; });
-  if (!fixed.empty()) {
-    notes.push_back(str("statistics, masks and buffers are not trained ({}), unless chosen by name",
-                        which(fixed)));
-  }
-  if (!renamed.empty()) {
-    const std::string alias = passes::alias_of(*renamed[0]);
-    notes.push_back(str("the exporter renamed weights, and most likely transposed them ({}): {}",
-                        which(renamed),
-                        alias.empty() ? "only those names choose them"
-                                      : str("globs also know them by names like '{}'", alias)));
-  }
-  if (!folded.empty()) {
-    notes.push_back(str(
-        "the exporter seems to have folded batch norms into convolutions ({}): each pair trains as "
-        "one layer, with fixed statistics",
-        which(folded)));
-  }
-  if (!merged.empty()) {
-    notes.push_back(
-        str("the exporter merged weights that were equal ({}): each trains as one, tied; make "
-            "them differ before exporting to keep them apart",
-            which(merged)));
-  }
-  if (any_is_narrow)
-    notes.emplace_back(
-        "16-bit parameters lose small updates; train the float32 model with --precision");
+  const auto those = [&](const auto& holds) {
+    Values values = graph.sources();
+    std::erase_if(values, [&](const Value* x) { return !holds(x); });
+    return values;
+  };
+  const auto note = [&](const char* finding, const Values& values, const std::string& meaning) {
+    if (!values.empty()) notes.push_back(str("{} ({}): {}", finding, which(values), meaning));
+  };
+  const auto is_left = [&](const Value* x) {
+    return !is_trained(x) && std::ranges::count(fixed, x) > 0;
+  };
+
+  note("some initializers seem to be statistics, masks or buffers",
+       those([&](const Value* x) { return is_left(x) && !is_computed(*x); }),
+       "they are not trained, unless chosen by name");
+  note("the exporter computed initializers from what may be no weights",
+       those([&](const Value* x) { return is_left(x) && is_computed(*x); }),
+       "they are not trained, unless chosen by name");
+  note("the exporter computed initializers from weights",
+       those([&](const Value* x) { return is_trained(x) && is_computed(*x); }),
+       "they train in place of those, to other results; export with optimize=False to avoid that");
+  // A glob may have been meant for a matrix that it cannot reach.
+  const Values renamed = those([&](const Value* x) {
+    return is_anonymous(*x) && !reader_of(*x, "Conv") && !is_computed(*x) &&
+           std::ranges::count(ties, x, &TiedWeight::copy) == 0 &&
+           (is_trained(x) || (is_matrix(*x) && !is_left(x) && passes::aliases_of(*x).empty()));
+  });
+  const auto aliases =
+      renamed.empty() ? std::vector<std::string>() : passes::aliases_of(*renamed[0]);
+  note("the exporter renamed weights, and most likely transposed them", renamed,
+       aliases.empty() ? "only those names choose them"
+                       : str("globs also know them by names like '{}'", aliases[0]));
+  note("the exporter seems to have folded batch norms into convolutions",
+       those([&](const Value* x) { return is_trained(x) && is_folded(*x); }),
+       "each pair trains as one layer, with fixed statistics");
+  note("the exporter may have merged weights that were equal",
+       those([&](const Value* x) { return is_trained(x) && is_merged(*x); }),
+       "each trains as one, tied; make them differ before exporting to keep them apart");
+  note("some parameters have 16 bits",
+       those([&](const Value* x) { return is_trained(x) && is_half(x->dtype()); }),
+       "they lose small updates; train the float32 model with --precision");
   return notes;
 }
 

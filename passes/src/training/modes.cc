@@ -58,9 +58,14 @@ size_t track_batch_statistics(Graph& graph) {
     for (const size_t slot : {1, 2}) {
       Value* running = node->input(slot + 2);
       const std::string next = running->name() + ".next";
-      if (!running->stored() || running->origin() == Origin::literal || graph.has_output(next) ||
+      if (!running->stored() || running->origin() == Origin::literal ||
           graph.has_output(running->name() + ".grad"))
         continue;
+      // A norm that is called again goes on from where the last call left them.
+      if (Value* last = graph.has_output(next) ? graph.find(next) : nullptr) {
+        if (last->producer() == node || !graph.redirect({node, slot + 2}, last)) continue;
+        graph.remove_output(next);
+      }
       graph.make_input(running);
       graph.add_output(next, graph.require_output(node, slot));
     }

@@ -34,7 +34,7 @@ ValueSet default_parameters(const Graph& graph, const Value* loss, const ValueSe
   return matters;
 }
 
-/// A glob takes those of `fixed` only if it fits nothing else.
+/// A full name takes only that value. A glob takes those of `fixed` only if it fits nothing else.
 ValueSet matching(const Graph& graph, const std::vector<std::string>& globs,
                   const ValueSet& fixed) {
   Values candidates = graph.sources();
@@ -42,18 +42,17 @@ ValueSet matching(const Graph& graph, const std::vector<std::string>& globs,
     return !is_float(value->dtype()) || is_state(value) ||
            (value->origin() != Origin::initializer && value->origin() != Origin::input);
   });
-  std::vector<std::string> aliases;
-  for (const Value* value : candidates) aliases.push_back(alias_of(*value));
   ValueSet chosen;
   for (const std::string& glob : globs) {
-    Values found;
-    for (size_t i = 0; i < candidates.size(); ++i) {
-      const std::string& name = candidates[i]->name();
-      const bool fits =
-          matches_glob(glob, name) || (!aliases[i].empty() && matches_glob(glob, aliases[i]));
-      // An input with no stored value is data, unless it is asked for by its full name.
-      if (name == glob || (fits && candidates[i]->stored())) found.push_back(candidates[i]);
-    }
+    const auto fits = [&](const std::string& name) { return matches_glob(glob, name); };
+    const bool is_a_name = std::ranges::count(candidates, glob, &Value::name) > 0;
+    Values found = candidates;
+    // An input with no stored value is data, unless it is asked for by its full name.
+    std::erase_if(found, [&](const Value* x) {
+      return is_a_name
+                 ? x->name() != glob
+                 : !x->stored() || !(fits(x->name()) || std::ranges::any_of(aliases_of(*x), fits));
+    });
     if (found.empty()) fail("no floating-point initializer matches '{}'", glob);
     const auto is_fixed = [&](const Value* value) { return fixed.contains(value); };
     if (!std::ranges::all_of(found, is_fixed)) std::erase_if(found, is_fixed);

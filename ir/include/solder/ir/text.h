@@ -5,7 +5,8 @@
 
 namespace solder {
 
-/// As UTF-8 with no byte-order mark. With a mark, `bytes` may be UTF-16.
+/// As UTF-8 with no byte-order mark, and lines that end in LF or CRLF. With a mark, `bytes` may be
+/// UTF-16.
 std::string decode_text(std::string_view bytes);
 /// Whether a file that starts so is text.
 bool is_text(std::string_view head);
