@@ -1,13 +1,13 @@
 // Convolutions and pooling.
+#include "ops/windows.h"
+
 #include <algorithm>
 
-#include "ops/common.h"
 #include "solder/ir/fused_ops.h"
 
 namespace solder {
+namespace ops {
 namespace {
-
-enum class Slide : uint8_t { convolution, transposed, pooling };
 
 /// The input's sizes as [batch, channels, spatial...].
 Shape input_shape(const Signature& call) {
@@ -26,7 +26,8 @@ int64_t entry(const Attributes& attributes, const char* name, size_t count, size
   return list[i];
 }
 
-/// What the attributes say of one axis, whatever the input's size. With no weight, it is a pooling.
+}  // namespace
+
 WindowAxis declared_axis(const Attributes& a, const Type* weight, size_t rank, size_t i) {
   WindowAxis axis{.kernel = entry(a, "kernel_shape", rank, i, 1),
                   .stride = entry(a, "strides", rank, i, 1),
@@ -72,19 +73,6 @@ WindowAxis sized_axis(const Signature& call, Slide slide, size_t i) {
   return w;
 }
 
-}  // namespace
-
-std::vector<WindowAxis> window_of(const Node& node) {
-  const Slide slide = node.op().ends_with("Pool")
-                          ? Slide::pooling
-                          : (node.is("ConvTranspose") ? Slide::transposed : Slide::convolution);
-  std::vector<WindowAxis> window;
-  for (int64_t i = 0; i + 2 < node.input(0)->type().rank(); ++i)
-    window.push_back(sized_axis(signature_of(node), slide, i));
-  return window;
-}
-
-namespace ops {
 namespace {
 
 Dim output_size(const Signature& call, Slide slide, size_t i) {
@@ -132,139 +120,6 @@ Type slid_type(const Signature& call, Slide slide) {
   if (call.attributes.has(kChannelsLast))
     std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
   return {x.dtype, shape};
-}
-
-/// Swaps the first two axes.
-Expr swapped(Expr x) {
-  Ints order = axis_range(0, x.rank());
-  std::swap(order[0], order[1]);
-  return transpose(x, order);
-}
-
-/// How a gradient's forward op slid.
-struct Sliding {
-  Ints kernel, strides, dilations, before, after;
-
-  Sliding(const GradCall& c, Slide slide) {
-    const Values operands = values_of(c.x);
-    const int64_t axes = c.x[0].rank() - 2;
-    const bool needs_sizes = pads_to_fit(c.attributes) || c.attributes.has("output_shape");
-    for (int64_t i = 0; i < axes; ++i) {
-      if (needs_sizes && !c.x[0].type().dim(i + 2).is_static())
-        fail("its auto_pad or output_shape needs fixed spatial sizes, and its input is {}",
-             c.x[0].type());
-      const WindowAxis axis =
-          needs_sizes ? sized_axis({operands, c.attributes}, slide, i)
-                      : declared_axis(c.attributes,
-                                      slide == Slide::pooling ? nullptr : &c.x[1].type(), axes, i);
-      kernel.push_back(axis.kernel);
-      strides.push_back(axis.stride);
-      dilations.push_back(axis.dilation);
-      before.push_back(axis.before);
-      after.push_back(axis.after);
-    }
-  }
-
-  /// What the last stride may leave unread of each axis.
-  Ints slack() const {
-    Ints extra = strides;
-    for (int64_t& size : extra) --size;
-    return extra;
-  }
-  /// They leave room for every window, and perhaps for one more.
-  Ints ample_pads() const {
-    Ints pads = before;
-    for (size_t i = 0; i < after.size(); ++i) pads.push_back(after[i] + strides[i] - 1);
-    return pads;
-  }
-};
-
-/// From `first` on, as much of each spatial axis as `model` has.
-Expr cropped(Expr x, const Ints& first, Expr model) {
-  return emit("Slice", {x, x.ints(first), x.ints(first) + sizes_of(model, 2, model.rank()),
-                        x.ints(axis_range(2, x.rank()))});
-}
-
-// These three are convolutions that come out too large, and are cut to size.
-
-/// conv(wide, w), which is like `narrow`.
-Expr collect(const Sliding& s, Expr wide, Expr w, Expr narrow, int64_t groups) {
-  const Attributes window = {{"group", groups},
-                             {"strides", s.strides},
-                             {"dilations", s.dilations},
-                             {"pads", s.ample_pads()}};
-  return cropped(emit("Conv", {wide, w}, window), Ints(s.strides.size()), narrow);
-}
-
-/// The transpose of that, which is like `wide`.
-Expr spread(const Sliding& s, Expr narrow, Expr w, Expr wide, int64_t groups) {
-  const Attributes window = {{"group", groups},
-                             {"strides", s.strides},
-                             {"dilations", s.dilations},
-                             {"output_padding", s.slack()}};
-  return cropped(emit("ConvTranspose", {narrow, w}, window), s.before, wide);
-}
-
-/// What is like `w`, from the two images that it joins.
-Expr correlate(const Sliding& s, Expr wide, Expr narrow, Expr w, int64_t groups) {
-  const int64_t rank = wide.rank();
-  // [N, G·C, ...] becomes [C, G·N, ...], so that the batch is what is summed over.
-  Ints order = axis_range(0, rank + 1);
-  std::swap(order[0], order[2]);
-  const Expr sizes = sizes_of(wide, 2, rank);
-  const Expr grouped = emit("Reshape", {wide, concat({w.ints({0, groups, -1}), sizes})});
-  const Expr by_channel =
-      emit("Reshape", {transpose(grouped, order), concat({w.ints({0, -1}), sizes})});
-  Ints pads = s.before;
-  pads.insert(pads.end(), s.after.begin(), s.after.end());
-  const Attributes window = {
-      {"group", groups}, {"strides", s.dilations}, {"dilations", s.strides}, {"pads", pads}};
-  return swapped(cropped(emit("Conv", {by_channel, swapped(narrow)}, window), Ints(rank - 2), w));
-}
-
-Expr channel_sums(Expr x) {
-  Ints summed = axis_range(2, x.rank());
-  summed.push_back(0);
-  return reduce("ReduceSum", x, summed, false);
-}
-
-Exprs convolution_gradient(const GradCall& c) {
-  const auto [x, w, dy] = std::tuple(c.x[0], c.x[1], c.dy[0]);
-  const Sliding s(c, Slide::convolution);
-  const int64_t groups = c.attributes.integer("group");
-  return {spread(s, dy, w, x, groups), correlate(s, x, dy, w, groups), channel_sums(dy)};
-}
-
-Exprs transposed_convolution_gradient(const GradCall& c) {
-  const auto [x, w, dy] = std::tuple(c.x[0], c.x[1], c.dy[0]);
-  const Sliding s(c, Slide::transposed);
-  const int64_t groups = c.attributes.integer("group");
-  return {collect(s, dy, w, x, groups), correlate(s, dy, x, w, groups), channel_sums(dy)};
-}
-
-// Of equal elements the first takes all, as in PyTorch.
-Exprs max_pool_gradient(const GradCall& c) {
-  Attributes window = c.attributes;
-  window.set("storage_order", 0);
-  const Expr places = emit("MaxPool", {c.x[0]}, window, {true, true})[1];
-  const Expr dx = emit("ScatterElements", {flat(full_like(c.x[0], 0)), flat(places), flat(c.dy[0])},
-                       {{"reduction", "add"}});
-  return {reshape_like(dx, c.x[0])};
-}
-
-Exprs average_pool_gradient(const GradCall& c) {
-  const auto [x, dy] = std::pair(c.x[0], c.dy[0]);
-  const Sliding s(c, Slide::pooling);
-  const auto planes = [&](Expr like, int64_t count) {
-    return concat({x.ints({count, 1}), sizes_of(like, 2, x.rank())});
-  };
-  const auto ones = [&](Expr sizes) { return emit("Expand", {x.scalar(1), sizes}); };
-  const Expr taps = ones(concat({x.ints({1, 1}), x.ints(s.kernel)}));
-  const Expr plane = ones(planes(x, 1));
-  // What each window's sum was multiplied by. One that lies wholly in the padding has no gradient.
-  const Expr inside = emit("Max", {collect(s, plane, taps, dy, 1), x.scalar(1)});
-  const Expr share = emit("AveragePool", {plane}, c.attributes) / inside;
-  return {reshape_like(spread(s, emit("Reshape", {dy * share, planes(dy, -1)}), taps, x, 1), x)};
 }
 
 Types infer_fused_convolution(const Signature& call) {
@@ -345,4 +200,16 @@ void register_windows(Registry& registry) {
 }
 
 }  // namespace ops
+
+std::vector<WindowAxis> window_of(const Node& node) {
+  using ops::Slide;
+  const Slide slide = node.op().ends_with("Pool")
+                          ? Slide::pooling
+                          : (node.is("ConvTranspose") ? Slide::transposed : Slide::convolution);
+  std::vector<WindowAxis> window;
+  for (int64_t i = 0; i + 2 < node.input(0)->type().rank(); ++i)
+    window.push_back(ops::sized_axis(signature_of(node), slide, i));
+  return window;
+}
+
 }  // namespace solder
