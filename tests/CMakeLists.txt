@@ -61,6 +61,8 @@ if(Python_FOUND)
   add_test(NAME library COMMAND ${pytest} tests/tools/library WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(command_line library PROPERTIES LABELS slow ENVIRONMENT
     "SOLDER=$<TARGET_FILE:solder>;CXX=${CMAKE_CXX_COMPILER};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+  # It is the longest, so it starts first and the others run beside it.
+  set_tests_properties(command_line PROPERTIES COST 1000)
 endif()
 
 if(SOLDER_CUDA AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
