@@ -103,29 +103,22 @@ dnnl::primitive_attr own_scratch() {
   return attributes;
 }
 
-dnnl::post_ops post_ops_of(const Node& node, const Layout& y) {
-  using enum dnnl::algorithm;
-  dnnl::post_ops ops;
-  if (!node.is("FusedConvolution")) return ops;
-  if (node.input(3)) ops.append_binary(binary_add, y);
-  const auto [kind, alpha] = activation_in(node.attributes());
-  if (kind == Activation::gelu) ops.append_eltwise(eltwise_gelu_erf, 0, 0);
-  if (kind == Activation::gelu_tanh) ops.append_eltwise(eltwise_gelu_tanh, 0, 0);
-  if (kind == Activation::swish) ops.append_eltwise(eltwise_swish, alpha, 0);
-  return ops;
-}
-
-/// A fused ReLU and Clip, in place. oneDNN's own would turn NaN into a bound.
-Kernel bound_output(const Machine& machine, KernelContext& context) {
+/// A fused activation and Clip, in place. oneDNN's own turn NaN into a bound, and its GELU on
+/// AVX-512 turns infinity into NaN.
+Kernel activate_output(const Machine& machine, KernelContext& context) {
+  if (!context.node().is("FusedConvolution")) return [] {};
   const Attributes& a = context.attributes();
+  const Epilogue epilogue{.activation = activation_in(a)};
   std::vector<WithScalar> bounds;
-  if (a.get_or<std::string>("activation", "none") == "relu") bounds.push_back({Binary::max, 0});
   if (a.has("min")) bounds.push_back({Binary::max, a.real("min")});
   if (a.has("max")) bounds.push_back({Binary::min, a.real("max")});
-  if (bounds.empty()) return [] {};
+  if (epilogue.is_empty() && bounds.empty()) return [] {};
   return [=, y = context.output<float>(), count = element_count(context.output_sizes())] {
-    machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t /*part*/) {
-      machine.vector->with_scalars(bounds, y.get() + begin, end - begin, y.get() + begin);
+    machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t /*thread*/) {
+      float* const part = y.get() + begin;
+      if (!epilogue.is_empty())
+        machine.vector->finish(epilogue, {begin, 0, end - begin}, part, part);
+      if (!bounds.empty()) machine.vector->with_scalars(bounds, part, end - begin, part);
     });
   };
 }
@@ -162,7 +155,9 @@ dnnl::primitive_desc choose(const Node& node, const Layout& x, const Layout& y) 
                                                  s.kernel, s.gaps, s.before, s.after, attributes,
                                                  true);
   }
-  attributes.set_post_ops(post_ops_of(node, y));
+  dnnl::post_ops residual;
+  if (node.input(3)) residual.append_binary(binary_add, y);
+  attributes.set_post_ops(residual);
   const Layout w(stored_weight(node).get_dims(), kFloat, Tag::any);
   const Layout b = node.input(2) ? Layout(node.input(2)->type().sizes(), kFloat, Tag::a) : Layout();
   if (node.is("ConvTranspose")) {
@@ -220,7 +215,7 @@ Kernel slide(const Machine& machine, KernelContext& context) {
       element_count(node.is("ConvTranspose") ? context.input_sizes(0) : context.output_sizes()) /
       w[0];
   context.add_flops(2 * static_cast<double>(places) * static_cast<double>(element_count(w)));
-  return in_sequence({prepare, call, bound_output(machine, context)});
+  return in_sequence({prepare, call, activate_output(machine, context)});
 }
 
 constexpr const char* kOps[] = {"Conv", "ConvTranspose", "FusedConvolution", "MaxPool",
