@@ -159,6 +159,17 @@ TEST_P(Kernels, GatedBlocksAtAwkwardSizes) {
   }
 }
 
+TEST_P(Kernels, AReluThatIsOffStopsTheGradientWhateverItsGateIs) {
+  for (const char* gate : {"nan", "inf"}) {
+    Graph graph = parse(
+        {"float[3,2] x, float[2,2] u, float[1,2] v, float[2] a",
+         R"(b = Add(a, k) y = solder.FusedFeedForward<activation = "relu", gate = "second">(x, u, b, v))",
+         str("float[2] k = {{-9, {}}}", gate)});
+    ASSERT_TRUE(add_weighted_loss(graph));
+    EXPECT_EQ(Executor(graph, device).run(generate_inputs(graph)).at("a.grad").at(0), 0) << gate;
+  }
+}
+
 TEST_P(Kernels, AttentionAtAwkwardSizes) {
   for (const Ints& s : std::vector<Ints>{{0, 3, 2}, {1, 1, 1}, {7, 19, 5}, {13, 6, 17}}) {
     check(

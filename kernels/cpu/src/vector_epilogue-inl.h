@@ -158,7 +158,7 @@ HWY_FLATTEN inline void apply_gate(const float* gate, int64_t count, float* acti
     const V a = at.load(active);
     at.store(a * g, active);
     if (!slope) return;
-    at.store(at.load(slope) * g, slope);
+    at.store(by_slope(g, at.load(slope)), slope);
     at.store(a, gate_slope);
   });
 }

@@ -144,7 +144,7 @@ __global__ void gate(const __grid_constant__ Gate a) {
     const Quad y = z[0] * multiplier;
     place(split.quotient).store(y * g, a.hidden);
     if (!e.slope) return;
-    active.store(slope[0] * multiplier * g, e.slope);
+    active.store(by_slope(g, slope[0] * multiplier), e.slope);
     gating.store(y, e.slope);
   });
 }
