@@ -65,6 +65,20 @@ TEST(Verify, AllowsTheOriginalsOwnRoundingAndNoMore) {
   EXPECT_TRUE(contains(drowned.reason, "own rounding decides output 'y'"));
 }
 
+TEST(Verify, IsNotAlarmedWhenItsFirstRunsHappenToRoundWell) {
+  // The sum rounds to a multiple of 2^-9, and is moved by up to two of those, so four are allowed.
+  const Text noisy{"float[1] x", "far = Add(x, k) y = Sub(far, k)", "float k = {20000}"};
+  for (int units = 257; units < 300; ++units) {
+    const VerifyOptions options{.inputs = {{"x", floats({static_cast<float>(units) / 512})}}};
+    const auto off_by = [&](double more) {
+      const Text moved{noisy.inputs, "y = Add(x, k)", str("float k = {{{}}}", more / 512)};
+      return verdict_on(noisy, moved, options).kind;
+    };
+    EXPECT_EQ(off_by(3), Kind::agree) << units;
+    EXPECT_EQ(off_by(5), Kind::differ) << units;
+  }
+}
+
 TEST(Verify, IsNotBlindedByAMaskAFlagOrANarrowTypeElsewhere) {
   const auto with = [](const Text& text, const std::string& right, const std::string& wrong) {
     Text a = text;

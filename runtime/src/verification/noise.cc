@@ -87,32 +87,47 @@ class ShakyDevice final : public Device {
 
 }  // namespace
 
-NoiseMeter::NoiseMeter(const Graph& graph, const Tensors& inputs, const ExecutorOptions& options) {
-  constexpr uint64_t kRuns = 4;
-  for (uint64_t seed = 1; seed <= kRuns; ++seed) {
-    Tensors shaken;
-    for (const auto& [name, tensor] : inputs) {
-      Tensor& copy = shaken[name] = {tensor.dtype(), tensor.sizes(), std::string(tensor.bytes())};
-      shake(copy.mutable_data(), copy.dtype(), copy.size(), seed);
-    }
-    runs_.emplace_back(graph, std::make_shared<ShakyDevice>(seed, overflows_), options)
-        .set_inputs(shaken);
-  }
+NoiseMeter::NoiseMeter(const Graph& graph, const Tensors& inputs, const ExecutorOptions& options)
+    : graph_(graph), inputs_(inputs), options_(options) {
+  constexpr size_t kRuns = 4;
+  while (runs_.size() < kRuns) runs_.push_back(start_run());
 }
 
 Noise NoiseMeter::measure(int step, const Tensors& expected) {
-  // Two graphs stray from the true result, each in its own direction.
-  constexpr double kMargin = 2;
   Noise noise;
   for (Executor& run : runs_) {
     for (int done = steps_; done <= step; ++done) run.step();
-    for (const auto& [name, tensor] : expected) {
-      const double moved = compare({{name, tensor}}, {{name, run.output(name)}}).largest;
-      noise[name] = overflows_ ? INFINITY : std::max(noise[name], kMargin * moved);
-    }
+    record(noise, run, expected);
   }
   steps_ = step + 1;
   return noise;
+}
+
+void NoiseMeter::refine(Noise& noise, const Tensors& expected) {
+  Executor run = start_run();
+  for (int done = 0; done < steps_; ++done) run.step();
+  record(noise, run, expected);
+}
+
+Executor NoiseMeter::start_run() {
+  ++seed_;
+  Tensors shaken;
+  for (const auto& [name, tensor] : inputs_) {
+    Tensor& copy = shaken[name] = {tensor.dtype(), tensor.sizes(), std::string(tensor.bytes())};
+    shake(copy.mutable_data(), copy.dtype(), copy.size(), seed_);
+  }
+  Executor run(graph_, std::make_shared<ShakyDevice>(seed_, overflows_), options_);
+  run.set_inputs(shaken);
+  return run;
+}
+
+void NoiseMeter::record(Noise& noise, Executor& run, const Tensors& expected) const {
+  // Two graphs stray from the true result, each in its own direction.
+  constexpr double kMargin = 2;
+  for (const auto& [name, tensor] : expected) {
+    const double moved = compare({{name, tensor}}, {{name, run.output(name)}}).largest;
+    noise[name] = overflows_ ? INFINITY : std::max(noise[name], kMargin * moved);
+  }
 }
 
 }  // namespace solder

@@ -14,8 +14,17 @@ class NoiseMeter {
 
   /// In step `step`, counted from 0, whose true outputs are `expected`. Steps come in order.
   Noise measure(int step, const Tensors& expected);
+  /// Takes one more run, up to the step last measured, into `noise`. That run is not kept.
+  void refine(Noise& noise, const Tensors& expected);
 
  private:
+  Executor start_run();
+  void record(Noise& noise, Executor& run, const Tensors& expected) const;
+
+  const Graph& graph_;
+  const Tensors& inputs_;
+  ExecutorOptions options_;
+  uint64_t seed_ = 0;
   bool overflows_ = false;  // In float16, where one fused op need not.
   std::vector<Executor> runs_;
   int steps_ = 0;

@@ -50,6 +50,14 @@ const char* blindness_of(const Graph::Output& output, const Tensor& expected, co
   return hides ? "smaller than the tolerance" : nullptr;
 }
 
+/// A few runs may all happen to round well, so a difference that is near their noise gets more.
+constexpr int kMostFurtherRuns = 28;
+bool is_narrow_miss(const Difference& difference) {
+  constexpr double kReach = 4;
+  return !difference.agrees() &&
+         difference.largest < difference.allowed + kReach * difference.noise;
+}
+
 /// As when a user's rule ends in another runtime's op.
 bool gains_an_undefined_op(const Graph& original, const Graph& changed) {
   std::set<std::string> known;
@@ -145,6 +153,10 @@ class Trials {
           if (!meter) meter.emplace(original_, inputs, settings_);
           noise = meter->measure(step, expected);
           difference = compare_step(step, expected, actual, noise);
+          for (int run = 0; run < kMostFurtherRuns && is_narrow_miss(difference); ++run) {
+            meter->refine(noise, expected);
+            difference = compare_step(step, expected, actual, noise);
+          }
         });
       }
       if (!difference.agrees()) return {Verdict::Kind::differ, difference};
