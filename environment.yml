@@ -10,6 +10,7 @@ dependencies:
   - ccache
   - libonnx 1.22.*
   - libprotobuf 7.35.*
+  - onnxruntime-cpp 1.24.* *cpu* # The second judge.
   - libhwy 1.4.*
   - onednn 3.13.* omp*
   - libzip 1.*

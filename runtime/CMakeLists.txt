@@ -5,6 +5,8 @@ solder_layer(runtime ${sources})
 target_link_libraries(solder_runtime
   PUBLIC solder::passes solder::kernels
   PRIVATE solder::reference solder::cpu libzip::zip ${CMAKE_DL_LIBS})
+target_include_directories(solder_runtime PRIVATE judge)
+add_subdirectory(judge)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 if(SOLDER_MPI)

@@ -41,4 +41,16 @@ void refuse_lookalikes(std::string_view head) {
   if (head.starts_with("\x1f\x8b")) fail("it is compressed with gzip; unpack it first");
 }
 
+void refuse_misleading_model_name(const std::filesystem::path& path) {
+  for (const char* extension :
+       {".safetensors", ".pt",      ".pth",       ".pt2",    ".ckpt",  ".pkl",
+        ".npy",         ".npz",     ".gguf",      ".h5",     ".keras", ".tflite",
+        ".ort",         ".mlmodel", ".mlpackage", ".engine", ".json",  ".onnxjson",
+        ".textproto",   ".txtpb",   ".prototxt",  ".pbtxt",  ".zip",   ".gz"}) {
+    if (has_extension(path, extension))
+      fail("cannot write {}: a model is ONNX, not {}; name it .onnx, or .onnxtxt for text",
+           path.string(), extension);
+  }
+}
+
 }  // namespace solder

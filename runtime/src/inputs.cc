@@ -1,41 +1,11 @@
-// Checks the inputs that a user gives, and makes up those that are missing.
+// Checks the inputs that a user gives, and chooses sizes for those that are missing.
 #include "inputs.h"
 
 #include <algorithm>
-#include <cmath>
-#include <random>
-#include <unordered_set>
-
-#include "solder/ir/op.h"
+#include <set>
 
 namespace solder {
 namespace {
-
-/// The smallest table that `input` indexes, directly or by way of ops that only move it.
-std::optional<int64_t> index_limit(const Value& input) {
-  std::optional<int64_t> limit;
-  std::vector<const Value*> pending{&input};
-  std::unordered_set<const Value*> seen;
-  while (!pending.empty()) {
-    const Value* value = pending.back();
-    pending.pop_back();
-    if (!value || !seen.insert(value).second) continue;
-    for (const auto& [node, slot] : value->uses()) {
-      if (!node || !node->def()) continue;
-      const bool is_loss = node->is("SoftmaxCrossEntropyLoss");
-      if (slot == 0 && (node->def()->moves_data || node->is("Cast"))) {
-        pending.insert(pending.end(), node->outputs().begin(), node->outputs().end());
-      } else if (slot == 1 && (is_loss || node->is("Gather") || node->is("GatherElements")) &&
-                 node->input(0)->type().shape) {
-        const Dim& rows =
-            node->input(0)->type().dim(is_loss ? 1 : node->attributes().integer("axis"));
-        const int64_t size = rows.is_static() ? rows.value() : 1;
-        limit = std::min(limit.value_or(size), size);
-      }
-    }
-  }
-  return limit;
-}
 
 /// The lengths that a decoder joins: of its key-value cache, and of the new tokens.
 std::optional<Shape> cached_lengths(const Graph& graph) {
@@ -68,39 +38,20 @@ void size_decoder_mask(const Graph& graph, AxisSizes& axes) {
   }
 }
 
-/// A mask means nothing with other numbers than 0 and 1.
-bool is_plain_integer(const Value& input) {
-  return is_integral(input.dtype()) && input.dtype() != DType::boolean &&
-         input.name().find("mask") == std::string::npos && !index_limit(input);
-}
+/// An axis of an input.
+struct Place {
+  std::string input;
+  size_t axis;
+};
 
-bool is_flag(const Value& input, const Ints& sizes) {
-  return is_integral(input.dtype()) && (sizes.empty() || sizes.back() == 1) && !index_limit(input);
-}
-
-Tensor generate(const Value& input, const Ints& sizes, Integers integers, std::mt19937_64& random) {
-  if (!is_numeric(input.dtype()))
-    fail("cannot make up input {}: it is not a tensor of numbers", input);
-  Tensor tensor(input.dtype(), sizes);
-  if (integers == Integers::flags_off && is_flag(input, sizes)) return tensor;
-  const std::optional<int64_t> limit = is_float(input.dtype()) ? std::nullopt : index_limit(input);
-  const bool has_digits = integers == Integers::digits && is_plain_integer(input);
-  const int64_t row = sizes.empty() ? 1 : sizes.back();
-  for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
-    const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
-    if (is_float(input.dtype())) {
-      tensor.set(i, 2 * uniform - 1);
-    } else if (limit) {
-      tensor.set(i, uniform * std::min(static_cast<double>(*limit),
-                                       std::ldexp(1, bits(input.dtype()) - 1)));
-    } else if (has_digits) {
-      tensor.set(i, std::floor(1 + 9 * uniform) * (random() % 2 == 0 ? 1 : -1));
-    } else {
-      // Most likely a mask. Whichever value hides a position, no row is hidden entirely.
-      tensor.set(i, i % row == 0 || (i % row > 1 && uniform < 0.75) ? 1 : 0);
-    }
+/// The ways to set some of so many places apart: each alone, and all from some place on.
+std::set<std::pair<size_t, size_t>> ranges_within(size_t count) {
+  std::set<std::pair<size_t, size_t>> ranges;
+  for (size_t first = 0; first < count; ++first) {
+    ranges.emplace(first, first + 1);
+    if (first > 0) ranges.emplace(first, count);
   }
-  return tensor;
+  return ranges;
 }
 
 }  // namespace
@@ -113,9 +64,10 @@ void AxisSizes::bind(const Value& input, const Ints& sizes) {
     const std::string name = type.dims()[axis].name();
     if (name.empty()) continue;
     const auto& [size, setter] = named_.try_emplace(name, sizes[axis], input.name()).first->second;
-    if (size != sizes[axis])
-      fail("axis '{}' is {} in input '{}', but {} in input {}", name, size, setter, sizes[axis],
-           input);
+    if (size != sizes[axis] && conflict_.empty()) {
+      conflict_ = str("axis '{}' is {} in input '{}', but {} in input {}", name, size, setter,
+                      sizes[axis], input);
+    }
   }
 }
 
@@ -171,6 +123,7 @@ AxisSizes check_inputs(const Graph& graph, const Tensors& inputs) {
 void pin_shapes(Graph& graph, const InputSizes& sizes) {
   AxisSizes axes;
   for (const auto& [name, chosen] : sizes) axes.bind(input_named(graph, name), chosen);
+  if (!axes.conflict().empty()) throw Error(axes.conflict());
   for (Value* input : graph.inputs()) {
     const auto chosen = sizes.find(input->name());
     graph.set_type(input, {input->dtype(), chosen != sizes.end() ? to_shape(chosen->second)
@@ -194,35 +147,32 @@ InputSizes choose_sizes(const Graph& graph, const InputSizes& sizes, const Tenso
   return all;
 }
 
-bool changes_any(Integers integers, const Graph& graph, const InputSizes& sizes) {
-  return std::ranges::any_of(graph.inputs(), [&](const Value* input) {
-    const auto chosen = sizes.find(input->name());
-    if (chosen == sizes.end()) return false;
-    return integers == Integers::digits ? is_plain_integer(*input)
-                                        : is_flag(*input, chosen->second);
-  });
-}
-
-Tensors make_up_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given,
-                       Integers integers) {
-  size_t bytes = 0;
-  for (const auto& [name, chosen] : sizes) {
-    bytes += byte_size(input_named(graph, name).dtype(), chosen);
-    if (bytes > limits::memory() / 8)
-      fail("cannot make up input '{}': {} bytes are more than an eighth of the memory", name,
-           bytes);
-  }
-  std::mt19937_64 random(seed);
+std::vector<InputSizes> unequal_sizes(const Graph& graph, const InputSizes& usual,
+                                      const InputSizes& fixed) {
+  std::map<std::string, std::vector<Place>> namesakes;
   for (const Value* input : graph.inputs()) {
-    if (const auto chosen = sizes.find(input->name()); chosen != sizes.end())
-      given[input->name()] = generate(*input, chosen->second, integers, random);
+    if (!usual.contains(input->name()) || fixed.contains(input->name())) continue;
+    for (size_t axis = 0; axis < input->type().dims().size(); ++axis)
+      namesakes[input->type().dims()[axis].name()].push_back({input->name(), axis});
   }
-  return given;
-}
-
-Tensors generate_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given) {
-  const InputSizes all = choose_sizes(graph, sizes, given, AxisSizes().choices);
-  return make_up_inputs(graph, all, seed, std::move(given));
+  namesakes.erase("");
+  // A decoder's cache has dozens of namesakes, so the first few stand for the rest.
+  constexpr size_t kMostApart = 4;
+  std::vector<InputSizes> all;
+  for (const auto& [name, places] : namesakes) {
+    if (places.size() < 2) continue;
+    const size_t count = std::min(places.size(), kMostApart);
+    for (const auto& [first, last] : ranges_within(count)) {
+      for (const bool broadcasts : {false, true}) {
+        InputSizes& sizes = all.emplace_back(usual);
+        for (size_t i = first; i < (last == count ? places.size() : last); ++i) {
+          int64_t& size = sizes[places[i].input][places[i].axis];
+          size = broadcasts ? 1 : size + 3;
+        }
+      }
+    }
+  }
+  return all;
 }
 
 }  // namespace solder

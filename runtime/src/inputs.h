@@ -13,8 +13,10 @@ class AxisSizes {
   /// The sizes that free axes get, in turn.
   Ints choices = {2, 5, 3, 7, 4, 6};
 
-  /// Throws if `sizes` do not fit `input`, or an earlier input.
+  /// Throws if `sizes` do not fit `input`. A name keeps the first size that it is given.
   void bind(const Value& input, const Ints& sizes);
+  /// Tells of the first name that was given two sizes. Empty if none was.
+  const std::string& conflict() const { return conflict_; }
   /// Sizes for `input`. Each dynamic axis that is still free gets a small size of its own.
   Ints choose(const Value& input);
   /// The size of an axis that is static or has a name. `input` is for messages.
@@ -26,6 +28,7 @@ class AxisSizes {
 
  private:
   std::map<std::string, std::pair<int64_t, std::string>> named_;  // With the input that set it.
+  std::string conflict_;
   int chosen_ = 0;
 };
 
@@ -38,16 +41,9 @@ AxisSizes check_inputs(const Graph& graph, const Tensors& inputs);
 InputSizes choose_sizes(const Graph& graph, const InputSizes& sizes, const Tensors& given,
                         const Ints& choices);
 
-/// What integers that index no table are made up of.
-enum class Integers : uint8_t {
-  bits,       ///< 0 and 1, and a flag, which is alone in its row, is 1.
-  digits,     ///< Of either sign.
-  flags_off,  ///< As `bits`, but a flag is 0.
-};
-/// Whether that choice makes any input other than `bits` does.
-bool changes_any(Integers integers, const Graph& graph, const InputSizes& sizes);
-/// Adds a value for each of `sizes`.
-Tensors make_up_inputs(const Graph& graph, const InputSizes& sizes, uint64_t seed, Tensors given,
-                       Integers integers = Integers::bits);
+/// Variations of `usual` in which axes that share a name differ. Inputs in `fixed` stay as they
+/// are.
+std::vector<InputSizes> unequal_sizes(const Graph& graph, const InputSizes& usual,
+                                      const InputSizes& fixed);
 
 }  // namespace solder

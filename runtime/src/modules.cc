@@ -12,14 +12,18 @@ namespace {
 
 std::string path_of(const Module& module) {
   if (const char* path = std::getenv(module.variable); path && *path) return path;
-  Dl_info own{};
-  if (dladdr(reinterpret_cast<void*>(&path_of), &own) == 0) return module.library;
-  const auto beside = std::filesystem::path(own.dli_fname).replace_filename(module.library);
+  const std::string beside = beside_library(module.library);
   std::error_code error;
-  return std::filesystem::exists(beside, error) ? beside.string() : module.library;
+  return std::filesystem::exists(beside, error) ? beside : module.library;
 }
 
 }  // namespace
+
+std::string beside_library(const char* name) {
+  Dl_info own{};
+  if (dladdr(reinterpret_cast<void*>(&path_of), &own) == 0) return name;
+  return std::filesystem::path(own.dli_fname).replace_filename(name);
+}
 
 void* load_entry(const Module& module) {
   const std::string path = path_of(module);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 namespace solder {
 
 /// A back end in a shared library, which only those who use it pay for.
@@ -11,6 +13,9 @@ struct Module {
   const char* needs;
   bool is_global = false;
 };
+
+/// The path that a file of that name has if it is beside Solder's library.
+std::string beside_library(const char* name);
 
 /// The address of its symbol. It stays loaded.
 void* load_entry(const Module& module);

@@ -46,15 +46,4 @@ void Pipeline::step(const Change* change) const {
   if (on_step_) on_step_({pass_, change});
 }
 
-Verdict verify_for(const OptimizeOptions& options, const Graph& original, const Graph& changed,
-                   VerifyOptions how) {
-  // The user's tolerance is for a conversion, if there is one. It would hide a wrong fusion.
-  const Tolerance usual = Tolerance::of(original, changed);
-  how.tolerance = options.conversions.empty() || usual.across_precisions
-                      ? Tolerance::of(original, changed, options.rtol, options.atol)
-                      : usual;
-  how.seed = options.seed;
-  return verify(original, changed, options.device, how);
-}
-
 }  // namespace solder

@@ -36,8 +36,4 @@ class Pipeline {
   std::string pass_;
 };
 
-/// How `optimize` compares `original` with what it has become.
-Verdict verify_for(const OptimizeOptions& options, const Graph& original, const Graph& changed,
-                   VerifyOptions how);
-
 }  // namespace solder

@@ -4,8 +4,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <barrier>
 #include <csignal>
 #include <set>
+#include <thread>
 
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
@@ -18,8 +20,7 @@ bool rename_fails = false;
 
 /// Every change of what a name means is a rename, so these are the moments that matter.
 extern "C" int rename(const char* from, const char* to) noexcept {  // NOLINT: libc's names.
-  --renames_left;
-  if (renames_left == -1) {
+  if (renames_left >= 0 && renames_left-- == 0) {
     if (!rename_fails) raise(SIGKILL);
     errno = ENOSPC;
     return -1;
@@ -137,6 +138,56 @@ TEST(Save, SparesDataThatAnotherModelNeeds) {
   graph.store(graph.find("w0"), Tensor(DType::float32, {2048}));
   save_model(graph, path);
   EXPECT_EQ(number_in(folder / "copy.onnx"), 4);
+}
+
+TEST(Save, TwoWritersAndAReaderNeverMixOneModelWithAnothersData) {
+  const Scratch folder;
+  const fs::path path = folder / "m.onnx";
+  for (int round = 0; round < 20; ++round) {
+    if (round % 2 == 0) {
+      for (const char* name : {"m.onnx", "m.onnx.data"}) fs::remove(folder / name);
+    }
+    std::barrier start(2);
+    const auto write = [&](int number) {
+      start.arrive_and_wait();
+      save_model(model_of(number), path);
+      number_in(path);
+    };
+    std::thread other(write, 2);
+    write(3);
+    other.join();
+    number_in(path);
+    EXPECT_EQ(files_beside(path), "m.onnx m.onnx.data");
+  }
+}
+
+TEST(Save, KeepsPermissionsAndOpensNoPrivateWeights) {
+  const Scratch folder;
+  const auto mode_of = [&](const char* name) {
+    return static_cast<int>(fs::status(folder / name).permissions());
+  };
+  save_model(model_of(2), folder / "m.onnx");
+  fs::permissions(folder / "m.onnx", fs::perms{0666});
+  fs::permissions(folder / "m.onnx.data", fs::perms{0600});
+  const Graph graph = load_model(folder / "m.onnx");
+  save_model(graph, folder / "m.onnx");
+  EXPECT_EQ(mode_of("m.onnx"), 0666);
+  EXPECT_EQ(mode_of("m.onnx.data"), 0600);
+  save_model(graph, folder / "new.onnx");
+  EXPECT_EQ(mode_of("new.onnx.data"), 0600);
+
+  write_file(folder / "private.onnx", "");
+  fs::permissions(folder / "private.onnx", fs::perms{0600});
+  save_model(model_of(3), folder / "private.onnx");
+  EXPECT_EQ(mode_of("private.onnx"), 0600);
+  EXPECT_EQ(mode_of("private.onnx.data"), 0600);
+}
+
+TEST(Save, RefusesTheNameOfAnotherFormat) {
+  const Scratch folder;
+  for (const char* name : {"m.safetensors", "m.PT", "m.json"})
+    EXPECT_TRUE(fails_with("a model is ONNX", [&] { save_model(model_of(1), folder / name); }));
+  EXPECT_EQ(files_beside(folder / "m"), "");
 }
 
 }  // namespace

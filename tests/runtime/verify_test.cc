@@ -182,9 +182,14 @@ TEST(Bisect, UsesTheUsersInputs) {
   Graph graph = parse(text);
   EXPECT_EQ(optimize(graph, {.passes = {drops_abs()}}).verdict.kind, Kind::agree);
   graph = parse(text);
-  const OptimizeReport report = optimize(
-      graph,
-      {.passes = {drops_abs()}, .inputs = {{"x", Tensor::of(DType::float32, {2}, {1, -7})}}});
+  OptimizeOptions options{.passes = {drops_abs()},
+                          .inputs = {{"x", Tensor::of(DType::float32, {2}, {1, -7})}}};
+  const std::optional<Graph> discreet = optimize(graph, options).culprit->reproducer;
+  ASSERT_TRUE(discreet);
+  EXPECT_NE(discreet->inputs()[0]->stored()->at(1), -2);
+  graph = parse(text);
+  options.reproducer_holds_inputs = true;
+  const OptimizeReport report = optimize(graph, options);
   ASSERT_TRUE(report.culprit && report.culprit->reproducer);
   EXPECT_EQ(report.culprit->difference.largest, 4);
   EXPECT_EQ(report.culprit->reproducer->inputs()[0]->stored()->at(1), -2);

@@ -30,6 +30,7 @@ struct Arguments {
   std::string target = "solder";
   int opset = 0;
   bool no_verify = false;
+  bool repro_inputs = false;
   bool no_optimize = false;
   std::vector<std::string> keep;
   bool freeze_weights = false;

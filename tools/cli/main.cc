@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "arguments.h"
+#include "solder/ir/file.h"
 #include "solder/ir/text.h"
 #include "solder/passes/pass.h"
 #include "solder/runtime/version.h"
@@ -40,6 +41,7 @@ class Grammar {
     for (const std::string& plugin : a_.plugins)
       std::ranges::move(load_plugin(plugin), std::back_inserter(a_.plugin_passes));
     if (chosen_ != example_command) check_paths(a_, chosen_ != run_command);
+    if (chosen_ != run_command) refuse_misleading_model_name(a_.output);
     if (chosen_) return chosen_(a_);
     std::cerr << app_.help();
     return Exit::refused;
@@ -147,6 +149,7 @@ class Grammar {
     output("Where to write the optimized model")->required();
     flag("--no-verify", a_.no_verify, "Do not run the two graphs to compare them");
     option("--inputs", a_.data, "DATA", "Inputs to verify on; any that are missing are generated");
+    flag("--repro-inputs", a_.repro_inputs, "Let a reproducer hold values that come from --inputs");
     flag("--explain", a_.explain, "List each near miss, and why it was not fused");
     option("--report", a_.report, "FILE.html", "Write a page that shows what was done");
     option("--dump", a_.dump, "FOLDER", "Write the graph as text after each pass");

@@ -1,5 +1,7 @@
 // solder optimize, solder verify.
 #include <algorithm>
+#include <cctype>
+#include <fstream>
 
 #include "report.h"
 #include "solder/ir/file.h"
@@ -51,45 +53,60 @@ void report_fusions(Console& console, const std::map<std::string, size_t>& ops) 
 }
 
 void report_verdict(Console& console, const Verdict& verdict) {
+  console.say("{}", verdict);
   if (verdict.kind == Verdict::Kind::unverified) {
     console["verification"] = {{"status", "unverified"}, {"reason", verdict.reason}};
-    console.say("unverified: {}", verdict.reason);
     return;
   }
   const Difference& difference = verdict.difference;
-  console["verification"] = {{"status", difference.agrees() ? "agree" : "differ"},
-                             {"output", difference.output},
-                             {"largest_difference", difference.largest},
-                             {"allowed", difference.allowed},
-                             {"relative_l2", difference.relative_l2},
-                             {"relative_absolute", difference.relative_absolute},
-                             {"noise", difference.noise},
-                             {"trials", verdict.trials},
-                             {"summary", to_string(difference)}};
-  console.say("{}: {}", difference.agrees() ? "verified" : "the results differ", difference);
+  Json& entry = console["verification"] = {{"status", difference.agrees() ? "agree" : "differ"},
+                                           {"judge", to_string(verdict.judge)},
+                                           {"judge_name", verdict.judge_name},
+                                           {"output", difference.output},
+                                           {"largest_difference", difference.largest},
+                                           {"allowed", difference.allowed},
+                                           {"relative_l2", difference.relative_l2},
+                                           {"relative_absolute", difference.relative_absolute},
+                                           {"noise", difference.noise},
+                                           {"trials", verdict.trials},
+                                           {"summary", to_string(difference)}};
+  if (!verdict.reason.empty()) entry["reason"] = verdict.reason;
 }
 
 void report_regions(Console& console, const OptimizeReport& report) {
-  if (report.verdict.kind != Verdict::Kind::unverified || report.regions == 0) return;
+  if (report.is_rejected || report.regions == 0) return;
   console["verification"]["regions"] = report.regions;
   console["verification"]["regions_verified"] = report.regions_verified;
   console.say("verified on their own: {} of {}", report.regions_verified,
               counted(report.regions, "rewritten region"));
 }
 
-void report_culprit(Console& console, const Culprit& culprit, const std::string& output) {
-  Json& entry = console["culprit"] = {{"pass", culprit.pass},
+const char* name_of(Culprit::Stage stage) {
+  return stage == Culprit::Stage::loader   ? "loader"
+         : stage == Culprit::Stage::writer ? "writer"
+                                           : "rewrite";
+}
+
+void report_culprit(Console& console, const Culprit& culprit, const Arguments& arguments) {
+  Json& entry = console["culprit"] = {{"stage", name_of(culprit.stage)},
+                                      {"step", to_string(culprit)},
+                                      {"pass", culprit.pass},
                                       {"rule", culprit.rule},
                                       {"nodes", culprit.nodes},
                                       {"largest_difference", culprit.difference.largest},
                                       {"summary", to_string(culprit.difference)}};
-  console.say("the first wrong step is {}pass '{}'",
-              culprit.rule.empty() ? "" : str("rule '{}' of ", culprit.rule), culprit.pass);
+  console.say("the first wrong step is {}", culprit);
   if (!culprit.nodes.empty()) console.say("  at {}", join(culprit.nodes));
   console.say("  {}", culprit.difference);
-  if (!culprit.reproducer) return;
+  if (!culprit.reproducer) {
+    if (culprit.stage == Culprit::Stage::rewrite && !arguments.data.empty() &&
+        !arguments.repro_inputs)
+      console.say("  --repro-inputs lets a reproducer hold values that come from {}",
+                  arguments.data);
+    return;
+  }
   try {
-    const std::string path = unused_path(output, "repro", ".onnx");
+    const std::string path = unused_path(arguments.output, "repro", ".onnx");
     save_model(*culprit.reproducer, path);
     entry["reproducer"] = path;
     console.say("  {} ({}) reproduces it, with the same passes", path,
@@ -99,14 +116,33 @@ void report_culprit(Console& console, const Culprit& culprit, const std::string&
   }
 }
 
-/// A file for the graph as it is now, and one after each pass.
+const char* way_out(const OptimizeReport& report, const Arguments& arguments) {
+  if (report.verdict.kind == Verdict::Kind::unverified)
+    return ": a change of precision must be verified, unless --no-verify is given";
+  return arguments.precision == "fp32" ? "" : "; --rtol allows a larger loss of precision";
+}
+
+constexpr std::string_view kDumpMark = "# solder --dump: ";
+
+bool is_dump(const std::filesystem::directory_entry& entry) {
+  std::string head(kDumpMark.size(), '\0');
+  std::error_code none;
+  return entry.is_regular_file(none) && std::isdigit(entry.path().filename().native()[0] & 0xff) &&
+         std::ifstream(entry.path()).read(head.data(), std::ssize(head)) && head == kDumpMark;
+}
+
+/// In place of an earlier run's: a file for the graph as it is now, and one after each pass.
 auto dump_into(const std::filesystem::path& folder, const Graph& first) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) fail("cannot create the folder {}: {}", folder.string(), error.message());
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    if (is_dump(entry)) std::filesystem::remove(entry, error);
+  }
   auto dump = [folder, count = 0](std::string pass, const Graph& graph) mutable {
     std::ranges::replace(pass, '/', '_');
-    write_file(folder / str("{:02}-{}.txt", count++, pass), to_string(graph));
+    write_file(folder / str("{:02}-{}.txt", count++, pass),
+               str("{}{}\n{}", kDumpMark, pass, graph));
   };
   dump("original", first);
   return dump;
@@ -119,7 +155,9 @@ Exit optimize_command(const Arguments& arguments) {
   OptimizeOptions options = options_of(arguments);
   if (!arguments.no_verify) options.device = device_of(arguments);
   const InputSizes sizes = sizes_of(arguments);
-  Graph graph = load_model(arguments.model);
+  options.output = arguments.output;
+  options.reproducer_holds_inputs = arguments.repro_inputs;
+  Graph graph = options.source.emplace(arguments.model).load();
   spare_weights(graph, arguments.report);
   if (!sizes.empty()) pin_shapes(graph, sizes);
   prepare(graph, arguments);
@@ -146,32 +184,33 @@ Exit optimize_command(const Arguments& arguments) {
   console.say("nodes: {} -> {}", nodes_before, graph.node_count());
   report_verdict(console, report.verdict);
   report_regions(console, report);
-  if (report.culprit) report_culprit(console, *report.culprit, arguments.output);
+  if (report.culprit) report_culprit(console, *report.culprit, arguments);
   if (!arguments.report.empty()) {
     Json facts = console.json();
     facts["rewrites"] = std::move(rewrites);
     write_report(console, arguments, std::move(facts));
   }
-  if (report.verdict.kind == Verdict::Kind::differ) {
-    console.say("{} was not written{}", arguments.output,
-                arguments.precision == "fp32" ? "" : "; --rtol allows a larger loss of precision");
+  if (report.is_rejected) {
+    console.say("{} was not written{}", arguments.output, way_out(report, arguments));
     return console.finish(Exit::differ);
   }
-  save_model(graph, arguments.output);
   console.say("wrote {}", arguments.output);
   return console.finish();
 }
 
 Exit verify_command(const Arguments& arguments) {
   Console console(arguments);
-  const Graph a = load_model(arguments.model);
-  const Graph b = load_model(arguments.other_model);
-  VerifyOptions options{data_of(arguments, a), sizes_of(arguments), arguments.seed,
-                        arguments.steps};
-  options.tolerance = Tolerance::of(a, b, arguments.rtol, arguments.atol);
-  for (const Node* node : b.nodes()) {
-    if (!node->def()) fail("cannot verify {}: {} is not supported", arguments.other_model, *node);
-  }
+  const ModelFile first(arguments.model);
+  const ModelFile second(arguments.other_model);
+  const Graph a = first.load();
+  const Graph b = second.load();
+  const VerifyOptions options{.inputs = data_of(arguments, a),
+                              .sizes = sizes_of(arguments),
+                              .seed = arguments.seed,
+                              .steps = arguments.steps,
+                              .tolerance = Tolerance::of(a, b, arguments.rtol, arguments.atol),
+                              .original_file = first,
+                              .changed_file = second};
   const Verdict verdict = verify(a, b, device_of(arguments), options);
   if (verdict.kind == Verdict::Kind::unverified)
     fail("cannot verify against {}: {}", arguments.model, verdict.reason);

@@ -6,12 +6,13 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from relocate import relocate
+from relocate import JUDGE, ONNXRUNTIME, relocate
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARIES = [
     "bin/solder",
     "bin/solder_tests",
+    JUDGE,
     "lib/libsolder.so",
     "lib/libsolder_cuda.so",
     "lib/libsolder_cuda_emulated.so",
@@ -25,7 +26,7 @@ def lay_out(build: Path, top: Path) -> None:
             sys.exit(f"{build / name} was not built; the bundle needs the CUDA toolkit")
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(build / name, top / name)
-    relocate(top, [top / name for name in BINARIES])
+    relocate(top, [top / name for name in BINARIES], loaded=[ONNXRUNTIME])
     (top / "tests/cases").mkdir(parents=True)
     shutil.copy(ROOT / "tests/cases/ops.txt", top / "tests/cases")
     for script in ("run.py", "torch_step.py"):

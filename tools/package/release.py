@@ -8,7 +8,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from relocate import output_of, relocate
+from relocate import JUDGE, ONNXRUNTIME, output_of, relocate
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -16,13 +16,13 @@ STEM = f"{PROJECT['name']}-{PROJECT['version']}"
 
 
 def binaries_in(top: Path) -> list[Path]:
-    return [*top.glob("bin/*"), *top.glob("**/*.so")]
+    return [*top.glob("bin/*"), top / JUDGE, *top.glob("**/*.so")]
 
 
 def pack_archive(build: Path, scratch: Path, output: Path) -> Path:
     top = scratch / f"{STEM}-linux-{platform.machine()}"
     output_of("cmake", "--install", build, "--prefix", top)
-    relocate(top, binaries_in(top))
+    relocate(top, binaries_in(top), loaded=[ONNXRUNTIME])
     archive = output / f"{top.name}.tar.gz"
     with tarfile.open(archive, "w:gz", compresslevel=4) as tar:
         tar.add(top, top.name)

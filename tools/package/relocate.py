@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 PREFIX = Path(sys.prefix).resolve()
+JUDGE, ONNXRUNTIME = "lib/solder-judge", "libonnxruntime.so.1"
 
 
 def output_of(*command: str | Path) -> str:
@@ -65,12 +66,16 @@ def unshare_symbols(file: Path) -> None:
     file.write_bytes(data)
 
 
-def relocate(top: Path, binaries: list[Path], *, private_names: bool = False) -> None:
-    """Copies what `binaries`, which are inside `top`, need into its lib/.
+def relocate(
+    top: Path, binaries: list[Path], *, loaded: Iterable[str] = (), private_names: bool = False
+) -> None:
+    """Copies what `binaries`, which are inside `top`, link or have `loaded` into its lib/.
 
     With `private_names`, the copies cannot be mistaken for others of the same name in a process.
     """
-    libraries = {name: path for binary in binaries for name, path in libraries_of(binary).items()}
+    libraries = {name: (PREFIX / "lib" / name).resolve() for name in loaded}
+    for binary in [*binaries, *libraries.values()]:
+        libraries |= libraries_of(binary)
     names = {
         name: name.replace(".so", "-solder.so") if private_names else name for name in libraries
     }

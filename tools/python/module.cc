@@ -82,7 +82,8 @@ auto told(const Verdict& v) {
   const Difference& d = v.difference;
   return std::tuple(std::string(kKinds[static_cast<int>(v.kind)]),
                     v.kind == Verdict::Kind::unverified ? v.reason : to_string(d), d.output,
-                    d.largest, d.relative_l2, d.relative_absolute);
+                    d.largest, d.relative_l2, d.relative_absolute,
+                    v.kind == Verdict::Kind::unverified ? "" : to_string(v.judge));
 }
 
 Optimizer optimizer_named(std::string_view name, double rate) {
@@ -106,6 +107,11 @@ void bind_graphs(nb::module_& m) {
         const std::string bytes = (nb::gil_scoped_release(), serialize_model(graph));
         return nb::bytes(bytes.data(), bytes.size());
       });
+  nb::class_<ModelFile>(m, "File")
+      .def(nb::init<const std::filesystem::path&>(), Released())
+      .def_static("from_bytes",
+                  [](const nb::bytes& bytes) { return ModelFile::from_bytes(bytes_in(bytes)); })
+      .def("load", [](const ModelFile& file) { return file.load(); }, Released());
   m.def("check_passes", [](const std::vector<PassSpec>& specs) { passes_of(specs); });
   m.def(
       "apply",
@@ -118,10 +124,10 @@ void bind_graphs(nb::module_& m) {
       Released());
   m.def(
       "optimize",
-      [](Graph& graph, const std::optional<std::filesystem::path>& rules, const Names& skip,
-         const Names& keep, bool freezes, const Arrays& inputs, std::string_view precision,
-         std::string_view target, int opset, const std::string& device,
-         std::optional<double> rtol) {
+      [](Graph& graph, const ModelFile& source, const std::filesystem::path& output,
+         const std::optional<std::filesystem::path>& rules, const Names& skip, const Names& keep,
+         bool freezes, const Arrays& inputs, std::string_view precision, std::string_view target,
+         int opset, const std::string& device, std::optional<double> rtol) {
         if (freezes) freeze_defaults(graph);
         keep_nodes(graph, keep);
         const OptimizeReport report = optimize(
@@ -133,23 +139,29 @@ void bind_graphs(nb::module_& m) {
              .opset = opset,
              .device = device.empty() ? nullptr : make_device(device),
              .rtol = rtol,
-             .inputs = tensors_of(inputs)});
+             .inputs = tensors_of(inputs),
+             .source = source,
+             .output = output});
         auto result = told(report.verdict);
         if (const auto& culprit = report.culprit) {
-          std::get<1>(result) += str("; the first wrong step is in pass '{}'{}{}", culprit->pass,
+          std::get<1>(result) += str("; the first wrong step is {}{}{}", *culprit,
                                      culprit->nodes.empty() ? "" : ", at ", join(culprit->nodes));
         }
-        return result;
+        return std::pair(result, report.is_rejected);
       },
-      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-      nb::arg(), nb::arg(), nb::arg().none(), Released());
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), Released());
   m.def(
       "verify",
-      [](const Graph& a, const Graph& b, const Arrays& inputs, int steps,
+      [](const ModelFile& first, const ModelFile& second, const Arrays& inputs, int steps,
          std::optional<double> rtol, std::optional<double> atol, std::string_view device) {
+        const Graph a = first.load();
+        const Graph b = second.load();
         const VerifyOptions options{.inputs = tensors_of(inputs),
                                     .steps = steps,
-                                    .tolerance = Tolerance::of(a, b, rtol, atol)};
+                                    .tolerance = Tolerance::of(a, b, rtol, atol),
+                                    .original_file = first,
+                                    .changed_file = second};
         return told(verify(a, b, make_device(device), options));
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),

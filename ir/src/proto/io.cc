@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "proto/proto.h"
+#include "proto/files.h"
 #include "solder/ir/file.h"
 #include "solder/ir/limits.h"
 #include "solder/ir/text.h"
@@ -42,9 +42,27 @@ bool is_within(const fs::path& file, const fs::path& folder) {
   return std::ranges::mismatch(folder, file).in1 == folder.end();
 }
 
-/// A hub's cache links a model and its data from one folder into another. Any other link could
-/// make Solder copy a file that the model's author has no business reading.
-fs::path find_data_file(const fs::path& model, const fs::path& location) {
+Graph load_once(const fs::path& path, const Registry& registry) {
+  onnx::ModelProto model = proto::read_model(path);
+  try {
+    std::vector<std::string> files = {fs::absolute(path)};
+    Graph graph =
+        proto::import_with_data(std::move(model), registry, [&](const fs::path& location) {
+          return MappedFile::open(files.emplace_back(proto::find_data_file(path, location)));
+        });
+    graph.header().external_data = files.size() > 1;
+    graph.header().files = std::move(files);
+    return graph;
+  } catch (const Error& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
+}
+
+}  // namespace
+
+// A hub's cache links a model and its data from one folder into another. Any other link could
+// make Solder copy a file that the model's author has no business reading.
+fs::path proto::find_data_file(const fs::path& model, const fs::path& location) {
   std::error_code error;
   const fs::path folder = fs::canonical(fs::absolute(model, error).parent_path(), error);
   const fs::path real_folder = fs::canonical(model, error).parent_path();
@@ -57,8 +75,6 @@ fs::path find_data_file(const fs::path& model, const fs::path& location) {
     fail("{}: it links to {}, outside the model's folder", location.string(), file.string());
   return file;
 }
-
-}  // namespace
 
 // A binary model streams in, so that its bytes are never in memory twice.
 onnx::ModelProto proto::read_model(const fs::path& path) {
@@ -80,22 +96,33 @@ onnx::ModelProto proto::read_model(const fs::path& path) {
   }
 }
 
+onnx::ModelProto proto::parse_bytes(std::string_view bytes) {
+  if (bytes.empty()) fail("the model's buffer is empty");
+  if (bytes.size() > kLargestProto) fail("the model's buffer exceeds 2 GB");
+  streams::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
+  return check_head(bytes.substr(0, kHeadBytes)) ? parse_text(bytes) : parse_binary(stream);
+}
+
+Graph proto::import_with_data(onnx::ModelProto model, const Registry& registry,
+                              const DataOpener& open) {
+  const ExternalData data = model.has_graph() ? open_external_data(model, open) : ExternalData();
+  return import_model(std::move(model), registry, data.mapped);
+}
+
+// A model is replaced before its data is. So if it is still there, the data that was read is its
+// own.
 Graph load_model(const fs::path& path, const Registry& registry) {
-  onnx::ModelProto model = proto::read_model(path);
-  try {
-    std::vector<std::string> files = {fs::absolute(path)};
-    const auto open = [&](const fs::path& location) {
-      return MappedFile::open(files.emplace_back(find_data_file(path, location)));
-    };
-    const proto::ExternalData data =
-        model.has_graph() ? proto::open_external_data(model, open) : proto::ExternalData();
-    Graph graph = proto::import_model(std::move(model), registry, data.mapped);
-    graph.header().external_data = data.is_used;
-    graph.header().files = std::move(files);
-    return graph;
-  } catch (const Error& error) {
-    fail("{}: {}", path.string(), error.what());
+  constexpr int kMostAttempts = 16;
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    const std::string edition = edition_of(path);
+    try {
+      Graph graph = load_once(path, registry);
+      if (!graph.header().external_data || edition_of(path) == edition) return graph;
+    } catch (const Error&) {
+      if (edition_of(path) == edition) throw;
+    }
   }
+  fail("cannot read {}: it keeps changing", path.string());
 }
 
 Graph parse_model(std::string_view text, const Registry& registry) {
@@ -104,11 +131,6 @@ Graph parse_model(std::string_view text, const Registry& registry) {
 
 Graph deserialize_model(std::string_view bytes, std::string_view weights,
                         const Registry& registry) {
-  if (bytes.empty()) fail("the model's buffer is empty");
-  if (bytes.size() > kLargestProto) fail("the model's buffer exceeds 2 GB");
-  streams::ArrayInputStream stream(bytes.data(), static_cast<int>(bytes.size()));
-  onnx::ModelProto model =
-      check_head(bytes.substr(0, kHeadBytes)) ? proto::parse_text(bytes) : parse_binary(stream);
   int files = 0;
   const auto open = [&](const fs::path& location) {
     if (weights.empty()) fail("'{}': no buffer of weights was given", location.string());
@@ -116,11 +138,10 @@ Graph deserialize_model(std::string_view bytes, std::string_view weights,
       fail("'{}': one buffer of weights cannot stand for several files", location.string());
     return MappedFile::copy_of(weights);
   };
-  const proto::ExternalData data =
-      model.has_graph() ? proto::open_external_data(model, open) : proto::ExternalData();
-  if (!weights.empty() && !data.is_used)
+  Graph graph = proto::import_with_data(proto::parse_bytes(bytes), registry, open);
+  if (!weights.empty() && files == 0)
     fail("weights were given apart, but the model has no external data");
-  return proto::import_model(std::move(model), registry, data.mapped);
+  return graph;
 }
 
 Graph with_input_sizes(const Graph& graph, const std::map<std::string, Ints, std::less<>>& sizes) {

@@ -3,6 +3,7 @@
 
 #include "solder/ir/io.h"
 #include "verification/blame.h"
+#include "verification/made_up.h"
 
 namespace solder {
 namespace {
@@ -75,10 +76,18 @@ Value* first_changed(Graph& before, Graph& after, const Tensors& inputs,
   return nullptr;
 }
 
+/// Of the same sizes, and otherwise made up.
+Tensors stand_ins_for(const Graph& part, const Tensors& values, uint64_t seed) {
+  InputSizes sizes;
+  for (const auto& [name, tensor] : values) sizes[name] = tensor.sizes();
+  return make_up_inputs(part, sizes, seed, {});
+}
+
 /// Takes in more and more of what leads up to `nodes`, until the fault shows.
 std::optional<Graph> smallest_reproducer(Graph& graph, std::vector<Node*> nodes,
                                          const Values& outputs, const Tensors& inputs,
                                          const OptimizeOptions& options) {
+  const bool is_private = !options.inputs.empty() && !options.reproducer_holds_inputs;
   constexpr size_t kMostNodes = 200;
   for (int reach = 1; nodes.size() <= kMostNodes; reach *= 2) {
     const Values reads = inputs_of(nodes);
@@ -86,6 +95,7 @@ std::optional<Graph> smallest_reproducer(Graph& graph, std::vector<Node*> nodes,
     const std::vector<Tensor> tensors = values_in(graph, reads, inputs, options);
     Tensors values;
     for (size_t i = 0; i < reads.size(); ++i) values[part.inputs()[i]->name()] = tensors[i];
+    if (is_private) values = stand_ins_for(part, values, options.seed);
     if (std::optional<Graph> found = as_reproducer(part, values, options)) return found;
 
     const size_t before = nodes.size();
@@ -126,7 +136,7 @@ std::optional<Graph> as_reproducer(const Graph& part, const Tensors& values,
       candidate = deserialize_model(serialize_model(candidate), {}, part.registry());
       Graph changed = candidate;
       Pipeline(changed, options, {}).run();
-      if (verify_for(options, candidate, changed, {}).kind == Verdict::Kind::differ)
+      if (Appraisal(candidate, options).in_memory(changed, {}).kind == Verdict::Kind::differ)
         return candidate;
     } catch (const Error&) {
       continue;
@@ -135,23 +145,44 @@ std::optional<Graph> as_reproducer(const Graph& part, const Tensors& values,
   return std::nullopt;
 }
 
-Culprit bisect(const Graph& original, const OptimizeOptions& options, const Verdict& verdict,
-               size_t steps) {
+std::string to_string(const Culprit& culprit) {
+  if (culprit.stage == Culprit::Stage::loader) return "the loader";
+  std::string step = str("pass '{}'", culprit.pass);
+  if (!culprit.rule.empty()) step = str("rule '{}' of {}", culprit.rule, step);
+  if (culprit.stage == Culprit::Stage::rewrite) return step;
+  return culprit.pass.empty() ? "the writer" : "the writer, on the result of " + step;
+}
+
+// Before the first step is the original's file, and after the last the file that was to be written.
+Culprit bisect(const Appraisal& appraisal, const Verdict& verdict, size_t steps) {
+  const Graph& original = appraisal.original();
+  const OptimizeOptions& options = appraisal.options();
+  const VerifyOptions how{verdict.inputs.empty() ? options.inputs : verdict.inputs};
   Difference difference = verdict.difference;
-  size_t good = 0;
-  size_t bad = steps;
-  while (bad - good > 1) {
-    const size_t middle = good + (bad - good) / 2;
-    const Verdict there =
-        verify_for(options, original, Snapshot(original, options, middle).graph, {verdict.inputs});
-    const bool differs = there.kind == Verdict::Kind::differ;
-    (differs ? bad : good) = middle;
-    if (differs) difference = there.difference;
+  size_t bad = steps + 1;
+  for (size_t unknown = 0; unknown < bad;) {
+    const size_t middle = unknown + (bad - unknown) / 2;
+    const Verdict there = appraisal.as_saved(Snapshot(original, options, middle).graph, how);
+    if (there.kind == Verdict::Kind::differ) {
+      bad = middle;
+      difference = there.difference;
+    } else {
+      unknown = middle + 1;
+    }
+  }
+  if (bad == 0 || bad > steps) {
+    const bool is_misread = bad == 0 && appraisal.is_misread(how);
+    return {.difference = difference,
+            .stage = is_misread ? Culprit::Stage::loader : Culprit::Stage::writer};
   }
 
   Snapshot after(original, options, bad);
   Culprit culprit = after.step;
   culprit.difference = difference;
+  if (appraisal.in_memory(after.graph, how).kind == Verdict::Kind::agree) {
+    culprit.stage = Culprit::Stage::writer;
+    return culprit;
+  }
   // A conversion is meant to change the results, everywhere.
   if (std::ranges::count(options.conversions, culprit.pass, &Pass::name) > 0) return culprit;
   try {
@@ -161,12 +192,13 @@ Culprit bisect(const Graph& original, const OptimizeOptions& options, const Verd
         after.graph.remove_output(output.name);
       culprit.reproducer =
           smallest_reproducer(after.graph, after.removed, after.replaced, verdict.inputs, options);
-    } else if (Snapshot before(original, options, good);
+    } else if (Snapshot before(original, options, bad - 1);
                Value* first = first_changed(before.graph, after.graph, verdict.inputs, options)) {
       culprit.nodes = {to_string(*first->producer())};
       culprit.reproducer =
           smallest_reproducer(before.graph, {first->producer()}, {first}, verdict.inputs, options);
     }
+    if (culprit.reproducer) culprit.reproducer->header().files = original.header().files;
   } catch (const Error&) {
     return culprit;  // It is named, and that matters most.
   }

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "pipeline.h"
+#include "verification/appraisal.h"
 
 namespace solder {
 
 /// The results differ, as `verdict` says, after `steps` steps of the pipeline.
-Culprit bisect(const Graph& original, const OptimizeOptions& options, const Verdict& verdict,
-               size_t steps);
+Culprit bisect(const Appraisal& appraisal, const Verdict& verdict, size_t steps);
 
 /// Runs the two sides of each rewrite on their own. If any differ, so does the report's verdict.
 void verify_regions(const Graph& original, const OptimizeOptions& options, OptimizeReport& report);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_set>
 
 #include "solder/ir/scaling.h"
 
@@ -25,17 +24,6 @@ double scale_of(const Tensor& expected, const Tensor* actual) {
   return most;
 }
 
-/// What a gradient or a state has in common with its like. Any other output is a kind of its own.
-std::string kind_of(const std::string& output) {
-  if (output.starts_with("loss_scale.") || output.ends_with(".scaling.next") ||
-      is_fp8_state(output))
-    return output;
-  for (const char* suffix : {".grad", ".adamw.m.next", ".adamw.v.next", ".next"}) {
-    if (output.ends_with(suffix)) return suffix;
-  }
-  return output;
-}
-
 /// AdamW takes a whole step in the direction of any gradient, even one that is all rounding noise.
 /// So a weight is compared only where its first moment, which is compared too, stands out from
 /// that.
@@ -47,7 +35,7 @@ struct Moment {
 };
 
 Difference compare_tensors(const std::string& name, const Tensor& expected, const Tensor& actual,
-                           double allowed, const Moment& moment) {
+                           double allowed, const Moment& moment, bool is_backward) {
   if (expected.dtype() != actual.dtype() || expected.sizes() != actual.sizes()) {
     return mismatch(name, str("is {}, not {}", Type::of(actual), Type::of(expected)));
   }
@@ -66,7 +54,7 @@ Difference compare_tensors(const std::string& name, const Tensor& expected, cons
       sizes[0] += std::abs(right);
       sizes[1] += right * right;
       difference.largest = std::max(difference.largest, std::abs(got - right));
-    } else if (std::isnan(right) && kind_of(name) != name) {
+    } else if (std::isnan(right) && is_backward) {
       continue;  // Where a gradient meets a dropped element, NaN·0 is NaN unfused, and 0 fused.
     } else if (got != right && !(std::isnan(got) && std::isnan(right))) {
       return mismatch(name, str("has {} for {} at element {}", got, right, i));
@@ -76,30 +64,6 @@ Difference compare_tensors(const std::string& name, const Tensor& expected, cons
   difference.relative_absolute = ratio(0);
   difference.relative_l2 = std::sqrt(ratio(1));
   return difference;
-}
-
-struct NarrowTypes {
-  bool float16 = false, bfloat16 = false, float8 = false;
-
-  bool operator==(const NarrowTypes&) const = default;
-  double tolerance() const {
-    return float8 ? 0.25 : float16 || bfloat16 ? 2e-2 : Tolerance{}.relative;
-  }
-};
-
-NarrowTypes narrow_types_in(const Graph& graph) {
-  NarrowTypes types;
-  const auto note = [&](const Value* value) {
-    if (!value) return;
-    types.float16 |= value->dtype() == DType::float16;
-    types.bfloat16 |= value->dtype() == DType::bfloat16;
-    types.float8 |= is_float8(value->dtype()) || is_fp8_state(value->name());
-  };
-  for (const Node* node : graph.nodes()) {
-    std::ranges::for_each(node->inputs(), note);
-    std::ranges::for_each(node->outputs(), note);
-  }
-  return types;
 }
 
 }  // namespace
@@ -123,32 +87,8 @@ double largest_finite(const Tensor& tensor) {
   return most;
 }
 
-std::set<std::string> outputs_from_narrow_types(const Graph& graph) {
-  std::unordered_set<const Value*> tainted;
-  const auto is_narrow = [&](const Value* value) {
-    return value && (tainted.contains(value) || is_half(value->dtype()) ||
-                     is_float8(value->dtype()) || is_fp8_state(value->name()));
-  };
-  for (const Node* node : graph.nodes()) {
-    if (!node->def() || std::ranges::any_of(node->inputs(), is_narrow))
-      tainted.insert(node->outputs().begin(), node->outputs().end());
-  }
-  std::set<std::string> names;
-  for (const Graph::Output& output : graph.outputs()) {
-    if (is_narrow(output.value)) names.insert(output.name);
-  }
-  return names;
-}
-
-Tolerance Tolerance::of(const Graph& a, const Graph& b, std::optional<double> relative,
-                        std::optional<double> absolute) {
-  const NarrowTypes first = narrow_types_in(a);
-  const NarrowTypes second = narrow_types_in(b);
-  return {relative.value_or(std::max(first.tolerance(), second.tolerance())),
-          absolute.value_or(Tolerance{}.absolute), first != second, !relative && !absolute};
-}
-
 std::string to_string(const Difference& difference) {
+  if (difference.output.empty() && !difference.mismatch.empty()) return difference.mismatch;
   if (!difference.mismatch.empty())
     return str("output '{}' {}", difference.output, difference.mismatch);
   return str(
@@ -160,16 +100,16 @@ std::string to_string(const Difference& difference) {
 }
 
 Difference compare(const Tensors& expected, const Tensors& actual, const Tolerance& tolerance) {
-  return compare(expected, actual, tolerance, {});
+  return compare(expected, actual, tolerance, Roles());
 }
 
 Difference compare(const Tensors& expected, const Tensors& actual, const Tolerance& tolerance,
-                   const Noise& noise) {
+                   const Roles& roles, const Noise& noise) {
   const auto noise_in = [&](const std::string& name) {
     return noise.contains(name) ? noise.at(name) : 0;
   };
   const auto kind = [&](const std::string& name) {
-    return tolerance.across_precisions ? kind_of(name) : name;
+    return tolerance.across_precisions ? roles.kind_of(name) : name;
   };
   std::map<std::string, double> scales;
   for (const auto& [name, tensor] : expected) {
@@ -181,25 +121,26 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
     return tolerance.relative * scales[kind(name)] + tolerance.absolute + noise_in(name);
   };
   Tensors others = actual;
-  if (tolerance.across_precisions) unscale_weights(others);
+  if (tolerance.across_precisions && roles.has_scaled_weights) unscale_weights(others);
 
   Difference worst;
   for (const auto& [name, tensor] : expected) {
     const auto found = others.find(name);
     if (found == others.end()) return mismatch(name, "is missing");
     Moment moment;
-    const auto first = name.ends_with(".next")
-                           ? expected.find(name.substr(0, name.rfind('.')) + ".adamw.m.next")
-                           : expected.end();
-    if (first != expected.end() && first->second.sizes() == tensor.sizes())
-      moment = {&first->second, allowed(first->first)};
-    Difference difference = compare_tensors(name, tensor, found->second, allowed(name), moment);
+    const std::string first = name.substr(0, name.rfind('.')) + ".adamw.m.next";
+    const bool is_backward = roles.backward.contains(name);
+    if (is_backward && roles.first_moments.contains(first) && expected.contains(first) &&
+        expected.at(first).sizes() == tensor.sizes())
+      moment = {&expected.at(first), allowed(first)};
+    Difference difference =
+        compare_tensors(name, tensor, found->second, allowed(name), moment, is_backward);
     difference.noise = noise_in(name);
     if (std::isfinite(difference.noise) || tensor.sizes() != found->second.sizes())
       worst = worse(worst, difference);
   }
   for (const auto& [name, tensor] : others) {
-    if (!expected.contains(name) && !(tolerance.across_precisions && name.ends_with(".next")))
+    if (!expected.contains(name) && !(tolerance.across_precisions && roles.state.contains(name)))
       return mismatch(name, "is extra");
   }
   return worst;

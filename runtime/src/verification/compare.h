@@ -1,8 +1,7 @@
 #pragma once
 
-#include <set>
-
 #include "solder/runtime/verify.h"
+#include "verification/roles.h"
 
 namespace solder {
 
@@ -11,11 +10,9 @@ using Noise = std::map<std::string, double>;
 
 /// Allows `noise` on top of the tolerance.
 Difference compare(const Tensors& expected, const Tensors& actual, const Tolerance& tolerance,
-                   const Noise& noise);
+                   const Roles& roles, const Noise& noise = {});
 Difference worse(const Difference& a, const Difference& b);
 Difference mismatch(const std::string& output, std::string how);
-/// Those that a 16-bit or FP8 value may have a part in.
-std::set<std::string> outputs_from_narrow_types(const Graph& graph);
 /// The largest finite magnitude.
 double largest_finite(const Tensor& tensor);
 

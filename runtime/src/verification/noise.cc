@@ -5,6 +5,7 @@
 #include <set>
 
 #include "solder/ir/op.h"
+#include "verification/onnxruntime.h"
 
 namespace solder {
 namespace {
@@ -52,7 +53,7 @@ bool has_infinity(const void* halves, int64_t count) {
 /// The CPU, with worse rounding.
 class ShakyDevice final : public Device {
  public:
-  ShakyDevice(uint64_t seed, bool& overflows) : seed_(seed), overflows_(&overflows) {}
+  ShakyDevice(uint64_t seed, bool* overflows) : seed_(seed), overflows_(overflows) {}
 
   std::string name() const override { return cpu_->name(); }
   std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
@@ -85,48 +86,93 @@ class ShakyDevice final : public Device {
   bool* overflows_;
 };
 
-}  // namespace
-
-NoiseMeter::NoiseMeter(const Graph& graph, const Tensors& inputs, const ExecutorOptions& options)
-    : graph_(graph), inputs_(inputs), options_(options) {
-  constexpr size_t kRuns = 4;
-  while (runs_.size() < kRuns) runs_.push_back(start_run());
+Tensor shaken(const Tensor& tensor, uint64_t seed) {
+  Tensor copy(tensor.dtype(), tensor.sizes(), std::string(tensor.bytes()));
+  shake(copy.mutable_data(), copy.dtype(), copy.size(), seed);
+  return copy;
 }
 
-Noise NoiseMeter::measure(int step, const Tensors& expected) {
-  Noise noise;
-  for (Executor& run : runs_) {
-    for (int done = steps_; done <= step; ++done) run.step();
-    record(noise, run, expected);
+/// One last bit may decide a quantizer's step.
+bool quantizes(const Node* node) {
+  return node->op().find("Quantize") != std::string::npos && node->input(0) &&
+         is_float(node->input(0)->dtype()) && !node->input(0)->constant();
+}
+
+/// For a runtime whose kernels are out of reach: with its weights shaken, and with each quantizer's
+/// input moved, up or down, by a tenth of the usual tolerance.
+Graph shaken(Graph graph, uint64_t seed) {
+  for (Value* source : graph.sources()) {
+    if (source->origin() != Origin::literal && source->stored() && is_float(source->dtype()))
+      graph.store(source, shaken(*source->stored(), seed));
   }
-  steps_ = step + 1;
+  const double nudge = Tolerance().relative / (seed % 2 == 0 ? 10 : -10);
+  Builder builder(graph);
+  for (Node* node : graph.nodes()) {
+    if (!quantizes(node)) continue;
+    const Expr x = builder(node->input(0));
+    const Expr moved = x + emit("ReduceMax", {emit("Abs", {x})}, {{"keepdims", 0}}) * nudge;
+    if (!graph.redirect({node, 0}, moved.value())) fail("cannot move the input of {}", *node);
+  }
+  return graph;
+}
+
+}  // namespace
+
+NoiseMeter::NoiseMeter(const Graph& graph, const Tensors& inputs, const VerifyOptions& options,
+                       bool may_use_onnxruntime)
+    : graph_(graph),
+      inputs_(inputs),
+      options_(options),
+      roles_(Roles::of(graph, graph)),
+      may_use_onnxruntime_(may_use_onnxruntime),
+      uses_onnxruntime_(may_use_onnxruntime && std::ranges::any_of(graph.nodes(), quantizes)) {}
+
+Noise NoiseMeter::measure(int step) {
+  constexpr uint64_t kRuns = 4;
+  step_ = step;
+  if (const auto failure = failure_of([&] { steady_ = outputs_of(0, true); })) {
+    if (uses_onnxruntime_ || !may_use_onnxruntime_) throw Error(failure->reason);
+    uses_onnxruntime_ = true;
+    runs_.clear();
+    steady_ = outputs_of(0, true);
+  }
+  Noise noise;
+  for (last_seed_ = 0; last_seed_ < kRuns;) record(noise, outputs_of(++last_seed_, true));
   return noise;
 }
 
-void NoiseMeter::refine(Noise& noise, const Tensors& expected) {
-  Executor run = start_run();
-  for (int done = 0; done < steps_; ++done) run.step();
-  record(noise, run, expected);
-}
+void NoiseMeter::refine(Noise& noise) { record(noise, outputs_of(++last_seed_, false)); }
 
-Executor NoiseMeter::start_run() {
-  ++seed_;
-  Tensors shaken;
-  for (const auto& [name, tensor] : inputs_) {
-    Tensor& copy = shaken[name] = {tensor.dtype(), tensor.sizes(), std::string(tensor.bytes())};
-    shake(copy.mutable_data(), copy.dtype(), copy.size(), seed_);
+std::unique_ptr<Runner> NoiseMeter::start(uint64_t seed) {
+  if (!uses_onnxruntime_) {
+    return own_runner(
+        graph_, seed == 0 ? make_device("cpu") : std::make_shared<ShakyDevice>(seed, &overflows_),
+        options_.seed);
   }
-  Executor run(graph_, std::make_shared<ShakyDevice>(seed_, overflows_), options_);
-  run.set_inputs(shaken);
-  return run;
+  const Graph graph = seed == 0 ? graph_ : shaken(graph_, seed);
+  return std::make_unique<OnnxRuntime>(examine(ModelFile::from_graph(graph)), graph);
 }
 
-void NoiseMeter::record(Noise& noise, Executor& run, const Tensors& expected) const {
+Tensors NoiseMeter::outputs_of(uint64_t seed, bool is_needed_again) {
+  Run& run = runs_[seed];
+  if (!run.runner) run.runner = start(seed);
+  Tensors inputs = inputs_;
+  for (auto& [name, tensor] : inputs) tensor = seed == 0 ? tensor : shaken(tensor, seed);
+  Tensors outputs;
+  while (run.steps <= step_) outputs = run.runner->step(run.steps++, inputs);
+  if (!is_needed_again || run.steps == options_.steps) runs_.erase(seed);
+  return outputs;
+}
+
+void NoiseMeter::record(Noise& noise, const Tensors& outputs) const {
   // Two graphs stray from the true result, each in its own direction.
   constexpr double kMargin = 2;
-  for (const auto& [name, tensor] : expected) {
-    const double moved = compare({{name, tensor}}, {{name, run.output(name)}}).largest;
-    noise[name] = overflows_ ? INFINITY : std::max(noise[name], kMargin * moved);
+  for (const auto& [name, tensor] : steady_) {
+    const auto other = outputs.find(name);
+    const double moved = other == outputs.end() || overflows_
+                             ? INFINITY
+                             : compare({{name, tensor}}, {*other}, {}, roles_).largest;
+    noise[name] = std::max(noise[name], kMargin * moved);
   }
 }
 

@@ -43,7 +43,7 @@ Verdict verify_region(const Region& region, const OptimizeOptions& options) {
       const VerifyOptions how = sizes_for(region.before, choices);
       if (last && how.sizes == last->sizes && how.inputs == last->inputs) break;
       last = how;
-      const Verdict trial = verify_for(options, region.before, region.after, how);
+      const Verdict trial = Appraisal(region.before, options).in_memory(region.after, how);
       if (trial.kind == Verdict::Kind::differ) return trial;
       if (trial.kind == Verdict::Kind::agree) verdict = trial;
     } catch (const DeviceFailure&) {
@@ -67,7 +67,8 @@ void verify_regions(const Graph& original, const OptimizeOptions& options, Optim
     const Verdict verdict = verify_region(region, options);
     if (verdict.kind == Verdict::Kind::agree) ++report.regions_verified;
     if (verdict.kind != Verdict::Kind::differ) return;
-    report.verdict = {verdict.kind, verdict.difference};
+    report.verdict = {
+        .kind = verdict.kind, .difference = verdict.difference, .judge_name = verdict.judge_name};
     report.culprit = culprit_at(step);
     report.culprit->difference = verdict.difference;
     report.culprit->reproducer = as_reproducer(region.before, verdict.inputs, options);

@@ -2,6 +2,7 @@
 
 from ._core import Error, version
 from ._graphs import PassManager, Verdict, VerificationError, grad, optimize, verify
+from ._judge import choose_onnxruntime
 from ._predictor import Predictor
 from ._trainer import Evaluation, Trainer
 
@@ -18,3 +19,5 @@ __all__ = [
     "verify",
     "version",
 ]
+
+choose_onnxruntime()

@@ -2,7 +2,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-_Verdict = tuple[str, str, str, float, float, float]
+_Verdict = tuple[str, str, str, float, float, float, str]
 _Passes = Sequence[tuple[str, Mapping[str, Any]]]
 
 class Error(Exception): ...
@@ -14,6 +14,12 @@ class Graph:
     def deserialize(data: bytes, /) -> Graph: ...
     def save(self, path: str | PathLike[str], /) -> None: ...
     def serialize(self) -> bytes: ...
+
+class File:
+    def __init__(self, path: str | PathLike[str], /) -> None: ...
+    @staticmethod
+    def from_bytes(data: bytes, /) -> File: ...
+    def load(self) -> Graph: ...
 
 class Handle:
     def dtype(self) -> str: ...
@@ -35,6 +41,8 @@ def check_passes(passes: _Passes, /) -> None: ...
 def apply(graph: Graph, passes: _Passes, /) -> dict[str, int]: ...
 def optimize(
     graph: Graph,
+    source: File,
+    output: str | PathLike[str],
     rules: str | PathLike[str] | None,
     skip: Sequence[str],
     keep: Sequence[str],
@@ -46,10 +54,10 @@ def optimize(
     device: str,
     rtol: float | None,
     /,
-) -> _Verdict: ...
+) -> tuple[_Verdict, bool]: ...
 def verify(
-    a: Graph,
-    b: Graph,
+    a: File,
+    b: File,
     inputs: Mapping[str, tuple[Any, bool]],
     steps: int,
     rtol: float | None,

@@ -4,6 +4,7 @@ A function that changes a model returns an `onnx.ModelProto` if it was given one
 With `output` it writes that file and returns None, which also works above 2 GB.
 """
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ._arguments import FilePath, Model, ModelProto, array, by_name, names, path
 
 
 class VerificationError(_core.Error):
-    """The optimized model gave other results."""
+    """The optimized model gave other results, or its change of precision cannot be verified."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Verdict:
     largest_difference: float
     relative_l2: float
     relative_absolute: float
+    judge: str  # "onnxruntime", "solder" or "reference"; empty if unverified
 
     def __bool__(self) -> bool:
         return self.status == "agree"
@@ -37,6 +39,11 @@ def _load(model: Model) -> _core.Graph:
     return (
         _core.Graph.deserialize(source) if isinstance(source, bytes) else _core.Graph.load(source)
     )
+
+
+def _file(model: Model) -> _core.File:
+    source = path_or_bytes(model)
+    return _core.File.from_bytes(source) if isinstance(source, bytes) else _core.File(source)
 
 
 def _result(graph: _core.Graph, model: Model, output: FilePath | None) -> Any:
@@ -65,16 +72,24 @@ def optimize(
     device: str = "cpu",
 ) -> Any:
     """Fuse a model. Raises `VerificationError` if its results change; warns if it cannot run."""
-    graph = _load(model)
+    if output is not None and not os.fspath(output):
+        raise ValueError("output is an empty path")
+    source = _file(model)
+    graph = source.load()
     arrays = {name: array(name, value) for name, value in by_name(inputs).items()}
     choices = (rules, names("skip", skip), names("keep", keep), freeze_weights, arrays)
     settings = (precision, target, opset or 0, device if verify else "", rtol)
-    verdict = Verdict(*_core.optimize(graph, *choices, *settings))
+    told, is_rejected = _core.optimize(graph, source, output or "", *choices, *settings)
+    verdict = Verdict(*told)
     if verdict.status == "differ":
         raise VerificationError(f"the results differ: {verdict.message}")
+    if is_rejected:
+        raise VerificationError(
+            f"a change of precision must be verified, unless verify=False: {verdict.message}"
+        )
     if verify and not verdict:
         warnings.warn(f"the result is unverified: {verdict.message}", stacklevel=2)
-    return _result(graph, model, output)
+    return _result(graph, model, None) if output is None else None
 
 
 def verify(
@@ -91,7 +106,7 @@ def verify(
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     arrays = {name: array(name, value) for name, value in by_name(inputs).items()}
-    return Verdict(*_core.verify(_load(expected), _load(actual), arrays, steps, rtol, atol, device))
+    return Verdict(*_core.verify(_file(expected), _file(actual), arrays, steps, rtol, atol, device))
 
 
 def grad(

@@ -27,18 +27,32 @@ struct OptimizeOptions {
   Tensors inputs;  ///< To verify on. The others are generated.
 
   OptimizeListener listener;
+
+  /// The file whose results the graph must keep. By default the one that it was loaded from, if it
+  /// is unchanged since, and otherwise the graph as it would be saved.
+  std::optional<ModelFile> source;
+  /// Where to save the result, once that file is verified. Nothing is written if it is rejected.
+  std::filesystem::path output;
+  /// Whether a reproducer may hold values that come from `inputs`.
+  bool reproducer_holds_inputs = false;
 };
 
 /// The first step of `optimize` after which the results differ.
 struct Culprit {
-  std::string pass;
+  enum class Stage : uint8_t { loader, rewrite, writer };
+
+  std::string pass;  ///< For the writer, the one whose result it writes wrongly, if any.
   std::string rule;  ///< Empty if the pass changed the graph without announcing it.
   /// Those that were replaced. With no rule, the first whose result changed, if that is known.
   std::vector<std::string> nodes;
   Difference difference;
-  /// A part of the model on which the same options fail. Its inputs default to the values at fault.
+  /// A part of the model on which the same options fail. Its inputs default to the values at fault,
+  /// unless those come from the caller's inputs.
   std::optional<Graph> reproducer;
+  Stage stage = Stage::rewrite;
 };
+/// Such as "rule 'abs' of pass 'mine'", or "the loader".
+std::string to_string(const Culprit& culprit);
 
 struct OptimizeReport {
   std::vector<PassReport> passes;
@@ -46,11 +60,15 @@ struct OptimizeReport {
   std::map<std::string, size_t> fused;
   Verdict verdict;
   std::optional<Culprit> culprit;  ///< If the results differ.
-  /// If the model as a whole is unverified: its rewrites, and how many agree when run on their own.
+  /// Where the whole model's verdict is none, or rests on its noise alone: its rewrites, and how
+  /// many agree when run on their own.
   size_t regions = 0, regions_verified = 0;
+  /// The results differ, or the precision has changed and that cannot be verified.
+  bool is_rejected = false;
 };
 
-/// What `solder optimize` does. If the verdict is that the results differ, do not use the graph.
+/// What `solder optimize` does. If the results differ, do not use the graph. A change of precision
+/// that cannot be verified leaves it as it was given.
 OptimizeReport optimize(Graph& graph, const OptimizeOptions& options = {});
 
 }  // namespace solder

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "solder/ir/model_file.h"
 #include "solder/runtime/executor.h"
 
 namespace solder {
@@ -59,21 +60,36 @@ struct VerifyOptions {
   uint64_t seed = 0;
   int steps = 1;  ///< A graph with an optimizer trains for so many steps; each is compared.
   std::optional<Tolerance> tolerance;
+  /// The files that the graphs were read from. By default that is the one which a graph was loaded
+  /// from, if it is unchanged since, and otherwise the graph is saved in memory.
+  std::optional<ModelFile> original_file, changed_file;
 };
+
+enum class Judge : uint8_t {
+  solder,  ///< Where ONNX Runtime cannot.
+  onnxruntime,
+  reference,  ///< That device, where ONNX Runtime's results differ by what may be rounding.
+};
+std::string to_string(Judge judge);
 
 struct Verdict {
   enum class Kind : uint8_t { agree, differ, unverified };
 
   Kind kind = Kind::unverified;
   Difference difference;
-  std::string reason;  ///< Why it is unverified.
-  int trials = 0;      ///< The sets of inputs on which they agree.
-  Tensors inputs;      ///< Those on which they differ.
+  /// Why it is unverified; or if they agree, and Solder judged, why ONNX Runtime did not.
+  std::string reason;
+  int trials = 0;  ///< The sets of inputs on which they agree.
+  Tensors inputs;  ///< Those on which they differ.
+  Judge judge = Judge::solder;
+  std::string judge_name;  ///< For people, with ONNX Runtime's version.
 };
+/// One line, such as "verified by ONNX Runtime 1.24.2: largest difference …".
+std::string to_string(const Verdict& verdict);
 
-/// Runs both graphs on the same inputs and dropout masks, with several sizes for each dynamic axis
-/// that the options leave free. It is unverified if the device cannot run `original`, or an op of
-/// `changed` that Solder has no definition for. It throws if the options do not fit it.
+/// Runs both models' files in ONNX Runtime, and what Solder reads in them on `device`, on the same
+/// inputs, with several sizes for each dynamic axis that the options leave free. It is unverified
+/// if neither can run `original`. It throws if the options do not fit that.
 Verdict verify(const Graph& original, const Graph& changed, const std::shared_ptr<Device>& device,
                const VerifyOptions& options = {});
 

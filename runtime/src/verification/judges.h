@@ -1,0 +1,54 @@
+#pragma once
+
+#include "verification/hearing.h"
+#include "verification/onnxruntime.h"
+
+namespace solder {
+
+/// Two models to compare. Each graph is what Solder reads in its file, if it has one.
+struct Dispute {
+  const Graph& original;
+  const Graph& changed;
+  std::optional<ModelFile> original_file, changed_file;
+  /// Whether Solder wrote the second file from the first, and so must not have made it invalid.
+  bool is_own_work = false;
+};
+
+/// ONNX Runtime judges the files wherever it can. Solder judges the graphs, and its word is the
+/// verdict where ONNX Runtime has none. Either may find that they differ.
+class Judges {
+ public:
+  Judges(const Dispute& dispute, std::shared_ptr<Device> device, const VerifyOptions& options);
+
+  /// The verdict, if the second file is wrong whatever the inputs.
+  const std::optional<Verdict>& defect() const { return defect_; }
+  const Tolerance& tolerance() const { return hearing_.tolerance(); }
+  Finding hear(const Tensors& inputs);
+  /// Why ONNX Runtime did not judge, the first time that it did not.
+  const std::string& excuse() const { return excuse_; }
+
+ private:
+  void seat_onnxruntime();
+  Finding hear_solder(Runner& original, Runner& changed, const Tensors& inputs) const;
+  std::optional<Finding> hear_onnxruntime(const Tensors& inputs, bool& is_seconded);
+  std::optional<Finding> try_in_onnxruntime(const Tensors& inputs);
+
+  const Dispute& dispute_;
+  std::shared_ptr<Device> device_;
+  const VerifyOptions& options_;
+  Hearing hearing_;
+  std::unique_ptr<Runner> own_original_, own_changed_;
+  std::optional<OnnxRuntime> outside_original_, outside_changed_;  // Both or neither.
+  bool draws_masks_ = false;
+  std::optional<Verdict> defect_;
+  std::string excuse_;
+};
+
+/// That a file is wrong as a whole.
+Verdict defective(std::string how, Judge judge, std::string judge_name);
+
+/// `verify`, once it is known what the files are.
+Verdict settle(const Dispute& dispute, const std::shared_ptr<Device>& device,
+               const VerifyOptions& options);
+
+}  // namespace solder

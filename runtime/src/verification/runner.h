@@ -1,0 +1,49 @@
+#pragma once
+
+#include "solder/runtime/executor.h"
+
+namespace solder {
+
+/// A runner's own limit or gap, which says nothing against the model.
+class BeyondReach : public Error {
+ public:
+  using Error::Error;
+};
+
+/// One model in one runtime. Equal calls give equal results, dropout masks included.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+  /// Step 0 starts from `inputs`, and each later one from the state that the last one left. Throws
+  /// `Error` if the model fails.
+  virtual Tensors step(int step, const Tensors& inputs) = 0;
+};
+
+/// Solder's executor, with the limits of verifying.
+std::unique_ptr<Runner> own_runner(const Graph& graph, std::shared_ptr<Device> device,
+                                   uint64_t seed);
+
+/// Whether a node of the main graph may draw a dropout mask.
+bool has_live_dropout(const Graph& graph);
+
+struct Failure {
+  std::string reason;
+  bool is_beyond_reach = false;
+};
+
+/// Runs `action`, and returns why the model made it fail, if it did.
+template <class Action>
+std::optional<Failure> failure_of(Action action) {
+  try {
+    action();
+    return std::nullopt;
+  } catch (const DeviceFailure&) {
+    throw;
+  } catch (const BeyondReach& error) {
+    return Failure{error.what(), true};
+  } catch (const Error& error) {
+    return Failure{error.what()};
+  }
+}
+
+}  // namespace solder
