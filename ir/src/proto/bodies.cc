@@ -44,8 +44,7 @@ std::optional<onnx::FunctionProto> standard_function(const onnx::NodeProto& call
                                                      AttributeMap& attributes) {
   // These two gained their bodies, and nothing else that matters, in opset 16.
   if (call.op_type() == "LeakyRelu" || call.op_type() == "PRelu") opset = std::max(opset, 16);
-  const onnx::OpSchema* schema =
-      onnx::OpSchemaRegistry::Schema(call.op_type(), opset, call.domain());
+  const onnx::OpSchema* schema = readable_schemas().GetSchema(call.op_type(), opset, call.domain());
   if (!schema || !call.domain().empty()) return std::nullopt;
   for (const auto& [name, attribute] : schema->attributes()) {
     if (attribute.default_value.has_type()) attributes.try_emplace(name, attribute.default_value);
@@ -109,10 +108,9 @@ std::optional<Graph> function_body(const Graph& owner, const Node& node,
     return f.name() == call.op_type() && f.domain() == call.domain() &&
            f.overload() == call.overload();
   });
+  const bool is_local = local != model.functions().end();
   std::optional<onnx::FunctionProto> function =
-      local != model.functions().end()
-          ? *local
-          : standard_function(call, standard_opset(model), types, attributes);
+      is_local ? *local : standard_function(call, standard_opset(model), types, attributes);
   if (!function) return std::nullopt;
   if (call.input_size() > function->input_size() || call.output_size() > function->output_size())
     fail("it has more operands than its function");
@@ -121,7 +119,10 @@ std::optional<Graph> function_body(const Graph& owner, const Node& node,
 
   model.clear_training_info();
   model.clear_graph();
-  if (!function->opset_import().empty()) *model.mutable_opset_import() = function->opset_import();
+  if (!is_local) {
+    model.clear_functions();
+    if (!function->opset_import().empty()) *model.mutable_opset_import() = function->opset_import();
+  }
   onnx::GraphProto& graph = *model.mutable_graph();
   graph.set_name(node.op());
   Names absent;

@@ -7,10 +7,6 @@
 namespace solder::proto {
 namespace {
 
-DType to_dtype(int32_t number) {
-  return std::in_range<uint8_t>(number) ? static_cast<DType>(number) : DType::undefined;
-}
-
 /// The low `width` bytes of each number.
 template <class Field>
 std::string packed(const Field& numbers, size_t width) {
@@ -35,7 +31,25 @@ std::string take_bytes(onnx::TensorProto& proto) {
   }
 }
 
+/// libonnx writes "FILE:LINE: FUNCTION: Assertion `CONDITION` failed: REASON", or ends at
+/// "failed.".
+std::string without_assertions(std::string message) {
+  constexpr std::string_view kOpening = ": Assertion `", kClosing = "` failed";
+  for (size_t at = 0; (at = message.find(kOpening)) != std::string::npos;) {
+    const size_t location_end = message.rfind(": ", at - 1);
+    const size_t start = location_end < at ? message.find_last_of(" \n", location_end) + 1 : 0;
+    const size_t closing = std::min(message.find(kClosing, at), message.size());
+    const size_t end = std::min(closing + kClosing.size() + 1, message.size());
+    message.replace(start, end - start, end == message.size() ? "the model is malformed" : "");
+  }
+  return message;
+}
+
 }  // namespace
+
+DType to_dtype(int64_t number) {
+  return std::in_range<uint8_t>(number) ? static_cast<DType>(number) : DType::undefined;
+}
 
 bool is_plain(const onnx::TensorProto& tensor) {
   return bits(to_dtype(tensor.data_type())) > 0 && !tensor.has_segment() &&
@@ -146,7 +160,7 @@ PlainNumbers::~PlainNumbers() { uselocale(before_); }
 
 std::string one_line(std::string_view message) {
   constexpr size_t kLongest = 400;
-  std::istringstream stream{std::string(message)};
+  std::istringstream stream(without_assertions(std::string(message)));
   std::vector<std::string> words;
   for (std::string word; stream >> word;) words.push_back(word);
   std::string line = join(words, " ");

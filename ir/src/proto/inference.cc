@@ -48,7 +48,7 @@ std::vector<Type> ForeignTypes::infer(const onnx::NodeProto& node, const Values&
 
   std::vector<Type> types(node.output_size());
   try {
-    onnx::shape_inference::InferShapes(scratch_);
+    onnx::shape_inference::InferShapes(scratch_, &readable_schemas());
   } catch (const std::exception&) {
     return types;  // Unknown types cost fusions, not correctness.
   }

@@ -13,6 +13,10 @@
 #include "solder/ir/file.h"
 #include "solder/ir/op.h"
 
+namespace onnx {
+class ISchemaRegistry;
+}
+
 namespace solder::proto {
 
 inline constexpr const char* kDomain = "solder";
@@ -27,6 +31,7 @@ inline bool is_standard_domain(std::string_view domain) {
 
 // convert.cc
 
+DType to_dtype(int64_t number);
 /// Whether `Tensor` can hold it.
 bool is_plain(const onnx::TensorProto& tensor);
 /// Moves the elements out, leaving only name and metadata.
@@ -47,7 +52,7 @@ Message parsed(const std::string& bytes) {
   return message;
 }
 
-/// A message of libonnx as one line.
+/// A message of libonnx as one line, without any assertion or source file that it cites.
 std::string one_line(std::string_view message);
 
 /// libonnx reads numbers in the thread's locale, where the decimal point may be a comma. While this
@@ -68,6 +73,8 @@ class PlainNumbers {
 using Names = std::set<std::string, std::less<>>;
 
 void for_each_subgraph(onnx::NodeProto& node, const std::function<void(onnx::GraphProto&)>& visit);
+/// The main graph, the training graphs and every subgraph, those in functions included.
+void for_each_graph(onnx::ModelProto& model, const std::function<void(onnx::GraphProto&)>& visit);
 using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
 /// The nodes of each graph and function of the model, at any depth.
 void for_each_node_list(onnx::ModelProto& model, const std::function<void(NodeList&)>& visit);
@@ -84,19 +91,23 @@ Names free_names(onnx::GraphProto& graph);
 
 /// Throws if subgraphs or calls nest too deep, or the calls stand for too many nodes.
 void check_nesting(onnx::ModelProto& model);
-/// Throws unless each name is defined, once, and each standard node fits its schema. libonnx's
-/// converter takes that for granted.
-void check_well_formed(onnx::ModelProto& model);
 /// Puts each node after those that it reads, and otherwise keeps their order.
 void sort_nodes(onnx::ModelProto& model);
+
+// schemas.cc
+
+/// ONNX's, and in the standard domain also ONNX Runtime's own ops. Any node fits an op that no
+/// opset has; an op that only a later opset has is missing.
+const onnx::ISchemaRegistry& readable_schemas();
 
 // opsets.cc
 
 /// The opset of the standard domain, or 0.
 int standard_opset(const onnx::ModelProto& model);
-/// Brings a model older than `kOldestOpset` up to it, and refuses one that is too new.
+/// Brings the model and its functions to one opset, `kOldestOpset` or later, and to an IR version
+/// in which a weight need not be an input. Refuses an opset that is too new.
 void accept_opset(onnx::ModelProto& model);
-/// Declares `opset`, and adapts the carried nodes whose meaning has changed on the way.
+/// Declares `opset`, and respells the carried nodes whose ops have changed on the way.
 void declare_opset(onnx::ModelProto& model, int opset);
 /// Replaces each call of a model-local function by its body.
 void inline_functions(onnx::ModelProto& model);

@@ -1,6 +1,4 @@
 // The order and the nesting of a model's nodes, before anything recurses over them.
-#include <onnx/defs/schema.h>
-
 #include <algorithm>
 #include <map>
 #include <queue>
@@ -73,27 +71,6 @@ class Nesting {
   std::map<Key, Function> functions_;
 };
 
-void check_definitions(const onnx::GraphProto& graph) {
-  Names defined;
-  const auto define = [&](const std::string& name) {
-    if (name.empty()) fail("a value has no name");
-    if (!defined.insert(name).second) fail("'{}' is defined twice", name);
-  };
-  for (const auto& tensor : graph.initializer()) define(tensor.name());
-  const Names stored = std::exchange(defined, {});
-  for (const auto& input : graph.input()) define(input.name());
-  defined.insert(stored.begin(), stored.end());
-  for (const auto& node : graph.node()) {
-    for (const std::string& name : node.output()) {
-      if (!name.empty()) define(name);
-    }
-  }
-  for (const auto& output : graph.output()) {
-    if (!defined.contains(output.name()))
-      fail("output '{}' is not defined in its graph", output.name());
-  }
-}
-
 void sort_list(NodeList& nodes) {
   std::unordered_map<std::string_view, int> producers;
   for (int i = 0; i < nodes.size(); ++i) {
@@ -145,20 +122,6 @@ void check_nesting(onnx::ModelProto& model) {
   Nesting nesting(model);
   nesting.of(*model.mutable_graph()->mutable_node(), 0, 0);
   for (auto& function : *model.mutable_functions()) nesting.of(*function.mutable_node(), 0, 1);
-}
-
-void check_well_formed(onnx::ModelProto& model) {
-  for (const std::string& name : free_names(*model.mutable_graph()))
-    fail("'{}' is not defined", name);
-  check_definitions(*model.mutable_graph());
-  const int opset = standard_opset(model);
-  for_each_node(model, [&](onnx::NodeProto& node) {
-    for_each_subgraph(node, check_definitions);
-    if (!is_standard_domain(node.domain())) return;
-    const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), opset, "");
-    if (!schema) fail("opset {} has no op '{}'", opset, node.op_type());
-    schema->Verify(node);
-  });
 }
 
 void sort_nodes(onnx::ModelProto& model) {

@@ -28,6 +28,11 @@ void for_each_subgraph(onnx::NodeProto& node, const std::function<void(onnx::Gra
   }
 }
 
+void for_each_graph(onnx::ModelProto& model, const std::function<void(onnx::GraphProto&)>& visit) {
+  for_each_root_graph(model, visit);
+  for_each_node(model, [&](onnx::NodeProto& node) { for_each_subgraph(node, visit); });
+}
+
 void for_each_node_list(onnx::ModelProto& model, const std::function<void(NodeList&)>& visit) {
   for_each_root_graph(model, [&](onnx::GraphProto& graph) { walk(*graph.mutable_node(), visit); });
   for (auto& function : *model.mutable_functions()) walk(*function.mutable_node(), visit);
