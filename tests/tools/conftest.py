@@ -35,8 +35,9 @@ def run_solder(model, inputs, *flags):
         return dict(outputs)
 
 
-def run_onnxruntime(model, inputs, *, optimize=False):
-    onnx.checker.check_model(model, full_check=True)
+def run_onnxruntime(model, inputs, *, optimize=False, check=True):
+    if check:
+        onnx.checker.check_model(model, full_check=True)
     options = ort.SessionOptions()
     options.log_severity_level = 4
     if not optimize:

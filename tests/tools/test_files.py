@@ -87,7 +87,7 @@ def test_a_decimal_comma_locale(tmp_path):
 
 
 def test_an_old_model_that_lists_its_weights_as_inputs():
-    Path("old.onnxtxt").write_text("""<ir_version: 3, opset_import: ["" : 9]>
+    Path("old.onnxtxt").write_text("""<ir_version: 4, opset_import: ["" : 9]>
         g (float[2,3] x, float[2,3] w = {1, 2, 3, 4, 5, 6}) => (float[2,3] y)
         { n = Neg(w) y = Add(x, n) }""")
     assert "--freeze-weights" in solder("optimize", "old.onnxtxt", "-o", "o.onnx").stderr

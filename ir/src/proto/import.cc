@@ -99,6 +99,7 @@ class Importer {
     }
     checker_.set_ir_version(static_cast<int>(model_.ir_version()));
     checker_.set_opset_imports(std::move(opsets));
+    checker_.set_schema_registry(&readable_schemas());
     if (const int opset = standard_opset(model_)) graph_.header().opset = opset;
     graph_.header().name = proto_.name();
 
