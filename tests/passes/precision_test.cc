@@ -27,6 +27,7 @@ TEST(MixedPrecision, NarrowsProductsAndWhatFollowsThem) {
   EXPECT_EQ(typed_ops(graph), "MatMul:16 Relu:16 MatMul:16 Exp:32 Add:32");
   EXPECT_EQ(count(graph, "Cast"), 2);
   EXPECT_EQ(graph.find("w")->dtype(), DType::float16);
+  EXPECT_EQ(graph.find("r")->dtype(), DType::float16);
   EXPECT_EQ(to_string(graph.find("y")->type()), "float[N,2]");
 
   const std::string once = structure(graph);
@@ -42,6 +43,8 @@ TEST(MixedPrecision, KeepsConstantsThatDoNotFitInFloat32) {
     return typed_ops(graph);
   };
   EXPECT_EQ(converted("m = Where(c, p, k) s = Softmax(m) y = MatMul(s, x)", "-3.4e38", ""),
+            "MatMul:16 Where:32 Softmax:32 MatMul:16");
+  EXPECT_EQ(converted("m = Where(c, p, k) s = Softmax(m) y = MatMul(s, x)", "-inf", ""),
             "MatMul:16 Where:32 Softmax:32 MatMul:16");
   EXPECT_EQ(converted("z = Sub(p, p) e = Add(z, k) y = Log(e)", "1e-12", ""),
             "MatMul:16 Sub:16 Add:32 Log:32");
@@ -78,6 +81,79 @@ TEST(MixedPrecision, KeepsWhatAFullyMaskedRowGives) {
     PassManager({mixed_precision(half)}).apply(graph);
     EXPECT_EQ(typed_ops(graph), "FusedAttention:16");
     EXPECT_EQ(verify(original, graph, make_device("reference")).kind, Verdict::Kind::agree);
+  }
+}
+
+/// Whether that result is computed in neither 16 bits nor FP8.
+bool stays_wide(const Graph& graph, const char* name) {
+  const Node* node = graph.find(name)->producer();
+  return node->output()->dtype() == DType::float32 && !node->is("Cast") && !node->is("Fp8Linear");
+}
+
+const char* const kTwoWeights = "float[2,2] v = {1, 0.75, 0.56, 0.42}, float[2,2] w = {1, 2, 3, 4}";
+
+TEST(Conversions, LeaveAllThatGoesIntoAnAngle) {
+  for (const char* precision : {"fp16", "bf16", "fp8", "bf16+fp8"}) {
+    for (const char* sine :
+         {"s = Sin(b)", "s = Cos(b)", "s = Tan(b)",
+          R"(s = solder.FusedElementwise<steps = "Mul 1,Sin,Add 2">(x, b, p))",
+          "s = If(c) <then_branch = t () => (float[2,2] u) { u = Cos(b) }, else_branch = e () => "
+          "(float[2,2] z) { z = Neg(x) }>"}) {
+      Graph graph = parse({"float[2,2] x, bool c",
+                           str("a = MatMul(x, v) r = Relu(a) b = MatMul(r, v) p = MatMul(x, w) {} "
+                               "y = MatMul(s, w)",
+                               sine),
+                           kTwoWeights, "y, p"});
+      PassManager(precision_passes(precision)).apply(graph);
+      for (const char* name : {"a", "r", "b"})
+        EXPECT_TRUE(stays_wide(graph, name)) << precision << ", " << sine << ": " << name;
+      for (const char* name : {"p", "y"})
+        EXPECT_FALSE(stays_wide(graph, name)) << precision << ", " << sine << ": " << name;
+    }
+  }
+}
+
+TEST(Conversions, FollowNoAngleThroughASize) {
+  Graph graph =
+      parse({"float[N,2] x", "p = MatMul(x, w) n = Shape(p) f = Cast<to = 1>(n) y = Sin(f)",
+             kTwoWeights, "y, p"});
+  run_passes(graph, {"mixed_precision"});
+  EXPECT_FALSE(stays_wide(graph, "p"));
+}
+
+TEST(Conversions, LeaveTheGradientsOfAnAngle) {
+  for (const char* precision : {"fp16", "bf16", "fp8"}) {
+    Graph original = parse({"float[2,2] x",
+                            "a = MatMul(x, v) s = Sin(a) y = MatMul(s, w) loss = "
+                            "ReduceSum<keepdims = 0>(y)",
+                            kTwoWeights, "loss"});
+    differentiate(original);
+    PassManager(default_passes()).apply(original);
+    Graph graph = original;
+    PassManager(precision_passes(precision)).apply(graph);
+    EXPECT_TRUE(stays_wide(graph, "a")) << precision;
+    const Tensors x = {{"x", Tensor::of(DType::float32, {2, 2}, {999.3, 871.7, 640.1, 933.9})}};
+    const auto gradient = [&](const Graph& g) {
+      return Tensors{{"v.grad", Executor(g, make_device("cpu")).run(x).at("v.grad")}};
+    };
+    EXPECT_LT(compare(gradient(original), gradient(graph)).relative_l2, 0.05) << precision;
+  }
+}
+
+TEST(Conversions, LeaveWhatIsQuantized) {
+  for (const char* precision : {"fp16", "bf16", "fp8"}) {
+    Graph graph =
+        parse({"float[2,2] x",
+               "first = MatMul(x, w) q = QuantizeLinear(first, k) d = DequantizeLinear(q, k) "
+               "a = MatMul(d, w) r = Relu(a) b = MatMul(r, w) bq = QuantizeLinear(b, k) "
+               "bd = DequantizeLinear(bq, k) e = Exp(bd) wd = DequantizeLinear(wq, k) "
+               "wt = Transpose(wd) c = MatMul(e, wt) y = MatMul(c, w)",
+               "float[2,2] w = {1, 2, 3, 4}, float k = {0.1}, int8[2,2] wq = {1, 2, 3, 4}"});
+    PassManager(precision_passes(precision)).apply(graph);
+    for (const char* name : {"a", "r", "b", "c"})
+      EXPECT_TRUE(stays_wide(graph, name)) << precision << ": " << name;
+    for (const char* name : {"first", "y"})
+      EXPECT_FALSE(stays_wide(graph, name)) << precision << ": " << name;
   }
 }
 

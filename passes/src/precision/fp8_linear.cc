@@ -67,7 +67,8 @@ class Fp8Conversion {
       report.rewrites += stages.size();
     }
     for (Value* weight : options_.float16_master ? weights_ : Values()) {
-      if (weight->dtype() == DType::float32 && is_graphs_own(weight)) store_scaled(weight);
+      if (weight->dtype() == DType::float32 && is_graphs_own(weight) && !is_exempt(weight))
+        store_scaled(weight);
     }
     remove_dead_code(graph_);
   }
@@ -100,6 +101,7 @@ class Fp8Conversion {
 
   std::string obstacle(const Node& node, const Block::Stage& stage) {
     if (passes::is_kept_with_twins(node)) return "it is kept";
+    if (!policy_.exemption(node).empty()) return std::string(policy_.exemption(node));
     const DType dtype = node.input(0)->dtype();
     if (dtype != DType::float32 && !is_half(dtype)) return str("it computes in {}", dtype);
     if (weights_behind(node.input(stage.weight)).empty()) return "its weight is not stored";
@@ -173,6 +175,12 @@ class Fp8Conversion {
            graph_.has_output(weight->name() + ".grad");
   }
 
+  bool is_exempt(const Value* weight) const {
+    return std::ranges::any_of(weight->uses(), [&](const Use& use) {
+      return use.node && !policy_.exemption(*use.node).empty();
+    });
+  }
+
   void store_scaled(Value* weight) {
     if (weight->name().empty()) graph_.rename(weight, new_name({}));
     const ScaledTensor scaled = ScaledTensor::of(*weight->stored(), DType::float16);
@@ -195,7 +203,7 @@ class Fp8Conversion {
   Graph& graph_;
   Builder builder_;
   const Fp8Options& options_;
-  passes::Policy policy_{DType::bfloat16};
+  passes::Policy policy_{graph_, DType::bfloat16};
   std::set<std::string> matched_;
   Values weights_;
 };

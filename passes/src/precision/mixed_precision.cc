@@ -17,7 +17,7 @@ constexpr int kBfloat16Opset = 22;
 class Narrowing {
  public:
   Narrowing(Graph& graph, DType half)
-      : graph_(graph), builder_(graph), half_(half), policy_(half) {}
+      : graph_(graph), builder_(graph), half_(half), policy_(graph, half) {}
 
   void run(PassReport& report) {
     for (Node* node : graph_.nodes()) {
@@ -29,6 +29,9 @@ class Narrowing {
       } else if (!decision.narrowed.empty()) {
         report.rewrites += convert(*node, decision.narrowed) ? 1 : 0;
       }
+    }
+    for (const Value* wide : widened_) {
+      if (wide->uses().empty()) graph_.rename(narrow_.at(wide), wide->name());
     }
     remove_dead_code(graph_);
   }
@@ -83,6 +86,7 @@ class Narrowing {
       Value* wide = cast(builder_(result), old->dtype()).value();
       if (wide != result) {
         narrow_[wide] = result;
+        widened_.push_back(wide);
         policy_.mark_narrow(wide);
       }
       graph_.rename(wide, old->name());
@@ -97,6 +101,7 @@ class Narrowing {
   DType half_;
   Policy policy_;
   std::unordered_map<const Value*, Value*> narrow_;
+  Values widened_;  // Each has its result's name, and hands that back if nothing reads it.
   std::unordered_map<const Node*, const Node*> forward_of_;  // For grad nodes still to convert.
 };
 

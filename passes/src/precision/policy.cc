@@ -78,6 +78,11 @@ bool is_kept_with_twins(const Node& node) {
   return node.is_kept() || std::ranges::any_of(twins_of(node), &Node::is_kept);
 }
 
+std::string_view Policy::exemption(const Node& node) const {
+  const auto found = exemptions_.find(&node);
+  return found == exemptions_.end() ? "" : found->second;
+}
+
 Policy::Kind Policy::kind_of_size(double size) const {
   if (std::isfinite(size) && size > largest(half_)) return Kind::huge;
   return size > 0 && size < (half_ == DType::float16 ? 0x1p-14 : 0x1p-126) ? Kind::tiny
@@ -101,9 +106,14 @@ Policy::Kind Policy::kind_of(const Value* value) {
   const Tensor* tensor = value->stored();
   if (!is_new || !tensor || !is_float32(value)) return found->second;
   float most = 0;
-  for (const float x : std::span(static_cast<const float*>(tensor->data()), tensor->size()))
+  bool is_finite = true;
+  for (const float x : std::span(static_cast<const float*>(tensor->data()), tensor->size())) {
     most = std::isfinite(x) ? std::max(most, std::abs(x)) : most;
+    is_finite = is_finite && std::isfinite(x);
+  }
   if (const Kind kind = kind_of_size(most); kind != Kind::wide) return found->second = kind;
+  // In 16 bits, a mask's infinities would look like an overflow on every run.
+  if (!is_finite) return Kind::wide;
   // A scalar input is a setting, such as a rate or a scale, and may come to be anything.
   return found->second = value->constant() || tensor->size() > 1 ? Kind::stored : Kind::wide;
 }
@@ -166,6 +176,7 @@ Policy::Decision Policy::decide(const Node& node) {
   }
   if (kind_of_attributes(node) != Kind::wide)
     decision.reason = str("it has a factor that does not fit {}", half_);
+  if (!exemption(node).empty()) decision.reason = exemption(node);
   if (decision.reason.empty() && std::ranges::count(decision.narrowed, true) > 0 &&
       (is_product || (any_narrow && !any_wide)))
     return decision;

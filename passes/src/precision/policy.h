@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "precision/exemptions.h"
 #include "solder/ir/graph.h"
 
 namespace solder::passes {
@@ -18,9 +19,11 @@ class Policy {
     std::string reason;  ///< Why a product stays.
   };
 
-  explicit Policy(DType half) : half_(half) {}
+  Policy(const Graph& graph, DType half) : half_(half), exemptions_(exemptions_of(graph)) {}
 
   Decision decide(const Node& node);
+  /// Why the node stays as it is in every precision. Empty if it need not.
+  std::string_view exemption(const Node& node) const;
   /// The float32 `value` is a 16-bit result, widened.
   void mark_narrow(const Value* value) { kinds_[value] = Kind::narrow; }
   /// Whether it is made of integers, such as positions.
@@ -43,6 +46,7 @@ class Policy {
   bool reads(const Node& node, Kind kind);
 
   DType half_;
+  Exemptions exemptions_;
   std::unordered_map<const Value*, Kind> kinds_;
 };
 

@@ -7,7 +7,8 @@
 #include "solder/passes/pass.h"
 
 // Unlike other passes, these change results, by rounding. They come after the fusions, and convert
-// a training graph's grad ops along with their forward ops.
+// a training graph's grad ops along with their forward ops. They leave alone what goes into an
+// angle, and what is quantized.
 
 namespace solder {
 
