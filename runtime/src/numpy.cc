@@ -112,13 +112,15 @@ NpyHeader NpyHeader::parse(std::string_view bytes) {
   const std::string_view text = bytes.substr(kLengthAt + width, length);
 
   if (field(text, "'descr'", ':', "'").find('[') != std::string_view::npos)
-    fail("its elements are records; save each field as an array of its own");
+    throw NotNumbers("its elements are records; save each field as an array of its own");
   const std::string_view code = field(text, "'descr'", '\'', "'");
   const std::string_view kind = code.substr(std::min<size_t>(1, code.size()));
   if (kind.starts_with('O'))
-    fail("it holds pickled Python objects, as NumPy makes of rows of unequal length; save numbers");
+    throw NotNumbers(
+        "it holds pickled Python objects, as NumPy makes of rows of unequal length; save numbers");
   const auto* known = std::ranges::find(kCodes, kind, &Code::first);
-  if (known == kCodes.end()) fail("its element type '{}' is not a plain number", code);
+  if (known == kCodes.end())
+    throw NotNumbers(str("its element type '{}' is not a plain number", code));
   NpyHeader header{
       known->second, parse_sizes(field(text, "'shape'", '(', ")")), kLengthAt + width + length,
       code[0] == '>',
@@ -155,7 +157,8 @@ std::string serialize_npy(const Tensor& tensor) {
   return bytes.append(header).append(tensor.bytes());
 }
 
-Tensors parse_npz(std::string_view bytes) {
+Tensors parse_npz(std::string_view bytes,
+                  const std::function<bool(const std::string&)>& may_be_spare) {
   refuse_lookalikes(bytes);
   const Source source(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr));
   const Archive archive = open_archive(source, ZIP_RDONLY);
@@ -181,7 +184,9 @@ Tensors parse_npz(std::string_view bytes) {
       }));
       if (!tensors.emplace(name, tensor).second) fail("it is there twice");
     } catch (const Error& error) {
-      fail("array '{}': {}", name, error.what());
+      if (!dynamic_cast<const NotNumbers*>(&error) || !may_be_spare || !may_be_spare(name))
+        fail("array '{}': {}", name, error.what());
+      tensors.emplace(name, Tensor());
     }
   }
   return tensors;

@@ -1,13 +1,21 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
+#include "solder/ir/error.h"
 #include "solder/ir/tensor.h"
 
 // NumPy's file formats, in memory.
 
 namespace solder {
+
+/// An array is sound, but holds such things as strings, dates, records or objects.
+class NotNumbers : public Error {
+ public:
+  using Error::Error;
+};
 
 struct NpyHeader {
   DType dtype;
@@ -20,7 +28,9 @@ struct NpyHeader {
 
 Tensor parse_npy(std::string_view bytes);
 std::string serialize_npy(const Tensor& tensor);
-Tensors parse_npz(std::string_view bytes);
+/// An array that holds no numbers is an error, or if it `may_be_spare`, a tensor with no type.
+Tensors parse_npz(std::string_view bytes,
+                  const std::function<bool(const std::string&)>& may_be_spare = {});
 std::string serialize_npz(const Tensors& tensors);
 
 }  // namespace solder

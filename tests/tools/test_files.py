@@ -189,6 +189,110 @@ def test_wider_and_narrower_numbers_are_converted_with_a_note():
         assert words in refusal(*run)
 
 
+def test_integers_for_a_float_input():
+    run = ["run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz"]
+    for dtype in ("uint8", "int16", "int64", "uint64"):
+        np.savez("x.npz", x=X.astype(dtype))
+        assert f"'x' from {dtype} to float" in solder(*run).stderr
+        assert np.load("y.npz")["y"].tolist() == (-1.5 * X).tolist()
+    for number in (np.int32(2**24 + 1), np.int64(2**53 + 1), np.uint64(2**64 - 1)):
+        np.savez("x.npz", x=np.full((2, 3), number))
+        assert f"cannot hold the integer {number} " in refusal(*run)
+
+
+def test_an_array_with_no_name_is_the_only_input():
+    np.savez("unnamed.npz", X)
+    np.savez("with_labels.npz", X, labels=[1, 2])
+    for file, name in [("named.pb", "x"), ("unnamed.pb", ""), ("input_0.pb", "")]:
+        onnx.save_tensor(onnx.numpy_helper.from_array(X, name), file)
+    for file in ("unnamed.npz", "with_labels.npz", "named.pb", "unnamed.pb", "input_0.pb"):
+        assert result(inputs=file) == (-1.5 * X).tolist(), file
+    np.savez("two.npz", X, X)
+    assert "savez(file, x=" in refusal("run", "m.onnxtxt", "--inputs", "two.npz", "-o", "y.npz")
+    Path("m.onnxtxt").write_text(HEAD + "g (float[2,3] a, float[2,3] b) => (y) { y = Sub(a, b) }")
+    for file, words in [("unnamed.npz", "name each array"), ("unnamed.pb", "takes a, b")]:
+        assert words in refusal("bench", "m.onnxtxt", "--inputs", file)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "m.onnxtxt", "-o", "y.npz"],
+        ["optimize", "m.onnxtxt", "-o", "o.onnx"],
+        ["verify", "m.onnxtxt", "m.onnxtxt"],
+        ["bench", "m.onnxtxt", "--repeat", 1],
+    ],
+    ids=lambda command: command[0],
+)
+def test_spare_arrays_are_ignored_but_a_wrong_name_is_not(command):
+    spare = {"y": X, "classes": np.array(["cat", "dog"]), "notes": np.array({"a": 1})}
+    np.savez("x.npz", x=X, **spare)
+    Path("folder").mkdir()
+    for name, array in {"x": X, **spare}.items():
+        np.save(f"folder/{name}.npy", array)
+    for data in ("x.npz", "folder"):
+        notes = solder(*command, "--inputs", data).stderr
+        assert all(f"ignored array '{name}'" in notes for name in spare)
+    np.savez("x.npz", image=X)
+    words = "input 'x' was not given, and the model has no input 'image'"
+    assert words in refusal(*command, "--inputs", "x.npz")
+
+
+@pytest.mark.parametrize("name", ["Scale", "scael", "scal", "scales"])
+def test_a_misspelt_name_does_not_leave_a_default_in_place(name):
+    Path("m.onnxtxt").write_text(
+        HEAD + "g (float[2,3] x, float scale = {2}) => (y) { y = Mul(x, scale) }"
+    )
+    np.savez("x.npz", x=X, labels=X)
+    assert result() == (2 * X).tolist()
+    np.savez("x.npz", x=X, **{name: np.float32(3)})
+    assert f"no input '{name}'" in refusal("run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz")
+
+
+def test_training_takes_ordinary_data():
+    Path("m.onnxtxt").write_text(
+        HEAD + "g (float[N,3] x) => (float[N,2] y) <float[3,2] w = {1, 0, 0, 1, 0.5, 0}> "
+        "{ y = MatMul(x, w) }"
+    )
+    train = ["train", "m.onnxtxt", "--loss", "cross-entropy", "--steps", 2, "--batch-size", 1]
+    np.savez("x.npz", x=X, labels=[0, 1])
+    np.savez("odd.npz", X.astype(int), labels=[0, 1], classes=["cat", "dog", "bird"])
+    right = solder_json(*train, "--data", "x.npz", "--eval", "x.npz")
+    assert solder_json(*train, "--data", "odd.npz", "--eval", "odd.npz") == right
+    notes = solder(*train, "--data", "odd.npz", "--eval", "odd.npz").stderr
+    assert notes.count("ignored array 'classes'") == 2
+    for arrays, words in [
+        ({"x": X, "y": [0, 1]}, "'labels' was not given, and the model has no input 'y'"),
+        ({"x": X, "labels": ["cat", "dog"]}, "'labels' must hold plain numbers"),
+        ({"x": [[0, 0, 0], [0, 0, 2**24 + 1]], "labels": [0, 1]}, "that it was given\n"),
+    ]:
+        np.savez("bad.npz", **arrays)
+        assert words in refusal(*train, "--data", "bad.npz")
+
+
+def test_a_folder_of_outputs_keeps_none_from_an_earlier_run():
+    Path("three.onnxtxt").write_text(
+        HEAD + "g (float[2,3] x) => (a, b, c) { a = Neg(x) b = Abs(x) c = Exp(x) }"
+    )
+    solder("run", "three.onnxtxt", "--inputs", "x.npz", "-o", "out.v2")
+    others = ["input_1.pb", "output_01.pb", "output_1.pb.bak", "output_best.pb"]
+    for name in others:
+        shutil.copy("out.v2/output_1.pb", f"out.v2/{name}")
+    Path("out.v2/output_7.pb").write_text("not a tensor")
+    reading = ["run", "m.onnxtxt", "--inputs", "out.v2/output_2.pb", "-o", "out.v2"]
+    assert "this command reads" in refusal(*reading)
+    solder("run", "m.onnxtxt", "--inputs", "x.npz", "-o", "out.v2")
+    left = {file.name for file in Path("out.v2").iterdir()}
+    assert left == {"output_0.pb", "output_7.pb", *others}
+    assert onnx.load_tensor("out.v2/output_0.pb").name == "y"
+
+
+@pytest.mark.parametrize("name", ["y.safetensors", "y.npy", "y.PT", "y.json", "y.onnx", "y.pb"])
+def test_an_output_named_like_another_format_is_refused_first(name):
+    assert "an .npz file or a folder" in refusal("run", "absent", "--inputs", "x.npz", "-o", name)
+    assert not Path(name).exists()
+
+
 def test_common_mistakes_are_named():
     with zipfile.ZipFile("model.pt", "w") as archive:
         archive.writestr("model/data.pkl", pickle.dumps({}))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -118,3 +120,35 @@ def test_fp8_options_need_fp8():
     flags = ["--precision", "fp16", "--fp8-window", 4]
     done = solder("optimize", MLM / "model.onnx", "-o", "out.onnx", *flags, status=2)
     assert "need --precision fp8" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["fp16-timestep-fourier-features", "qdq-conv-under-fp16"])
+def test_angles_and_quantized_ops_keep_their_results(name):
+    case = CASES / "hazards" / name
+    data = case / "test_data_set_0"
+    solder("optimize", case / "model.onnxtxt", "-o", "out.onnx", "--precision", "fp16")
+    assert_near(run_onnxruntime("out.onnx", tensors(data, "input")), tensors(data, "output"), 2e-3)
+
+
+def test_an_angle_that_a_function_takes_stays_float32():
+    Path("m.onnxtxt").write_text("""<ir_version: 10, opset_import: ["" : 20, "local" : 1]>
+        g (float[1,1] t) => (float[1,1] y) <float[1,1] f = {0.7498942}> {
+            a = MatMul(t, f) y = local.wave(a)
+        }
+        <domain: "local", opset_import: ["" : 20]> wave (x) => (y) { y = Sin(x) }""")
+    t = np.float32([[999.3]])
+    y = run_solder("m.onnxtxt", {"t": t}, "--precision", "fp16")["y"]
+    np.testing.assert_allclose(y, np.sin(t * np.float32(0.7498942)), atol=1e-5)
+
+
+def test_a_run_that_overflows_writes_nothing():
+    Path("m.onnxtxt").write_text("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[1,1] x) => (float[1,1] y) <float[1,1] w = {300}, float k = {0.0001}> {
+            h = MatMul(x, w) s = Mul(h, k) y = Sigmoid(s)
+        }""")
+    np.savez("x.npz", x=np.float32([[300]]))
+    run = ["run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz", "--precision"]
+    assert "float16 overflows in 'h'" in solder(*run, "fp16", status=2).stderr
+    assert not Path("y.npz").exists()
+    solder(*run, "bf16")
+    assert list(np.load("y.npz")) == ["y"]

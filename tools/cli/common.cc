@@ -108,6 +108,7 @@ Tensors data_of(const Arguments& arguments, const Graph& graph) {
   if (inputs.empty() && !std::ranges::all_of(graph.inputs(), &Value::stored))
     fail("the model's input was not given: {} holds no array, as NAME.npy or input_K.pb",
          arguments.data);
+  for (const std::string& text : drop_spare_arrays(inputs, graph)) note(text);
   for (const std::string& text : convert_inputs(inputs, graph)) note(text);
   return inputs;
 }

@@ -6,10 +6,43 @@
 #include "common.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
+#include "solder/ir/text.h"
 #include "solder/runtime/data.h"
+#include "solder/runtime/overflow.h"
 
 namespace solder::cli {
 namespace {
+
+constexpr const char* kOtherFormats[] = {
+    ".7z",      ".arrow",       ".bin",   ".bmp",    ".bz2",  ".ckpt", ".csv",     ".dat",
+    ".feather", ".gguf",        ".gz",    ".h5",     ".hdf5", ".html", ".jpeg",    ".jpg",
+    ".json",    ".jsonl",       ".keras", ".mat",    ".npy",  ".onnx", ".onnxtxt", ".ort",
+    ".parquet", ".pb",          ".pbtxt", ".pickle", ".pkl",  ".png",  ".pt",      ".pth",
+    ".raw",     ".safetensors", ".tar",   ".tflite", ".tgz",  ".tif",  ".tiff",    ".tsv",
+    ".txt",     ".wav",         ".xlsx",  ".xml",    ".xz",   ".yaml", ".yml",     ".zip"};
+
+/// Throws if `-o` would make a folder of what reads as a file, or cost a file that is read.
+void check_output_folder(const Arguments& a) {
+  namespace fs = std::filesystem;
+  std::error_code none;
+  if (fs::is_directory(a.output, none)) {
+    for (const std::string& read : {a.data, a.model}) {
+      const fs::path file = fs::weakly_canonical(read, none);
+      if (matches_glob("output_*.pb", file.filename()) &&
+          is_same_file(file.parent_path(), a.output))
+        fail("cannot write {}: this command reads {}", a.output, read);
+    }
+    return;
+  }
+  if (has_extension(a.output, ".npz")) return;
+  for (const char* extension : kOtherFormats) {
+    if (has_extension(a.output, extension))
+      fail("cannot write {}: outputs go to an .npz file or a folder, not to a {} file", a.output,
+           extension);
+  }
+  if (fs::exists(a.output, none))
+    fail("cannot write {}: it is neither an .npz file nor a folder", a.output);
+}
 
 struct Contestant {
   const char* name;
@@ -47,13 +80,19 @@ void report(Console& console, const Contestant& contestant, double peak_flops) {
 
 Exit run_command(const Arguments& arguments) {
   Console console(arguments);
+  check_output_folder(arguments);
   const auto device = device_of(arguments);
   Graph graph = load_model(arguments.model);
   spare_weights(graph, arguments.output);
   prepare(graph, arguments);
   const Tensors inputs = data_of(arguments, graph);
+  const TensorNames own_halves = half_tensors(graph);
   optimize(graph, options_of(arguments));
-  const Tensors outputs = Executor(graph, device, {arguments.seed}).run(inputs);
+  const ExecutorOptions options{arguments.seed};
+  OverflowCheck overflow(graph, own_halves, device, options);
+  Executor executor(overflow.graph(), device, options);
+  const Tensors outputs = executor.run(inputs);
+  overflow.after_step(executor, inputs);
   save_outputs(outputs, arguments.output, graph);
   for (const auto& [name, tensor] : outputs) {
     console["outputs"][name] = {{"type", to_string(tensor.dtype())}, {"shape", tensor.sizes()}};

@@ -65,7 +65,7 @@ class Training {
         console_(arguments, !leads()),
         trainer_(model, load_inputs(a_.data, model), training_options_of(a_, model)),
         checkpoint_(a_.checkpoint.empty() ? a_.resume : a_.checkpoint) {
-    if (!a_.eval.empty()) held_out_ = load_inputs(a_.eval, model);
+    if (!a_.eval.empty()) load_held_out(model);
     if (a_.checkpoint_every > 0 && checkpoint_.empty())
       fail("--checkpoint-every needs --checkpoint");
     std::error_code none;
@@ -109,6 +109,14 @@ class Training {
 
  private:
   static bool leads() { return !mpi_world() || mpi_world()->rank() == 0; }
+
+  void load_held_out(Graph model) {
+    held_out_ = load_inputs(a_.eval, model);
+    if (const auto appended = appended_loss_of(a_, model)) add_loss(model, *appended);
+    for (const std::string& text : drop_spare_arrays(held_out_, model)) {
+      if (leads()) note(str("{}: {}", a_.eval, text));
+    }
+  }
 
   void introduce() {
     if (const std::vector<std::string>& names = trainer_.parameters(); !names.empty()) {

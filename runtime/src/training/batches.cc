@@ -49,12 +49,24 @@ Tensor fitted(const Tensor& array, const Value& input) {
                                 : Tensor(array.dtype(), sizes, std::string(array.bytes())));
 }
 
+Tensor rows_of(const Tensor& array, std::span<const int64_t> rows) {
+  Ints sizes = array.sizes();
+  const size_t width = array.byte_size() / sizes[0];
+  sizes[0] = std::ssize(rows);
+  Tensor part(array.dtype(), sizes);
+  for (size_t i = 0; i < rows.size() && width > 0; ++i)
+    std::memcpy(static_cast<char*>(part.mutable_data()) + i * width,
+                &array.bytes()[rows[i] * width], width);
+  return part;
+}
+
 }  // namespace
 
 Dataset::Dataset(Tensors arrays, const Graph& graph, const Batching& batching)
     : arrays_(std::move(arrays)),
       splits_(batching.splits()),
-      notes_(conversion_notes(arrays_, graph)) {
+      notes_(drop_spare_arrays(arrays_, graph)) {
+  std::ranges::move(conversion_notes(arrays_, graph), std::back_inserter(notes_));
   const std::string* first = nullptr;
   for (auto& [name, array] : arrays_) {
     const Value& input = input_named(graph, name);
@@ -66,6 +78,10 @@ Dataset::Dataset(Tensors arrays, const Graph& graph, const Batching& batching)
       fail("array '{}' has {} rows, but '{}' has {}", *first, rows_, name, array.sizes()[0]);
     first = &name;
     rows_ = array.sizes()[0];
+    // Better now than at some late batch. Every float holds 8 bits.
+    if (is_float(input.dtype()) && is_integral(array.dtype()) && bits(array.dtype()) > 8) {
+      for (int64_t row = 0; row < rows_; ++row) convert_for(input, rows_of(array, {&row, 1}));
+    }
   }
   for (const Value* input : graph.inputs()) {
     if (!input->stored() && !arrays_.contains(input->name()))
@@ -101,15 +117,8 @@ Ints Dataset::shard_sizes(int sharers) const {
 Tensors Dataset::batch(std::span<const int64_t> rows, const Graph& graph) const {
   Tensors batch = arrays_;
   for (auto& [name, array] : batch) {
-    if (!splits_ || array.sizes().empty()) continue;
-    Ints sizes = array.sizes();
-    sizes[0] = std::ssize(rows);
-    Tensor part(array.dtype(), sizes);
-    const size_t width = array.byte_size() / rows_;
-    for (size_t i = 0; i < rows.size() && width > 0; ++i)
-      std::memcpy(static_cast<char*>(part.mutable_data()) + i * width,
-                  &array.bytes()[rows[i] * width], width);
-    array = fitted(part, input_named(graph, name));
+    if (splits_ && !array.sizes().empty())
+      array = fitted(rows_of(array, rows), input_named(graph, name));
   }
   return batch;
 }

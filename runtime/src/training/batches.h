@@ -29,7 +29,7 @@ class Dataset {
   int64_t batch_size() const { return batch_size_; }
   /// The numbers of rows that a graph will be given, if so many processes share each batch.
   Ints shard_sizes(int sharers) const;
-  /// A note for each array that is of another type than its input.
+  /// A note for each array that is no input, or of another type than its input.
   const std::vector<std::string>& notes() const { return notes_; }
   /// Those rows of each array, in the types of the inputs.
   Tensors batch(std::span<const int64_t> rows, const Graph& graph) const;
