@@ -8,7 +8,7 @@
 namespace solder {
 namespace {
 
-Graph graph_for(const Config& config) {
+Graph graph_for(const Config& config, TensorNames& own_halves) {
   if (config.model_path.empty() == config.model_buffer.empty())
     fail("a Config needs a model_path or a model_buffer, but has {}",
          config.model_path.empty() ? "neither" : "both");
@@ -27,6 +27,7 @@ Graph graph_for(const Config& config) {
   if (!config.input_sizes.empty()) graph = with_input_sizes(graph, config.input_sizes);
   std::vector<std::string> outputs;
   for (const auto& output : graph.outputs()) outputs.push_back(output.name);
+  own_halves = half_tensors(graph);
   manager.apply(graph);
   // Nothing here carries the state that a conversion adds.
   while (graph.outputs().size() > outputs.size())
@@ -46,7 +47,8 @@ Tensor view_of(const void* data, DType dtype, const Ints& sizes) {
 PredictorState::PredictorState(std::shared_ptr<const Model> shared)
     : model(std::move(shared)),
       device(make_device(model->device, model->device_options)),
-      executor(model->graph, device, model->executor_options) {
+      overflow(model->graph, model->own_halves, device, model->executor_options),
+      executor(overflow.graph(), device, model->executor_options) {
   for (const Value* input : model->graph.inputs()) {
     ports.push_back({input->name(), input->type(), input});
     if (input->stored()) ports.back().fallback = device->constant(*input->stored());
@@ -62,8 +64,10 @@ Predictor create_predictor(const Config& config) {
                              .weights = std::make_shared<ConstantCache>()};
   const ExecutorOptions executor{.initial_pool_bytes = config.initial_pool_bytes,
                                  .memory_limit_bytes = config.memory_limit_bytes};
+  TensorNames own_halves;
+  Graph graph = graph_for(config, own_halves);
   return Predictor(std::make_shared<PredictorState>(std::make_shared<const PredictorState::Model>(
-      graph_for(config), config.device, device, executor, config.profile)));
+      std::move(graph), std::move(own_halves), config.device, device, executor, config.profile)));
 }
 
 Predictor Predictor::clone() const {
@@ -123,6 +127,7 @@ void Predictor::run() {
   } else {
     state.executor.step();
   }
+  state.overflow.after_step(state.executor, {}, lent);
 }
 
 const std::vector<Predictor::Timing>& Predictor::profile() const { return state_->timings; }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "solder/runtime/executor.h"
+#include "solder/runtime/overflow.h"
 #include "solder/runtime/predictor.h"
 
 namespace solder {
@@ -9,6 +9,7 @@ struct PredictorState {
   /// What clones share. None changes it.
   struct Model {
     Graph graph;
+    TensorNames own_halves;
     std::string device;
     DeviceOptions device_options;
     ExecutorOptions executor_options;
@@ -30,6 +31,7 @@ struct PredictorState {
 
   std::shared_ptr<const Model> model;
   std::shared_ptr<Device> device;
+  OverflowCheck overflow;
   Executor executor;
   std::vector<Port> ports;
 

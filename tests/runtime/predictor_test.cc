@@ -1,5 +1,9 @@
+#include <cmath>
+
 #include "solder/ir/file.h"
+#include "solder/passes/precision.h"
 #include "solder/runtime/dlpack.h"
+#include "solder/runtime/overflow.h"
 #include "solder/runtime/version.h"
 #include "support/convolution.h"
 #include "support/devices.h"
@@ -160,8 +164,94 @@ TEST_P(Predicting, AnInputWithADefaultMayBeSet) {
   EXPECT_EQ(convolve(predictor, {1}, 2), 6);
 }
 
+std::vector<float> predict(Predictor& predictor, const std::vector<float>& x) {
+  predictor.input("x").copy_from_cpu(x);
+  predictor.run();
+  return floats_in(predictor.output("y"));
+}
+
+const char* const kHundreds = "float[2,2] w = {100, 100, 100, 100}, float k = {0.0001}";
+
+TEST_P(Predicting, AnOverflowIsAnErrorWhateverFollowsIt) {
+  for (const bool optimizes : {false, true}) {
+    for (const char* rest :
+         {"y = Neg(h)", "m = Mul(h, k) y = Sigmoid(m)", "m = Mul(h, k) y = Tanh(m)",
+          "m = Mul(h, k) n = Neg(m) y = Relu(n)", "y = Softmax(h)",
+          "g = Constant<value = float[2] {1, 1}>() y = LayerNormalization(h, g)",
+          "i = ArgMax<axis = 1>(h) y = Cast<to = 1>(i)", "r = Relu(h) y = MatMul(r, w)"}) {
+      Predictor predictor =
+          predictor_of(parse({"float[2,2] x", str("h = MatMul(x, w) {}", rest), kHundreds}),
+                       {.precision = "fp16", .optimize = optimizes});
+      const std::vector<float> usual = predict(predictor, {1, 1, 1, 1});
+      EXPECT_TRUE(fails_with(optimizes ? "float16 overflows" : "float16 overflows in 'h'", [&] {
+        predict(predictor, {1, 1, 400, 400});
+      })) << rest;
+      EXPECT_TRUE(fails_with("has no value", [&] { floats_in(predictor.output("y")); }));
+      EXPECT_EQ(predict(predictor, {1, 1, 1, 1}), usual);
+    }
+  }
+}
+
+TEST_P(Predicting, AnInputThatOverflowsIsNamed) {
+  // In float32 the first row is 2.
+  const Graph graph = parse(
+      {"float[2,2] x", "h = MatMul(x, w) y = Relu(h)", "float[2,2] w = {-0.0001, -0.0001, 1, 1}"});
+  Predictor half = predictor_of(graph, {.precision = "fp16"}).clone();
+  EXPECT_TRUE(fails_with("float16 overflows in 'x'", [&] { predict(half, {8e4, 10, 0, 0}); }));
+  Predictor brain = predictor_of(graph, {.precision = "bf16"});
+  EXPECT_NEAR(predict(brain, {8e4, 10, 0, 0})[0], 2, 0.1);
+  EXPECT_TRUE(fails_with("bfloat16 overflows in 'x'", [&] { predict(brain, {3.4e38, 0, 0, 0}); }));
+}
+
+TEST_P(Predicting, WhatFloat32GivesTooIsNoOverflow) {
+  Predictor predictor =
+      predictor_of(parse({"float[2,2] x", "y = MatMul(x, w)", kHundreds}), {.precision = "fp16"});
+  const std::vector<float> y = predict(predictor, {NAN, 1, 1, 2});
+  EXPECT_TRUE(std::isnan(y[0]));
+  EXPECT_EQ(y[2], 300);
+  EXPECT_EQ(predict(predictor, {-INFINITY, 1, 1, 2})[0], -INFINITY);
+  EXPECT_TRUE(fails_with("overflows in 'y'", [&] { predict(predictor, {NAN, 1, 400, 400}); }));
+}
+
+TEST_P(Predicting, AModelsOwnFloat16MayOverflow) {
+  const Graph graph = parse(
+      {"float[2,2] x", "h = Cast<to = 10>(x) s = Mul(h, h) y = Cast<to = 1>(s) z = MatMul(x, w)",
+       "float[2,2] w = {1, 0, 0, 1}", "y, z"});
+  for (const char* precision : {"fp32", "fp16"}) {
+    Predictor predictor = predictor_of(graph, {.precision = precision});
+    EXPECT_EQ(predict(predictor, {300, 1, 1, 1})[0], INFINITY);
+  }
+}
+
+TEST_P(Predicting, AGuardHidesNoScoreThatOverflows) {
+  Predictor predictor = predictor_of(
+      parse({"float[1,1,2,2] x", "y = solder.FusedAttention<guards_nan = 1>(x, x, x, m)",
+             "float[2,2] m = {0, 0, -inf, -inf}"}),
+      {.precision = "fp16"});
+  EXPECT_EQ(predict(predictor, {3, 3, 3, 3}), (std::vector<float>{3, 3, 0, 0}));
+  const std::vector<float> large(4, 300);
+  if (device_name() == "cpu") {  // Its scores are float32.
+    EXPECT_EQ(predict(predictor, large), (std::vector<float>{300, 300, 0, 0}));
+  } else {
+    EXPECT_TRUE(fails_with("overflows on the way to 'y'", [&] { predict(predictor, large); }));
+  }
+}
+
 TEST_P(Predicting, ItsDeviceMustExist) {
   EXPECT_TRUE(fails_with(" 99", [&] { predictor_of(doubling_model(), {.device_id = 99}); }));
+}
+
+TEST(OverflowCheck, SumsOnlyWhatALaterOpCouldHide) {
+  const auto sums = [](const char* precision) {
+    Graph graph = parse({"float[2,2] x",
+                         "a = MatMul(x, w) b = Add(a, a) c = MatMul(b, w) r = Relu(c) t = Tanh(r) "
+                         "y = MatMul(t, w)",
+                         kHundreds});
+    PassManager(precision_passes(precision)).apply(graph);
+    return count(OverflowCheck(graph, {}, make_device("cpu"), {}).graph(), "ReduceSum");
+  };
+  EXPECT_EQ(sums("fp16"), 2);
+  EXPECT_EQ(sums("fp32"), 0);
 }
 
 TEST(PredictorConfig, TakesAPathOrGraphAndWeightsApart) {

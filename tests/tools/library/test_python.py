@@ -124,6 +124,14 @@ def test_mistakes_leave_the_predictor_usable():
         solder.optimize([MLM])
 
 
+def test_an_overflow_is_an_error():
+    model = model_of("(float[1,1] x) => (float[1,1] y)", "h = MatMul(x, x) y = Tanh(h)")
+    predictor = solder.Predictor(model, precision="fp16")
+    with pytest.raises(solder.Error, match="float16 overflows in 'h'"):
+        predictor.run({"x": np.float32([[300]])})
+    assert predictor.run({"x": np.float32([[30]])})["y"] == 1
+
+
 def test_a_fixed_axis_can_be_made_dynamic():
     model = model_of("(float[2] x) => (float[2] y)", "y = Neg(x)")
     assert solder.Predictor(model, input_sizes={"x": [None]}).inputs["x"][1] == (None,)

@@ -89,7 +89,7 @@ class Handle {
                   std::ranges::size(elements));
   }
   /// Each run reads the input from there, until it is set in another way. On a GPU, the caller's
-  /// writes to it must have finished by then.
+  /// writes to it must have finished by then, or `Predictor::stream` must wait for them.
   void share_external_data(const ExternalData& external);
   /// Makes an input unset, so that it takes its default if it has one.
   void reset();
@@ -128,7 +128,7 @@ class Predictor {
   Handle input(std::string_view name) const;
   Handle output(std::string_view name) const;
 
-  /// Returns when the outputs are ready.
+  /// Returns when the outputs are ready. Throws if a tensor overflows the `Config`'s precision.
   void run();
   /// Each kernel of the last run, if the `Config` asked for that.
   const std::vector<Timing>& profile() const;
