@@ -105,6 +105,8 @@ Handle Predictor::output(std::string_view name) const {
   fail("the model has no output '{}'; it gives {}", name, join(output_names()));
 }
 
+void* Predictor::stream() const { return state_->device->stream(); }
+
 void Predictor::run() {
   PredictorState& state = *state_;
 

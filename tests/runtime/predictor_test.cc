@@ -237,6 +237,12 @@ TEST_P(Predicting, AGuardHidesNoScoreThatOverflows) {
   }
 }
 
+TEST_P(Predicting, HasAStreamOfItsOwnOnAGpu) {
+  const Predictor predictor = predictor_of(doubling_model());
+  EXPECT_EQ(predictor.stream() != nullptr, device_name() == "cuda");
+  EXPECT_EQ(predictor.stream() != predictor.clone().stream(), device_name() == "cuda");
+}
+
 TEST_P(Predicting, ItsDeviceMustExist) {
   EXPECT_TRUE(fails_with(" 99", [&] { predictor_of(doubling_model(), {.device_id = 99}); }));
 }

@@ -14,6 +14,8 @@ class ModelProto(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
+_DLPACK_CUDA = 2
+
 FilePath = str | os.PathLike[str]
 Model = FilePath | bytes | ModelProto
 
@@ -50,3 +52,15 @@ def array(name: str, value: Any) -> tuple[Any, bool]:
     if hasattr(value, "__dlpack__"):
         return value, False
     raise TypeError(f"input '{name}' must be a NumPy or DLPack array, not {type(value).__name__}")
+
+
+def ready_on(stream: int, device_id: int, value: Any) -> Any:
+    """If `value` is on that GPU, its capsule, for which its producer has made `stream` wait."""
+    if not stream or tuple(value.__dlpack_device__()) != (_DLPACK_CUDA, device_id):
+        return value
+    if getattr(value, "requires_grad", False):
+        value = value.detach()  # PyTorch exports no other.
+    try:
+        return value.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # A producer from before DLPack 1.0.
+        return value.__dlpack__(stream=stream)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arguments import Model, array, by_name, names, path_or_bytes
+from ._arguments import Model, array, by_name, names, path_or_bytes, ready_on
 
 Description = tuple[np.dtype[Any], tuple[int | None, ...] | None]
 
@@ -63,7 +63,7 @@ class Predictor:
                 path, data, device, device_id, threads, *passes, sizes, memory_limit_bytes
             )
         )
-        self._is_gpu = device == "cuda"
+        self._is_gpu, self._device_id = device == "cuda", device_id
 
     def _start(self, core: _core.Predictor) -> None:
         self._core = core
@@ -94,8 +94,9 @@ class Predictor:
         with self._lock:
             handles = [self._core.input(name) for name in arrays]
             try:
-                for handle, value in zip(handles, arrays.values(), strict=True):
-                    handle.set(*value, self._is_gpu)
+                for handle, (value, is_bfloat16) in zip(handles, arrays.values(), strict=True):
+                    ready = ready_on(self._core.stream(), self._device_id, value)
+                    handle.set(ready, is_bfloat16, self._is_gpu)
                 self._core.run()
             finally:
                 for handle in handles:

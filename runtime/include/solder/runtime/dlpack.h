@@ -9,7 +9,8 @@
 namespace solder {
 
 /// For `Handle::share_external_data`. Throws unless the tensor is dense and row-major, of a type
-/// and on a device that Solder has.
+/// and on a device that Solder has. A `DLTensor` says nothing of work still under way, so ask its
+/// producer for it on `Predictor::stream`, before each run.
 inline ExternalData from_dlpack(const DLTensor& tensor) {
   constexpr struct {
     uint8_t code, bits;

@@ -128,6 +128,11 @@ class Predictor {
   Handle input(std::string_view name) const;
   Handle output(std::string_view name) const;
 
+  /// The `cudaStream_t` on which this predictor reads its inputs, and so the `stream` to give a
+  /// DLPack producer. It waits for no other, not even the default stream, unless it is made to, as
+  /// by `cudaStreamWaitEvent` before `run`. Null unless the device is "cuda".
+  void* stream() const;
+
   /// Returns when the outputs are ready. Throws if a tensor overflows the `Config`'s precision.
   void run();
   /// Each kernel of the last run, if the `Config` asked for that.
