@@ -286,6 +286,7 @@ void bind_predictor(nb::module_& m) {
       .def("output_names", &Predictor::output_names)
       .def("input", &Predictor::input)
       .def("output", &Predictor::output)
+      .def("stream", [](const Predictor& p) { return reinterpret_cast<uintptr_t>(p.stream()); })
       .def("run", &Predictor::run, Released())
       .def("clone", &Predictor::clone, Released());
   m.def("create_predictor",

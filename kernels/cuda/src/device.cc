@@ -167,6 +167,7 @@ class CudaDevice final : public Device {
     gpu_.select();
     gpu_.check_faults();
   }
+  void* stream() const override { return gpu_.stream().handle; }
 
  private:
   Kernel capture(const Kernel& work) {

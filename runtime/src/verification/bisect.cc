@@ -63,6 +63,7 @@ Value* first_changed(Graph& before, Graph& after, const Tensors& inputs,
   for (const Node* node : before.nodes()) {
     for (Value* output : node->outputs()) {
       if (!output || !is_numeric(output->dtype()) || !namesakes.contains(output->name())) continue;
+      if (namesakes[output->name()]->dtype() != output->dtype()) continue;
       olds.push_back(output);
       news.push_back(namesakes[output->name()]);
     }

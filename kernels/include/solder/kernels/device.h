@@ -66,6 +66,8 @@ class Device {
   virtual Kernel record(std::vector<Kernel> kernels);
   /// Waits for all work, and throws if any failed.
   virtual void synchronize() {}
+  /// The `cudaStream_t` that all work goes to. Null on a device that has none.
+  virtual void* stream() const { return nullptr; }
 
   /// Takes one brief sample of the float32 multiply-add peak, in FLOP/s. 0 if the device cannot.
   virtual double measure_peak_flops() { return 0; }
