@@ -1,5 +1,6 @@
 // Files that people take for an ONNX model or its data.
 #include <algorithm>
+#include <span>
 
 #include "solder/ir/error.h"
 #include "solder/ir/file.h"
@@ -7,6 +8,23 @@
 
 namespace solder {
 namespace {
+
+/// Those that an ONNX model may have, and those that it may not.
+constexpr const char* kModelExtensions[] = {".bin", ".dat", ".onnx", ".onnxtxt",
+                                            ".pb",  ".raw", ".txt"};
+constexpr const char* kOtherExtensions[] = {
+    ".7z",      ".arrow",     ".bmp",      ".bz2",   ".ckpt",    ".csv",     ".engine",
+    ".feather", ".gguf",      ".gz",       ".h5",    ".hdf5",    ".html",    ".jpeg",
+    ".jpg",     ".json",      ".jsonl",    ".keras", ".mat",     ".mlmodel", ".mlpackage",
+    ".npy",     ".npz",       ".onnxjson", ".ort",   ".parquet", ".pbtxt",   ".pickle",
+    ".pkl",     ".png",       ".prototxt", ".pt",    ".pt2",     ".pth",     ".safetensors",
+    ".tar",     ".textproto", ".tflite",   ".tgz",   ".tif",     ".tiff",    ".tsv",
+    ".txtpb",   ".wav",       ".xlsx",     ".xml",   ".xz",      ".yaml",    ".yml",
+    ".zip"};
+
+bool has_any_extension(const std::filesystem::path& path, std::span<const char* const> extensions) {
+  return std::ranges::any_of(extensions, [&](const char* one) { return has_extension(path, one); });
+}
 
 void refuse_text(std::string_view head) {
   if (head.starts_with("version https://git-lfs"))
@@ -41,16 +59,14 @@ void refuse_lookalikes(std::string_view head) {
   if (head.starts_with("\x1f\x8b")) fail("it is compressed with gzip; unpack it first");
 }
 
+bool names_a_format(const std::filesystem::path& path) {
+  return has_any_extension(path, kModelExtensions) || has_any_extension(path, kOtherExtensions);
+}
+
 void refuse_misleading_model_name(const std::filesystem::path& path) {
-  for (const char* extension :
-       {".safetensors", ".pt",      ".pth",       ".pt2",    ".ckpt",  ".pkl",
-        ".npy",         ".npz",     ".gguf",      ".h5",     ".keras", ".tflite",
-        ".ort",         ".mlmodel", ".mlpackage", ".engine", ".json",  ".onnxjson",
-        ".textproto",   ".txtpb",   ".prototxt",  ".pbtxt",  ".zip",   ".gz"}) {
-    if (has_extension(path, extension))
-      fail("cannot write {}: a model is ONNX, not {}; name it .onnx, or .onnxtxt for text",
-           path.string(), extension);
-  }
+  if (has_any_extension(path, kOtherExtensions))
+    fail("cannot write {}: a model is ONNX, not {}; name it .onnx, or .onnxtxt for text",
+         path.string(), path.extension().string());
 }
 
 }  // namespace solder

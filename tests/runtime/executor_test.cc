@@ -7,10 +7,6 @@
 namespace solder::test {
 namespace {
 
-Tensor floats(const std::vector<double>& values) {
-  return Tensor::of(DType::float32, {std::ssize(values)}, values);
-}
-
 Executor executor_for(const Text& text, const ExecutorOptions& options = {}) {
   return {parse(text), make_device("cpu"), options};
 }

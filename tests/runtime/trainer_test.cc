@@ -2,6 +2,7 @@
 #include "solder/runtime/trainer.h"
 
 #include <malloc.h>
+#include <algorithm>
 
 #include <barrier>
 #include <cmath>

@@ -19,6 +19,10 @@ Graph parse(const Text& text) {
       text.opset, text.inputs, text.outputs, text.constants, text.nodes));
 }
 
+Tensor floats(const std::vector<double>& values) {
+  return Tensor::of(DType::float32, {std::ssize(values)}, values);
+}
+
 std::vector<Text> op_cases(const std::string& type) {
   std::ifstream file(source_path("tests/cases/ops.txt"));
   std::vector<Text> cases;

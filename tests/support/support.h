@@ -22,6 +22,9 @@ struct Text {
 };
 Graph parse(const Text& text);
 
+/// A float32 vector.
+Tensor floats(const std::vector<double>& values);
+
 /// The lines of cases/ops.txt, with `type` for $.
 std::vector<Text> op_cases(const std::string& type);
 

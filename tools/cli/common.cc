@@ -13,9 +13,10 @@
 
 namespace solder::cli {
 
+// Each line is one write: mpirun may put the start of one that comes in parts on the wrong stream.
 void Console::write_line(std::string_view line) const {
   if (is_silent_) return;
-  (wants_json_ ? std::cerr : std::cout) << printable(line) << '\n' << std::flush;
+  (wants_json_ ? std::cerr : std::cout) << printable(line) + '\n' << std::flush;
 }
 
 Exit Console::finish(Exit status) const {
@@ -24,9 +25,9 @@ Exit Console::finish(Exit status) const {
   return status;
 }
 
-void warn(const std::string& text) { std::cerr << "solder: warning: " << printable(text) << '\n'; }
+void warn(const std::string& text) { std::cerr << str("solder: warning: {}\n", printable(text)); }
 
-void note(const std::string& text) { std::cerr << "solder: note: " << printable(text) << '\n'; }
+void note(const std::string& text) { std::cerr << str("solder: note: {}\n", printable(text)); }
 
 void check_paths(const Arguments& a, bool output_is_model) {
   std::vector<std::string> read = {a.model, a.other_model, a.data, a.eval};

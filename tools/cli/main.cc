@@ -268,7 +268,7 @@ int main(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     std::cerr << "solder: out of memory\n";
   } catch (const std::exception& error) {
-    std::cerr << "solder: " << solder::printable(error.what()) << '\n';
+    std::cerr << "solder: " + solder::printable(error.what()) + '\n';
   }
   return static_cast<int>(solder::cli::Exit::refused);
 }

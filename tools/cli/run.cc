@@ -13,14 +13,6 @@
 namespace solder::cli {
 namespace {
 
-constexpr const char* kOtherFormats[] = {
-    ".7z",      ".arrow",       ".bin",   ".bmp",    ".bz2",  ".ckpt", ".csv",     ".dat",
-    ".feather", ".gguf",        ".gz",    ".h5",     ".hdf5", ".html", ".jpeg",    ".jpg",
-    ".json",    ".jsonl",       ".keras", ".mat",    ".npy",  ".onnx", ".onnxtxt", ".ort",
-    ".parquet", ".pb",          ".pbtxt", ".pickle", ".pkl",  ".png",  ".pt",      ".pth",
-    ".raw",     ".safetensors", ".tar",   ".tflite", ".tgz",  ".tif",  ".tiff",    ".tsv",
-    ".txt",     ".wav",         ".xlsx",  ".xml",    ".xz",   ".yaml", ".yml",     ".zip"};
-
 /// Throws if `-o` would make a folder of what reads as a file, or cost a file that is read.
 void check_output_folder(const Arguments& a) {
   namespace fs = std::filesystem;
@@ -35,11 +27,9 @@ void check_output_folder(const Arguments& a) {
     return;
   }
   if (has_extension(a.output, ".npz")) return;
-  for (const char* extension : kOtherFormats) {
-    if (has_extension(a.output, extension))
-      fail("cannot write {}: outputs go to an .npz file or a folder, not to a {} file", a.output,
-           extension);
-  }
+  if (names_a_format(a.output))
+    fail("cannot write {}: outputs go to an .npz file or a folder, not to a {} file", a.output,
+         fs::path(a.output).extension().string());
   if (fs::exists(a.output, none))
     fail("cannot write {}: it is neither an .npz file nor a folder", a.output);
 }

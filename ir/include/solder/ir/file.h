@@ -23,6 +23,8 @@ inline constexpr size_t kHeadBytes = 512;
 /// Throws, saying what to do instead, if a file that starts so is one that people mistake for a
 /// model or its data.
 void refuse_lookalikes(std::string_view head);
+/// Whether its extension is that of a well-known kind of file.
+bool names_a_format(const std::filesystem::path& path);
 /// Throws if other programs would take a model of that name for a file of another format.
 void refuse_misleading_model_name(const std::filesystem::path& path);
 
