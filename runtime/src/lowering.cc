@@ -5,31 +5,11 @@
 
 #include "inliner.h"
 #include "solder/ir/limits.h"
-#include "solder/ir/op.h"
+#include "solder/ir/op_geometry.h"
+#include "solder/kernels/widening.h"
 #include "solder/passes/folding.h"
 
 namespace solder {
-namespace {
-
-bool should_widen(const Node& node) {
-  return !node.def()->moves_data && !node.op().starts_with("Cast") &&
-         std::ranges::any_of(node.inputs(),
-                             [](const Value* x) { return x && is_half(x->dtype()); });
-}
-
-Exprs in_float32(Builder& builder, const Node& node) {
-  NodeSpec spec = node.spec();
-  for (Value*& input : spec.inputs) {
-    if (input && is_half(input->dtype())) input = cast(builder(input), DType::float32).value();
-  }
-  Exprs results = builder.add(std::move(spec));
-  for (const Value* output : node.outputs()) {
-    if (output) results[output->slot()] = cast(results[output->slot()], output->dtype());
-  }
-  return results;
-}
-
-}  // namespace
 
 Lowered::Lowered(const Graph& source, const std::vector<Argument>& arguments, Device& device,
                  const Settings& settings)
@@ -82,7 +62,11 @@ std::optional<Exprs> Lowered::choose_implementation(Builder& builder, const Node
   for (const Value* output : node.outputs()) {
     if (!output || output->type().is_static()) continue;
     if (node.def()->decompose) return decompose(builder, node);
-    fail("a result of type {} is not supported", output->type());
+    if (node.attributes().has(kSettlesSizes))
+      fail("a result of type {} is not supported", output->type());
+    NodeSpec settled = node.spec();
+    settled.attributes.set(kSettlesSizes, 1);
+    return builder.add(std::move(settled));
   }
   if (std::ranges::all_of(node.inputs(), [](const Value* x) { return !x || x->constant(); })) {
     for (const Value* y : node.outputs())

@@ -43,18 +43,39 @@ def test_targets_use_the_ops_that_they_have():
     assert ops_in("out.onnx") >= {f"com.microsoft.{op}" for op in own}
 
 
-@pytest.mark.parametrize("flags", ["onnx --opset 23", "ort"])
-def test_a_runtimes_attention_gives_zeros_where_the_guard_does(flags):
+@pytest.mark.parametrize("flags", ["solder", "onnx --opset 23", "ort", "ort --opset 23"])
+@pytest.mark.parametrize("guard", ["p = Identity(w)", "n = IsNaN(w) p = Where(n, zero, w)"])
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_each_target_gives_a_hidden_row_what_the_original_does(flags, guard, kind):
     model = write(
-        """g (float[B,2,S,4] q, float[B,1,1,S] m) => (float[B,2,S,4] y) <float zero = {0}> {
+        f"""g ({kind}[B,2,S,4] q, {kind}[B,1,1,S] m) => ({kind}[B,2,S,4] y) <{kind} zero = {{0}}> {{
         t = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, t) a = Add(s, m) w = Softmax(a)
-        n = IsNaN(w) p = Where(n, zero, w) y = MatMul(p, q) }"""
+        {guard} y = MatMul(p, q) }}"""
     )
     solder("optimize", model, "-o", "out.onnx", "--target", *flags.split())
-    assert any(op.endswith("Attention") for op in ops_in("out.onnx"))
-    mask = np.array([[0, -np.inf, 0], [-np.inf] * 3], "f").reshape(2, 1, 1, 3)
-    inputs = {"q": np.random.default_rng(0).random((2, 2, 3, 4), "f"), "m": mask}
-    assert_close(run_onnxruntime("out.onnx", inputs), run_onnxruntime(model, inputs))
+    is_fused = any("Attention" in op for op in ops_in("out.onnx"))
+    assert is_fused == (kind == "float" or flags == "solder")
+    dtype = np.dtype("f" if kind == "float" else "e")
+    lowest = np.finfo(dtype).min
+    rows = [[0, -np.inf, lowest], [-np.inf] * 3, [lowest] * 3, [lowest, -np.inf, lowest]]
+    inputs = {
+        "q": np.random.default_rng(0).random((4, 2, 3, 4)).astype(dtype),
+        "m": np.array(rows, dtype).reshape(4, 1, 1, 3),
+    }
+    for run in (run_onnxruntime, run_solder):
+        got, right = (run(path, inputs)["y"] for path in ("out.onnx", model))
+        np.testing.assert_allclose(got, right, atol=4 * np.finfo(dtype).eps, rtol=0)
+
+
+def test_the_standard_attention_gets_no_row_that_a_runtime_takes_for_hidden():
+    case = CASES / "hazards/lowest-float-mask-row"
+    solder("optimize", case / "model.onnxtxt", "-o", "out.onnx", "--target", "onnx", "--opset", 23)
+    model = onnx.load("out.onnx")
+    [mask] = [node.input[3] for node in model.graph.node if node.op_type == "Attention"]
+    model.graph.output.append(onnx.helper.make_tensor_value_info(mask, 1, [None] * 4))
+    onnx.save(model, "out.onnx")
+    given = run_onnxruntime("out.onnx", tensors(case / "test_data_set_0", "input"))[mask]
+    assert given.max(axis=-1).min() > -1e30  # On a GPU, ONNX Runtime hides from there down.
 
 
 def test_functions_are_inlined_and_subgraphs_follow_the_opset():

@@ -18,6 +18,10 @@ Attention Attention::of(const Attributes& a) {
   return result;
 }
 
+DType score_type(const Attributes& attention) {
+  return static_cast<DType>(attention.get_or(kScoreType, static_cast<int64_t>(DType::float32)));
+}
+
 namespace ops {
 namespace {
 
@@ -47,7 +51,7 @@ struct Scored {
   Expr scores, v;
 };
 
-Scored score(const Attention& a, const Exprs& x) {
+Scored score(const Attention& a, const Exprs& x, DType rounding = DType::float32) {
   Exprs qkv = {x[Attention::q], x[Attention::k], x[Attention::v]};
   if (!qkv[1] && !qkv[2]) {
     if (std::min(a.heads, a.kv_heads) < 1 || std::max(a.heads, a.kv_heads) > INT32_MAX)
@@ -70,7 +74,9 @@ Scored score(const Attention& a, const Exprs& x) {
   if (!scales_first && a.scale != 1) scores = scores * a.scale;
   if (keep && !a.fills_last) scores = where(keep, scores, scores.scalar(a.fill));
   for (const Expr& bias : biases) {
-    if (bias) scores = scores + (is_float32(scores) ? widened(bias) : bias);
+    if (!bias) continue;
+    scores = scores + (is_float32(scores) ? widened(bias) : bias);
+    if (is_half(rounding)) scores = cast(cast(scores, rounding), scores->dtype());
   }
   if (keep && a.fills_last) scores = where(keep, scores, scores.scalar(a.fill));
   if (scores.rank() != 4) fail("its scores are {}", scores.type());
@@ -88,7 +94,7 @@ Expr attend(const Attention& a, Expr weights, Expr v) {
 
 Exprs decompose_fused_attention(const Call& c) {
   const Attention a = Attention::of(c.attributes);
-  const auto [scores, v] = score(a, c.x);
+  const auto [scores, v] = score(a, c.x, score_type(c.attributes));
   const Expr weights = emit("Softmax", {scores});
   if (a.ratio == 0) return {attend(a, guarded(a, weights), v), weights};
   const Exprs dropped =
@@ -127,19 +133,26 @@ Expr standard_bias(const Call& c, Expr q, Expr k) {
   };
   const Expr keys = positions(size_of(k, 2));
   if (Expr mask = c.x[3]) {
-    if (mask->dtype() == DType::boolean) mask = hide_unless(mask);
+    mask = mask->dtype() == DType::boolean ? hide_unless(mask) : cast(mask, q->dtype());
     // A mask that is too short hides the rest.
     if (const auto sizes = to_ints({mask.type().dim(-1), k.type().dim(2)});
         sizes && (*sizes)[0] < (*sizes)[1])
       mask = emit("Pad", {mask, q.ints({0, (*sizes)[1] - (*sizes)[0]}), mask.scalar(-HUGE_VAL),
                           q.ints({-1})});
-    add(cast(mask, q->dtype()));
+    add(mask);
   }
+  const Expr lengths = c.x[6] ? along_axis(c.x[6], 0, 4) : Expr();
   if (c.attributes.flag("is_causal")) {
-    const Expr queries = unsqueeze(positions(size_of(q, 2)), {1});
-    add(hide_unless(emit("LessOrEqual", {keys, c.x[4] ? queries + size_of(c.x[4], 2) : queries})));
+    // The queries come after the past keys, or are the last of an external cache's.
+    Expr queries = unsqueeze(positions(size_of(q, 2)), {1});
+    if (c.x[4]) {
+      queries = queries + size_of(c.x[4], 2);
+    } else if (lengths) {
+      queries = queries + (lengths - size_of(q, 2));
+    }
+    add(hide_unless(emit("LessOrEqual", {keys, queries})));
   }
-  if (c.x[6]) add(hide_unless(less(keys, along_axis(c.x[6], 0, 4))));
+  if (lengths) add(hide_unless(less(keys, lengths)));
   return bias;
 }
 
@@ -153,23 +166,32 @@ Exprs decompose_attention(const Call& c) {
   const Expr k = with_past(1, 4);
   const Expr v = with_past(2, 5);
   const Expr bias = standard_bias(c, q, k);
+  // A query that sees no key gives zeros. Its softmax is taken with no mask, so that no NaN gets
+  // into a gradient.
+  const Expr is_blind = c.x[3] || c.x[6]
+                            ? equal(reduce("ReduceMax", bias, {-1}, true), bias.scalar(-HUGE_VAL))
+                            : Expr();
+  const auto zero_if_blind = [&](Expr x) { return is_blind ? where(is_blind, x.scalar(0), x) : x; };
   const Attention a{.scale = given.has("scale")
                                  ? given.real("scale")
                                  : static_cast<float>(1 / std::sqrt(q.type().dim(3).value())),
                     .merges_heads = c.x[0].rank() == 3};
   const float cap = given.real("softcap");
   const bool shows_scores = c.wanted.size() > 3 && c.wanted[3];
-  if (cap == 0 && !shows_scores && !given.has("softmax_precision") && q->dtype() == v->dtype())
-    return {emit("FusedAttention", {q, k, v, bias},
-                 {{"scale", a.scale}, {"merges_heads", a.merges_heads}}),
-            k, v};
+  if (cap <= 0 && !shows_scores && !given.has("softmax_precision") && q->dtype() == v->dtype()) {
+    const Expr y =
+        zero_if_blind(emit("FusedAttention", {q, k, v, zero_if_blind(bias)},
+                           {{"scale", a.scale}, {"merges_heads", a.merges_heads && !is_blind}}));
+    return {a.merges_heads && is_blind ? merged_heads(y) : y, k, v};
+  }
 
   const auto [raw, shared_v] = score(a, {q, k, v, {}, {}, {}});
-  const Expr capped = cap == 0 ? raw : emit("Tanh", {raw / cap}) * cap;
+  const Expr capped = cap > 0 ? emit("Tanh", {raw / cap}) * cap : raw;
   const Expr biased = bias ? capped + bias : capped;
   const auto precision =
       static_cast<DType>(given.get_or("softmax_precision", static_cast<int64_t>(q->dtype())));
-  const Expr weights = cast(emit("Softmax", {cast(biased, precision)}), q->dtype());
+  const Expr weights =
+      zero_if_blind(cast(emit("Softmax", {cast(zero_if_blind(biased), precision)}), q->dtype()));
   const Exprs stages = {raw, capped, biased, weights};
   return {cast(attend(a, weights, shared_v), q->dtype()), k, v,
           stages[wrap_axis(given.integer("qk_matmul_output_mode"), 4)]};

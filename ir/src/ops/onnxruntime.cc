@@ -10,13 +10,29 @@ Expr plus(Expr x, Expr bias) { return bias ? x + bias : x; }
 
 Types infer_skip_norm(const Signature& call) {
   const Type y = call[0].without_contents();
-  return {y, {DType::float32}, {DType::float32}, y};
+  Type statistic{DType::float32, y.shape};
+  if (y.shape) statistic.shape->at(wrap_axis(-1, y.rank())) = 1;
+  return {y, statistic, statistic, y};
 }
 
-Exprs skip_norm(const Call& c, const char* norm, Expr shift, Expr bias) {
-  const Expr sum = plus(c.x[0] + c.x[1], bias);
-  return {
-      emit(norm, {sum, c.x[2], shift}, {{"epsilon", c.attributes.real("epsilon")}}), {}, {}, sum};
+Attributes epsilon_of(const Call& c) { return {{"epsilon", c.attributes.real("epsilon")}}; }
+
+Exprs decompose_skip_layer_norm(const Call& c) {
+  const Expr sum = plus(c.x[0] + c.x[1], c.x[4]);
+  Exprs results = emit("LayerNormalization", {sum, c.x[2], c.x[3]}, epsilon_of(c),
+                       {true, c.wanted[1], c.wanted[2]});
+  results.resize(3);
+  results.push_back(sum);
+  return results;
+}
+
+// It subtracts no mean, and reports 0 for that.
+Exprs decompose_skip_rms_norm(const Call& c) {
+  const Expr sum = plus(c.x[0] + c.x[1], c.x[3]);
+  const Expr wide = cast(sum, DType::float32);
+  const Expr squares = reduce("ReduceMean", wide * wide, {-1}, true);
+  return {emit("RMSNormalization", {sum, c.x[2]}, epsilon_of(c)), full_like(squares, 0),
+          1 / emit("Sqrt", {squares + c.attributes.real("epsilon")}), sum};
 }
 
 Exprs decompose_multi_head_attention(const Call& c) {
@@ -54,15 +70,13 @@ void register_onnxruntime(Registry& registry) {
        .outputs = skip_outputs,
        .defaults = {{"epsilon", 1e-12}},
        .infer = infer_skip_norm,
-       .decompose = [](const Call& c) {
-         return skip_norm(c, "LayerNormalization", c.x[3], c.x[4]);
-       }});
+       .decompose = decompose_skip_layer_norm});
   add({.name = "SkipSimplifiedLayerNormalization",
        .inputs = {"x", "skip", "scale", "b?"},
        .outputs = skip_outputs,
        .defaults = {{"epsilon", 1e-12}},
        .infer = infer_skip_norm,
-       .decompose = [](const Call& c) { return skip_norm(c, "RMSNormalization", {}, c.x[3]); }});
+       .decompose = decompose_skip_rms_norm});
   add({.name = "MultiHeadAttention",
        .inputs = {"q", "k?", "v?", "b?", "padding?", "bias?"},
        .defaults = {{"scale", 0.0}, {"unidirectional", 0}},

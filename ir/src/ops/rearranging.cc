@@ -6,6 +6,7 @@ namespace {
 
 /// `x`, with `before` and `after` elements of `fill` along an axis.
 Expr pad_with(Expr x, int64_t axis, int64_t before, int64_t after, Expr fill) {
+  if (before <= 0 && after <= 0) return x;
   const auto border = [&](int64_t size) {
     return emit(
         "Expand",
@@ -17,7 +18,17 @@ Expr pad_with(Expr x, int64_t axis, int64_t before, int64_t after, Expr fill) {
   return concat(parts, axis);
 }
 
+/// `x` without what negative pads take away.
+Expr crop(Expr x, int64_t axis, int64_t before, int64_t after) {
+  if (before >= 0 && after >= 0) return x;
+  return slice(x, axis, std::max<int64_t>(-before, 0), after < 0 ? after : INT64_MAX);
+}
+
 Expr pad_from_within(Expr x, int64_t axis, int64_t before, int64_t after, const std::string& mode) {
+  before = std::max<int64_t>(before, 0);
+  after = std::max<int64_t>(after, 0);
+  if (before + after == 0) return x;
+  if (x.type().dim(axis) == 0) fail("axis {} has no element to pad with in mode '{}'", axis, mode);
   const Expr size = size_of(x, axis);
   Expr at = positions(size + static_cast<double>(before + after)) - static_cast<double>(before);
   if (mode == "edge") {
@@ -44,17 +55,17 @@ Exprs decompose_pad(const Call& c) {
   const std::string& mode = c.attributes.text("mode");
   for (size_t i = 0; i < axes->size(); ++i) {
     const int64_t axis = wrap_axis((*axes)[i], x.rank());
-    int64_t before = (*pads)[i];
-    int64_t after = (*pads)[axes->size() + i];
+    const int64_t before = (*pads)[i];
+    const int64_t after = (*pads)[axes->size() + i];
     if (std::max(before, after) > INT32_MAX || std::min(before, after) < INT32_MIN)
       fail("a pad is too large");
-    if (before < 0 || after < 0)
-      x = slice(x, axis, std::max<int64_t>(-before, 0), after < 0 ? after : INT64_MAX);
-    before = std::max<int64_t>(before, 0);
-    after = std::max<int64_t>(after, 0);
-    if (before + after == 0) continue;
-    x = mode == "constant" ? pad_with(x, axis, before, after, c.x[2] ? c.x[2] : x.scalar(0))
-                           : pad_from_within(x, axis, before, after, mode);
+    if (const Dim size = x.type().dim(axis); size.is_static() && size.value() + before + after < 0)
+      fail("pads of {} and {} take more than a size of {}", before, after, size);
+    // A crop may reach into the constants at the other end. The other modes repeat what it leaves.
+    x = mode == "constant"
+            ? crop(pad_with(x, axis, before, after, c.x[2] ? c.x[2] : x.scalar(0)), axis, before,
+                   after)
+            : pad_from_within(crop(x, axis, before, after), axis, before, after, mode);
   }
   return {x};
 }

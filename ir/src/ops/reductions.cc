@@ -102,7 +102,9 @@ void register_reductions(Registry& registry) {
   reduction("ReduceProd", {.gradient = product_gradient});
 
   const auto composite = [&](const char* name, Expr (*formula)(const Call&, Expr)) {
-    reduction(name, {.decompose = [formula](const Call& c) { return Exprs{formula(c, c.x[0])}; }});
+    reduction(name, {.decompose = [formula](const Call& c) {
+                return Exprs{cast(formula(c, widened(c.x[0])), c.x[0]->dtype())};
+              }});
   };
   composite("ReduceL1", [](const Call& c, Expr x) { return sum_of(c, emit("Abs", {x})); });
   composite("ReduceL2", [](const Call& c, Expr x) { return emit("Sqrt", {sum_of(c, x * x)}); });

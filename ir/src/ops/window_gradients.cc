@@ -14,6 +14,7 @@ Expr swapped(Expr x) {
 /// How a gradient's forward op slid.
 struct Sliding {
   Ints kernel, strides, dilations, before, after;
+  Ints skipped;  ///< What negative padding leaves out before the first window.
 
   Sliding(const GradCall& c, Slide slide) {
     const Values operands = values_of(c.x);
@@ -30,8 +31,9 @@ struct Sliding {
       kernel.push_back(axis.kernel);
       strides.push_back(axis.stride);
       dilations.push_back(axis.dilation);
-      before.push_back(axis.before);
-      after.push_back(axis.after);
+      before.push_back(std::max<int64_t>(axis.before, 0));
+      after.push_back(std::max<int64_t>(axis.after, 0));
+      skipped.push_back(before.back() - axis.before);
     }
   }
 
@@ -53,6 +55,17 @@ struct Sliding {
 Expr cropped(Expr x, const Ints& first, Expr model) {
   return emit("Slice", {x, x.ints(first), x.ints(first) + sizes_of(model, 2, model.rank()),
                         x.ints(axis_range(2, x.rank()))});
+}
+
+/// Moves the elements further along each spatial axis, and keeps the sizes.
+Expr shifted(Expr x, const Ints& by) {
+  if (by == Ints(by.size())) return x;
+  Ints pads(2 * x.rank());
+  for (size_t i = 0; i < by.size(); ++i) {
+    pads[i + 2] = by[i];
+    pads[x.rank() + i + 2] = -by[i];
+  }
+  return emit("Pad", {x, x.ints(pads)});
 }
 
 // These three are convolutions that come out too large, and are cut to size.
@@ -136,7 +149,8 @@ Exprs average_pool_gradient(const GradCall& c) {
   // What each window's sum was multiplied by. One that lies wholly in the padding has no gradient.
   const Expr inside = emit("Max", {collect(s, plane, taps, dy, 1), x.scalar(1)});
   const Expr share = emit("AveragePool", {plane}, c.attributes) / inside;
-  return {reshape_like(spread(s, emit("Reshape", {dy * share, planes(dy, -1)}), taps, x, 1), x)};
+  const Expr dx = spread(s, emit("Reshape", {dy * share, planes(dy, -1)}), taps, x, 1);
+  return {shifted(reshape_like(dx, x), s.skipped)};
 }
 
 }  // namespace solder::ops

@@ -48,8 +48,8 @@ WindowAxis sized_axis(const Signature& call, Slide slide, size_t i) {
   WindowAxis w = declared_axis(a, slide == Slide::pooling ? nullptr : &call[1], rank, i);
   w.input = input_shape(call)[i + 2].value();
   const auto share = [&](int64_t total) {
-    total = std::max<int64_t>(total, 0);
-    w.before = a.text("auto_pad") == "SAME_UPPER" ? total / 2 : total - total / 2;
+    if (slide != Slide::pooling) total = std::max<int64_t>(total, 0);
+    w.before = (a.text("auto_pad") == "SAME_UPPER" ? total : total + 1) / 2;
     w.after = total - w.before;
   };
   if (slide == Slide::transposed) {
@@ -75,16 +75,24 @@ WindowAxis sized_axis(const Signature& call, Slide slide, size_t i) {
 
 namespace {
 
+/// Up to opset 21, ONNX's checker counts a last window that would start beyond the input.
+bool checker_miscounts(const Attributes& pooling, const WindowAxis& w) {
+  const int64_t slack = w.input + std::max<int64_t>(w.before + w.after, 0) - w.reach();
+  return pooling.flag("ceil_mode") && slack > (w.output - 1) * w.stride;
+}
+
 Dim output_size(const Signature& call, Slide slide, size_t i) {
   const Dim input = input_shape(call)[i + 2];
   const Type* weight = slide == Slide::pooling ? nullptr : &call[1];
   if (weight && !weight->dims()[i + 2].is_static()) return Dim::unknown();
   if (input.is_static()) {
-    // Runtimes disagree on the size where it would take negative padding.
     const WindowAxis w = sized_axis(call, slide, i);
-    const bool is_disputed =
-        slide == Slide::transposed && pads_to_fit(call.attributes) && w.reach() < w.stride;
-    return is_disputed ? Dim::unknown() : w.output;
+    // Runtimes disagree on the size where it would take negative padding.
+    if (slide == Slide::transposed && pads_to_fit(call.attributes) && w.reach() < w.stride)
+      return Dim::unknown();
+    if (slide != Slide::pooling || call.attributes.has(kSettlesSizes) ||
+        !checker_miscounts(call.attributes, w))
+      return w.output;
   }
   const WindowAxis w = declared_axis(call.attributes, weight, call[0].rank() - 2, i);
   const int64_t growth = pads_to_fit(call.attributes) ? 0 : w.before + w.after + 1 - w.reach();

@@ -4,6 +4,7 @@
 
 #include "machine.h"
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_geometry.h"
 
 namespace solder::cpu {
 namespace {
@@ -48,6 +49,7 @@ class AttentionKernel {
       : machine_(machine),
         vector_(*machine.vector),
         a_(Attention::of(context.attributes())),
+        score_type_(score_type(context.attributes())),
         rule_(DropoutRule::of(a_.ratio, a_.stream)) {
     const auto heads_of = [&](size_t slot, int64_t count) {
       return Heads::of(slot, context.input_sizes(first + slot), count);
@@ -170,6 +172,16 @@ class AttentionKernel {
       scores[i] = kept[i * step] ? scores[i] : fill;
   }
 
+  void round_row(float* scores) const {
+    constexpr int64_t kPiece = 512;
+    uint16_t halves[kPiece];
+    for (int64_t done = 0; done < k_.rows; done += kPiece) {
+      const int64_t count = std::min(kPiece, k_.rows - done);
+      vector_.narrow(score_type_, scores + done, count, halves);
+      vector_.widen(score_type_, halves, count, scores + done);
+    }
+  }
+
   /// Rows `begin` up to `end` of one head, which is counted across the batch.
   void attend(int64_t index, int64_t begin, int64_t end, const Epilogue& dropout, float* y,
               float* weights, float* keys) const {
@@ -189,8 +201,10 @@ class AttentionKernel {
         float* const s = strip + (row - top) * length;
         if (a_.scale != 1) vector_.binary(Binary::mul, s, 1, &a_.scale, 0, length, s);
         if (!a_.fills_last) fill_hidden(s, item, head, row, a_.fill);
-        for (const Term<float>& bias : biases_)
+        for (const Term<float>& bias : biases_) {
           vector_.binary(Binary::add, s, 1, bias.row(item, head, row), bias.strides[3], length, s);
+          if (is_half(score_type_)) round_row(s);
+        }
         if (a_.fills_last) fill_hidden(s, item, head, row, a_.fill);
         vector_.softmax(s, length, s);
         const int64_t at = (index * q_.rows + row) * length;
@@ -243,6 +257,7 @@ class AttentionKernel {
   Machine machine_;
   const VectorKernels& vector_;
   Attention a_;
+  DType score_type_;
   DropoutRule rule_;
   Heads q_, k_, v_, y_;
   Ints scores_;

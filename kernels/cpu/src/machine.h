@@ -95,6 +95,8 @@ void add_window_kernels(const Kernels& kernels);
 /// Whether it is a depthwise convolution or a max pooling that needs no other layout.
 bool slides_over_planes(const Node& node);
 Kernel slide_over_planes(const Machine& machine, KernelContext& context);
+/// A MaxPool with the channels last, up to three spatial axes and no indices.
+Kernel pool_maxima(const Machine& machine, KernelContext& context);
 /// Runs convolutions and pooling, and the element-wise ops between them, with the channels last.
 std::optional<Exprs> with_channels_last(Builder& builder, const Node& node);
 

@@ -60,7 +60,7 @@ bool slides_over_planes(const Node& node) {
   if (node.is("Conv") && (x.dim(1) != y[1] || node.attributes().integer("group") != y[1]))
     return false;
   const auto is_modest = [](const WindowAxis& a) {
-    return a.stride <= a.input && a.reach() <= 2 * a.input;
+    return a.before >= 0 && a.stride <= a.input && a.reach() <= 2 * a.input;
   };
   return element_count(y) > 0 && std::ranges::all_of(window_of(node), is_modest);
 }

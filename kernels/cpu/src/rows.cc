@@ -1,4 +1,4 @@
-// Kernels that work along an axis: softmax and sums.
+// Kernels that work along an axis: softmax, sums and maxima.
 #include <numeric>
 
 #include "machine.h"
@@ -88,6 +88,17 @@ Kernel reduce(const Machine& machine, KernelContext& context) {
   return (split->inner == 1 ? sum_rows : sum_columns)(machine, context, *split, divisor);
 }
 
+Kernel row_maxima(const Machine& machine, KernelContext& context) {
+  const std::optional<AxisSplit> split = reduction_split(context);
+  if (!split || split->inner != 1) return {};
+  return [machine, rows = *split, x = context.input<float>(0), y = context.output<float>()] {
+    machine.for_ranges(rows.outer, rows.length, [&](int64_t begin, int64_t end, int64_t) {
+      for (int64_t row = begin; row < end; ++row)
+        y.get()[row] = machine.vector->greatest(x.get() + row * rows.length, rows.length);
+    });
+  };
+}
+
 }  // namespace
 
 void add_row_kernels(const Kernels& kernels) {
@@ -95,6 +106,7 @@ void add_row_kernels(const Kernels& kernels) {
   kernels.add("SoftmaxGrad", softmax_grad);
   kernels.add("ReduceSum", reduce);
   kernels.add("ReduceMean", reduce);
+  kernels.add("ReduceMax", row_maxima);
 }
 
 }  // namespace solder::cpu

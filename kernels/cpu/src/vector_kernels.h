@@ -105,6 +105,11 @@ struct VectorKernels {
   /// d = y · (d - Σ d·y).
   void (*softmax_grad)(const float* y, int64_t count, float* d);
   double (*sum)(const float* x, int64_t count);
+  /// NaN if there is one.
+  float (*greatest)(const float* x, int64_t count);
+  /// y[i] is the greatest x[offset + i], or NaN if there is one.
+  void (*greatest_of_rows)(const float* x, std::span<const int64_t> offsets, int64_t count,
+                           float* y);
 
   void (*unary)(Unary op, const float* x, int64_t count, float* y);
   /// An operand's step is 1, or 0 to repeat its first element.

@@ -106,6 +106,10 @@ HWY_INLINE V polynomial(V x, double highest, Rest... rest) {
 }
 
 HWY_INLINE V keep_nan(V x, V result) { return hn::IfThenElse(hn::IsNaN(x), x, result); }
+/// NaN if either is.
+HWY_INLINE V greater_of(V a, V b) {
+  return hn::Or(hn::Max(a, b), hn::VecFromMask(kFloats, hn::IsEitherNaN(a, b)));
+}
 
 /// exp(x) = 2·half_power·(1 + fraction), for x in [-87.6, 89]. Below -87 that is 0.
 struct Exponential {

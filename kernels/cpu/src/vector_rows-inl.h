@@ -15,6 +15,33 @@ HWY_FLATTEN inline double sum(const float* x, int64_t count) {
   return total(count, [&](auto at) HWY_ATTR { return at.load(x); });
 }
 
+HWY_FLATTEN inline float greatest(const float* x, int64_t count) {
+  V top = splat(-HUGE_VAL);
+  for_vectors(count, [&](auto at) HWY_ATTR { top = greater_of(top, at.within(at.load(x), top)); });
+  return hn::AllFalse(kFloats, hn::IsNaN(top)) ? hn::ReduceMax(kFloats, top) : NAN;
+}
+
+HWY_FLATTEN inline void greatest_of_rows(const float* x, std::span<const int64_t> offsets,
+                                         int64_t count, float* y) {
+  constexpr int kAtOnce = 4;
+  int64_t done = 0;
+  for (; done + kAtOnce * kLanes <= count; done += kAtOnce * kLanes) {
+    V top[kAtOnce];
+    each<kAtOnce>([&](int i) HWY_ATTR { top[i] = splat(-HUGE_VAL); });
+    for (const int64_t offset : offsets) {
+      each<kAtOnce>([&](int i) HWY_ATTR {
+        top[i] = greater_of(top[i], hn::LoadU(kFloats, x + offset + done + i * kLanes));
+      });
+    }
+    each<kAtOnce>([&](int i) HWY_ATTR { hn::StoreU(top[i], kFloats, y + done + i * kLanes); });
+  }
+  for_vectors(count - done, [&](auto at) HWY_ATTR {
+    V top = splat(-HUGE_VAL);
+    for (const int64_t offset : offsets) top = greater_of(top, at.load(x + offset + done));
+    at.store(top, y + done);
+  });
+}
+
 /// Maps a row to mean 0 and variance 1. The mean is kept as a first guess and a correction, so a
 /// mean that dwarfs the spread costs no digits.
 struct Standardizer {
@@ -197,8 +224,7 @@ HWY_FLATTEN inline void stencil(const Stencil& s, const float* x, int64_t count,
       }
     }
   };
-  if (!s.weights)
-    return slide([](int64_t, V v, V most) HWY_ATTR { return hn::IfThenElse(v > most, v, most); });
+  if (!s.weights) return slide([](int64_t, V v, V most) HWY_ATTR { return greater_of(v, most); });
   slide([&](int64_t t, V v, V total)
             HWY_ATTR { return hn::MulAdd(v, hn::Set(kFloats, s.weights[t]), total); });
 }

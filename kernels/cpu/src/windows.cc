@@ -1,4 +1,4 @@
-// Convolutions and pooling, on oneDNN. Its fast kernels want the channels last.
+// Convolutions and average pooling, on oneDNN. Its fast kernels want the channels last.
 #include <omp.h>
 
 #include <cmath>
@@ -52,8 +52,9 @@ struct Slide {
       const int64_t overhang =
           node.is("ConvTranspose")
               ? (axis.input - 1) * axis.stride + axis.reach() - axis.before - axis.output
-              : std::max(axis.after,
-                         (axis.output - 1) * axis.stride + axis.reach() - axis.before - axis.input);
+              : std::max(
+                    {int64_t{0}, axis.after,
+                     (axis.output - 1) * axis.stride + axis.reach() - axis.before - axis.input});
       after.push_back(overhang);
     }
   }
@@ -145,12 +146,11 @@ dnnl::primitive_desc choose(const Node& node, const Layout& x, const Layout& y) 
   using enum dnnl::algorithm;
   const Slide s(node);
   dnnl::primitive_attr attributes = own_scratch();
-  if (node.op().ends_with("Pool")) {
-    const bool counts_pads = node.attributes().get_or<int64_t>("count_include_pad", 0) != 0;
-    if (node.output(1) || (counts_pads && node.attributes().flag("ceil_mode"))) return {};
-    const auto kind = node.is("MaxPool") ? pooling_max
-                                         : (counts_pads ? pooling_avg_include_padding
-                                                        : pooling_avg_exclude_padding);
+  if (node.is("AveragePool")) {
+    const bool counts_pads = node.attributes().flag("count_include_pad");
+    if ((counts_pads && node.attributes().flag("ceil_mode")) || std::ranges::min(s.before) < 0)
+      return {};
+    const auto kind = counts_pads ? pooling_avg_include_padding : pooling_avg_exclude_padding;
     return dnnl::pooling_forward::primitive_desc(engine(), kInference, kind, x, y, s.strides,
                                                  s.kernel, s.gaps, s.before, s.after, attributes,
                                                  true);
@@ -199,6 +199,7 @@ Kernel slide(const Machine& machine, KernelContext& context) {
   const Node& node = context.node();
   if (slides_over_planes(node)) return slide_over_planes(machine, context);
   if (!node.attributes().has(kChannelsLast)) return {};
+  if (node.is("MaxPool")) return pool_maxima(machine, context);
   const ThreadCount count(machine.threads);
   const Layout x = image(context.input_sizes(0));
   const Layout y = image(context.output_sizes());
@@ -252,7 +253,9 @@ bool has_kernel(const Node& node) {
          is_image(node.input(0)) && is_image(node.output()) &&
          (!node.input(3) || (provably_same(node.input(3)->type(), node.output()->type()) &&
                              node.input(3)->type().dim(0) == node.input(0)->type().dim(0))) &&
-         choose(node, last(node.input(0)), last(node.output())).get(true);
+         (node.is("MaxPool")
+              ? !node.output(1)
+              : choose(node, last(node.input(0)), last(node.output())).get(true) != nullptr);
 }
 
 bool follows_a_convolution(const Node& node) {

@@ -7,20 +7,38 @@
 namespace solder::reference {
 namespace {
 
+constexpr const char* kCrops = "tf_crop_and_resize";
+
 struct Tap {
   int64_t index;
   double weight;
 };
 
 /// Where in the input one element of the output lies.
-double source_of(const std::string& mode, double at, double scale, double in, double out) {
-  if (mode == "asymmetric") return at / scale;
-  if (mode == "align_corners") return in * scale == 1 ? 0 : at * (in - 1) / (in * scale - 1);
-  const double centred = (at + 0.5) / scale - 0.5;
+double source_of(const std::string& mode, const ResizeAxis& axis, int64_t index) {
+  const auto at = static_cast<double>(index);
+  const auto in = static_cast<double>(axis.input);
+  const auto out = static_cast<double>(axis.output);
+  if (mode == "asymmetric") return at / axis.scale;
+  if (mode == "align_corners") return out > 1 ? at * (in - 1) / (out - 1) : 0;
+  if (mode == kCrops)
+    return std::lerp(axis.start, axis.end, out > 1 ? at / (out - 1) : 0.5) * (in - 1);
+  const double centred = (at + 0.5) / axis.scale - 0.5;
   if (mode == "half_pixel") return centred;
+  if (mode == "tf_half_pixel_for_nn") return centred + 0.5;
   if (mode == "pytorch_half_pixel") return out > 1 ? centred : 0;
-  if (mode == "half_pixel_symmetric") return centred + in / 2 * (1 - out / (in * scale));
+  if (mode == "half_pixel_symmetric") return centred + in / 2 * (1 - out / (in * axis.scale));
   fail("coordinate mode '{}' is not supported", mode);
+}
+
+/// A place that only rounding keeps off an element, or off the middle of two, is put there.
+double snapped(const std::string& mode, const ResizeAxis& axis, double at) {
+  const bool is_from_float32 = mode == kCrops || (axis.is_scale_rounded && mode != "align_corners");
+  const double reach = mode == kCrops || mode == "half_pixel_symmetric"
+                           ? static_cast<double>(axis.input)
+                           : std::abs(at) + 1;
+  const double mark = std::round(2 * at) / 2;
+  return std::abs(at - mark) <= reach * (is_from_float32 ? 0x1p-24 : 0x1p-48) ? mark : at;
 }
 
 double nearest(const std::string& mode, double at) {
@@ -53,34 +71,56 @@ std::vector<Tap> taps_at(const Attributes& a, double at, double scale, int64_t s
   return taps;
 }
 
-/// For each axis and each place along it in the output, what it is made of.
-using Filters = std::vector<std::vector<std::vector<Tap>>>;
+/// Gives the nearest integer that an integer type holds: a cubic filter overshoots.
+std::function<double(double)> rounding_for(DType dtype) {
+  if (is_float(dtype)) return std::identity();
+  const bool is_signed = round_to(dtype, -1) == -1;
+  const double limit = std::ldexp(1.0, bits(dtype) - (is_signed ? 1 : 0));
+  return [=](double x) { return std::clamp(std::nearbyint(x), is_signed ? -limit : 0, limit - 1); };
+}
+
+/// For each place along an axis of the output, what it is made of: nothing, outside the input.
+using Filter = std::vector<std::vector<Tap>>;
+
+Filter filter_along(const Attributes& a, const ResizeAxis& axis, bool is_untouched) {
+  if (axis.input == 0 && axis.output > 0) fail("it cannot fill an axis from an empty one");
+  const std::string& mode = a.text("coordinate_transformation_mode");
+  Filter filter(axis.output);
+  for (int64_t i = 0; i < axis.output; ++i) {
+    const double at =
+        is_untouched ? static_cast<double>(i) : snapped(mode, axis, source_of(mode, axis, i));
+    if (mode != kCrops || (at >= 0 && at <= static_cast<double>(axis.input - 1)))
+      filter[i] = taps_at(a, at, is_untouched ? 1 : axis.scale, axis.input);
+  }
+  return filter;
+}
 
 Kernel resize(KernelContext& context) {
   if (!is_all_numeric(context.node())) return {};
   const Ints in = context.input_sizes(0);
   const Ints out = context.output_sizes();
-  const std::vector<double> scales = resize_scales(signature_of(context.node()));
-  Filters filters(in.size());
-  for (size_t axis = 0; axis < in.size(); ++axis) {
-    if (in[axis] == 0 && out[axis] > 0) fail("it cannot fill an axis from an empty one");
-    for (int64_t i = 0; i < out[axis]; ++i) {
-      const double at = source_of(context.attributes().text("coordinate_transformation_mode"),
-                                  static_cast<double>(i), scales[axis],
-                                  static_cast<double>(in[axis]), static_cast<double>(out[axis]));
-      filters[axis].push_back(taps_at(context.attributes(), at, scales[axis], in[axis]));
-    }
+  std::vector<Filter> filters;
+  for (const ResizeAxis& axis : resize_axes(signature_of(context.node()))) {
+    // As in PyTorch and ONNX Runtime, scales that change no size change nothing.
+    const bool is_untouched = (axis.scale == 1 || in == out) && axis.start == 0 && axis.end == 1;
+    filters.push_back(filter_along(context.attributes(), axis, is_untouched));
   }
-  return [=, x = Reader<double>(context, 0), y = Writer(context), strides = dense_strides(out)] {
+  return [=, x = Reader<double>(context, 0), y = Writer(context), strides = dense_strides(out),
+          rounded = rounding_for(context.output_type().dtype),
+          beyond = static_cast<double>(context.attributes().real("extrapolation_value"))] {
     for (int64_t i = 0, count = element_count(out); i < count; ++i) {
+      bool is_inside = true;
       const auto sample = [&](const auto& self, size_t axis, int64_t offset) -> double {
         if (axis == in.size()) return x[offset];
+        const std::vector<Tap>& taps = filters[axis][i / strides[axis] % out[axis]];
+        is_inside = is_inside && !taps.empty();
         double total = 0;
-        for (const Tap& tap : filters[axis][i / strides[axis] % out[axis]])
+        for (const Tap& tap : taps)
           total += tap.weight * self(self, axis + 1, offset * in[axis] + tap.index);
         return total;
       };
-      y.set(i, sample(sample, 0, 0));
+      const double value = sample(sample, 0, 0);
+      y.set(i, rounded(is_inside ? value : beyond));
     }
   };
 }

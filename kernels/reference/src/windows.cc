@@ -81,6 +81,7 @@ Kernel convolve(KernelContext& context) {
   };
 }
 
+// As in PyTorch, the place is that of the last NaN, or else of the first greatest element.
 Kernel max_pool(KernelContext& context) {
   const Window window(context.node());
   return [=, x = Reader<double>(context, 0), y = Writer(context), places = Writer(context, 1),
@@ -92,8 +93,10 @@ Kernel max_pool(KernelContext& context) {
       int64_t place = -1;
       for (int64_t tap = 0; tap < window.taps; ++tap) {
         const Window::Source source = window.source(i % window.outputs, tap);
-        if (!source.is_inside || !(x[first + source.offset] > best || place < 0)) continue;
-        best = x[first + source.offset];
+        if (!source.is_inside) continue;
+        const double value = x[first + source.offset];
+        if (!(value > best || std::isnan(value) || place < 0)) continue;
+        best = value;
         place = first + (by_columns ? source.column_major : source.offset);
       }
       y.set(i, best);

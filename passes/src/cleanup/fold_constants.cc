@@ -1,11 +1,13 @@
 // f(constants) -> constant, where that does not make the file larger.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "builtin.h"
 #include "solder/ir/gradient.h"
 #include "solder/kernels/reference.h"
+#include "solder/kernels/widening.h"
 #include "solder/passes/folding.h"
 
 namespace solder {
@@ -60,9 +62,10 @@ bool keeps_file_small(const Node& node) {
 /// Works in a graph of its own, since a composite op folds by way of its decomposition.
 std::optional<std::vector<Tensor>> compute(const Node& node, const Registry& registry) {
   Graph scratch(registry);
-  Builder builder(scratch, [](Builder& b, const Node& inner) {
-    const std::optional<Exprs> folded = fold_node(b, inner);
-    return folded || !inner.def()->decompose ? folded : decompose(b, inner);
+  Builder builder(scratch, [](Builder& b, const Node& inner) -> std::optional<Exprs> {
+    if (std::optional<Exprs> folded = fold_node(b, inner)) return folded;
+    if (!inner.def()->decompose) return std::nullopt;
+    return should_widen(inner) ? in_float32(b, inner) : decompose(b, inner);
   });
   NodeSpec spec = node.spec();
   for (Value*& input : spec.inputs) {
@@ -78,12 +81,34 @@ std::optional<std::vector<Tensor>> compute(const Node& node, const Registry& reg
   return tensors;
 }
 
+bool has_infinite_half(const Tensor& tensor) {
+  for (int64_t i = 0; tensor.dtype() == DType::float16 && i < tensor.size(); ++i) {
+    if (std::isinf(tensor.at(i))) return true;
+  }
+  return false;
+}
+
+/// Throws if a runtime may give other results than these.
+void check_runtimes_agree(const Node& node, const std::vector<Tensor>& results) {
+  const Attributes& a = node.attributes();
+  if (node.is("Resize") && (a.text("mode") == "nearest" || !is_float(node.input(0)->dtype()) ||
+                            a.text("coordinate_transformation_mode") == "tf_crop_and_resize"))
+    fail("runtimes differ on a nearest, cropping or integer Resize");
+  const auto was_infinite = [](const Value* x) {
+    return x && x->constant() && has_infinite_half(*x->constant());
+  };
+  if (should_widen(node) && std::ranges::any_of(results, has_infinite_half) &&
+      std::ranges::none_of(node.inputs(), was_infinite))
+    fail("it overflows float16, but not in a runtime that keeps such values in float32");
+}
+
 bool fold(Graph& graph, Node& node) {
   if (node.is_kept() || !is_pure(node) || !node.def()->folds || !has_known_result(node) ||
       !keeps_file_small(node))
     return false;
   const std::optional<std::vector<Tensor>> tensors = compute(node, graph.registry());
   if (!tensors) return false;
+  check_runtimes_agree(node, *tensors);
   const bool from_weight = std::ranges::any_of(node.inputs(), [](const Value* input) {
     return input && input->origin() == Origin::initializer && is_float(input->dtype()) &&
            input->type().rank() > 0;

@@ -1,12 +1,38 @@
 // FusedAttention, for runtimes whose own attention op takes one bias of the full size.
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "solder/ir/fused_ops.h"
 #include "targets/spellings.h"
 
 namespace solder::passes {
 namespace {
+
+/// Whether some row of a bias may leave no key in sight.
+bool may_hide_a_row(Expr bias) {
+  constexpr double kHiding = -100;
+  const Tensor* known = bias->constant();
+  if (!known) return true;
+  const int64_t keys = known->sizes().back();
+  for (int64_t first = 0; first < known->size(); first += keys) {
+    const auto is_seen = [&](int64_t i) { return known->at(i) > kHiding; };
+    if (std::ranges::none_of(std::views::iota(first, first + keys), is_seen)) return true;
+  }
+  return false;
+}
+
+Expr row_maxima(Expr bias) { return emit("ReduceMax", {bias, bias.ints({-1})}); }
+
+/// A bias with the same softmax, in which no runtime finds a hidden row. The standard's Attention
+/// gives zeros for a row of -∞, and ONNX Runtime's for a row of the lowest float too, where a
+/// softmax gives NaN and equal weights. The first row becomes NaN, and the second is raised to a
+/// level that still rounds the scores away.
+Expr without_hidden_rows(Expr bias) {
+  const Expr level = bias.scalar(-1e20);
+  const Expr top = row_maxima(bias);
+  return where(emit("Less", {top, level}), bias - top + level, bias);
+}
 
 class Operands {
  public:
@@ -30,6 +56,12 @@ class Operands {
         batch(1) == batch(0) && batch(2) == batch(0) && result_.dim(0) == batch(0) &&
         result_.dim(a.merges_heads ? 1 : 2) == length(0) &&
         result_.dim(a.merges_heads ? 2 : 1) == (a.merges_heads ? heads(0) * size(2) : heads(0));
+    if (!is_plain) return;
+    for (const Expr& term : {x_[Attention::bias], x_[Attention::second_bias]}) {
+      if (term) bias = bias ? bias + term : term;
+    }
+    if (bias && bias.rank() == 0) bias = unsqueeze(bias, {0});
+    may_hide_rows = bias && may_hide_a_row(bias);
   }
 
   Dim batch(size_t i) const { return qkv[i].type().dim(0); }
@@ -48,9 +80,8 @@ class Operands {
     return qkv[i].rank() == 3 ? qkv[i] : merge_heads(qkv[i], heads(i) * size(i));
   }
 
-  /// [batch or 1, heads or 1, queries, keys], or absent.
-  Expr bias() const {
-    Expr sum = total_bias();
+  /// A bias as [batch or 1, heads or 1, queries, keys]. It may be absent.
+  Expr expanded(Expr sum) const {
     if (!sum ||
         (sum.rank() == 4 && sum.type().dim(2) == length(0) && sum.type().dim(3) == length(1)))
       return sum;
@@ -60,12 +91,12 @@ class Operands {
 
   /// The node's result, from the runtime's in either layout.
   Expr finished(Expr y) const {
-    // Such a runtime does not say what a row gives in which everything is hidden.
-    if (Expr sum = a.guards_nan ? total_bias() : Expr()) {
-      while (sum.rank() < 4) sum = unsqueeze(sum, {0});
-      Expr sees = emit("Greater", {emit("ReduceMax", {sum, sum.ints({3})}), sum.scalar(-HUGE_VAL)});
+    // Runtimes differ on a row in which everything is hidden.
+    if (a.guards_nan && may_hide_rows) {
+      Expr sees = emit("Greater", {row_maxima(bias), bias.scalar(-HUGE_VAL)});
+      while (sees.rank() < 4) sees = unsqueeze(sees, {0});
       if (y.rank() == 3 && sees.type().dim(1) == 1) {
-        sees = emit("Squeeze", {sees, sum.ints({1})});
+        sees = emit("Squeeze", {sees, sees.ints({1})});
       } else if (y.rank() == 3) {
         y = split_heads(y, heads(0), size(2));
       }
@@ -78,6 +109,8 @@ class Operands {
   Attention a;
   Exprs qkv;
   bool is_plain = false;
+  Expr bias;  ///< The sum of both, if it is plain and has any.
+  bool may_hide_rows = false;
 
  private:
   static Expr split_heads(Expr x, const Dim& heads, const Dim& size) {
@@ -85,12 +118,6 @@ class Operands {
   }
   static Expr merge_heads(Expr x, const Dim& width) {
     return reshape(transpose(x, {0, 2, 1, 3}), {0, 0, width.value()});
-  }
-
-  Expr total_bias() const {
-    Expr sum = x_[Attention::bias];
-    if (const Expr second = x_[Attention::second_bias]) sum = sum ? sum + second : second;
-    return sum;
   }
 
   Exprs x_;
@@ -101,16 +128,18 @@ class Operands {
 
 Expr as_standard_attention(Builder& builder, const Node& node) {
   const Operands x(builder, node);
-  if (!x.is_plain) return {};
+  // In 16 bits, a hidden row's answer turns on where a runtime rounds its scores.
+  if (!x.is_plain || (x.may_hide_rows && is_half(x.bias->dtype()))) return {};
+  const Expr mask = x.expanded(x.may_hide_rows ? without_hidden_rows(x.bias) : x.bias);
   Attributes attributes = {{"scale", x.a.scale}};
   const bool is_merged =
       std::ranges::all_of(x.qkv, [](Expr operand) { return operand.rank() == 3; });
   if (!is_merged)
     return x.finished(
-        emit("Attention", {x.by_head(0), x.by_head(1), x.by_head(2), x.bias()}, attributes));
+        emit("Attention", {x.by_head(0), x.by_head(1), x.by_head(2), mask}, attributes));
   attributes.set("q_num_heads", x.a.heads);
   attributes.set("kv_num_heads", x.a.kv_heads);
-  return x.finished(emit("Attention", {x.qkv[0], x.qkv[1], x.qkv[2], x.bias()}, attributes));
+  return x.finished(emit("Attention", {x.qkv[0], x.qkv[1], x.qkv[2], mask}, attributes));
 }
 
 Expr as_multi_head_attention(Builder& builder, const Node& node) {
@@ -125,7 +154,7 @@ Expr as_multi_head_attention(Builder& builder, const Node& node) {
                           has_cache ? x.qkv[2] : x.merged(2),
                           {},
                           {},
-                          x.bias()},
+                          x.expanded(x.bias)},
                          {{"num_heads", x.heads(0).value()}, {"scale", x.a.scale}}));
 }
 

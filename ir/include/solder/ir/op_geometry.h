@@ -25,7 +25,8 @@ struct SliceRange {
 std::vector<SliceRange> slice_ranges(const Signature& slice);
 
 /// How a convolution or a pooling slides along one spatial axis. Output `o` and tap `t` meet input
-/// `o·stride + t·dilation - before`; in a transposed convolution, input and output swap roles.
+/// `o·stride + t·dilation - before`; in a transposed convolution, input and output swap roles. A
+/// pooling's automatic padding is negative where its strides pass over elements.
 struct WindowAxis {
   int64_t input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
 
@@ -37,8 +38,26 @@ inline constexpr const char* kChannelsLast = "channels_last";
 /// Of a Conv, ConvTranspose or pooling node whose sizes are known.
 std::vector<WindowAxis> window_of(const Node& node);
 
-/// By how much a Resize stretches each axis. Its input's sizes and its operands must be known.
-std::vector<double> resize_scales(const Signature& resize);
+/// Where ONNX's checker and ONNX Runtime disagree on a result's size, its shape rule leaves that
+/// symbolic, so that no pass writes either into a file. With this attribute it gives ONNX
+/// Runtime's. Only the executor sets it.
+inline constexpr const char* kSettlesSizes = "settles_sizes";
+
+/// The 16-bit type to which a FusedAttention that was widened to float32 rounds its scores after
+/// each bias. That decides what a row gives which a finite mask hides entirely.
+inline constexpr const char* kScoreType = "score_type";
+/// Float32 if it has no such attribute.
+DType score_type(const Attributes& attention);
+
+/// What a Resize does along one axis.
+struct ResizeAxis {
+  int64_t input = 1, output = 1;
+  double scale = 1;
+  bool is_scale_rounded = false;  ///< It was given as a float32, not as a ratio of sizes.
+  double start = 0, end = 1;      ///< Of the region that it crops, as parts of the input.
+};
+/// One for each axis. The input's sizes and the Resize's operands must be known.
+std::vector<ResizeAxis> resize_axes(const Signature& resize);
 
 /// Whether a Dropout may drop anything.
 bool may_drop(const Signature& dropout);

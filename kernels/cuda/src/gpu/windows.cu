@@ -98,8 +98,12 @@ __global__ void pool(const __grid_constant__ Pool a) {
       if (!meeting.is_inside) return;
       const int64_t source = at.quotient * w.inputs + meeting.offset;
       const float x = get(a.x, source);
-      if (x > total || place < 0) place = source;
-      total = is_max ? std::fmax(total, x) : total + x;
+      if (!is_max) {
+        total += x;
+      } else if (x > total || std::isnan(x) || place < 0) {
+        total = x;
+        place = source;
+      }
     });
     put(a.y, i, is_max ? total : total / static_cast<float>(counted));
     if (a.places) a.places[i] = place;
