@@ -221,6 +221,21 @@ TEST_P(Kernels, AFusedConvolutionKeepsNanAndInfinity) {
   }
 }
 
+TEST_P(Kernels, MaximaKeepNanAndMinusInfinity) {
+  std::vector<double> values(size_t{71} * 4 * 71, -HUGE_VAL);
+  for (size_t i = 0; i < values.size(); i += 13) values[i] = i % 41 == 0 ? NAN : std::sin(i);
+  const Tensors inputs = {{"x", Tensor::of(DType::float32, {1, 71, 4, 71}, values)}};
+  const std::string pool = "MaxPool<kernel_shape = [2, 3], strides = [1, 2], pads = [0, 1, 1, 1]>";
+  for (const std::string& nodes :
+       {str("y = {}(x)", pool), str("t = Transpose<perm = [0, 3, 1, 2]>(x) y = {}(t)", pool),
+        std::string("y = ReduceMax(x, last)")}) {
+    const Graph graph = parse({"float[1,71,4,71] x", nodes, "int64[1] last = {3}"});
+    EXPECT_TRUE(agree(Executor(graph, make_device("reference")).run(inputs),
+                      Executor(graph, device).run(inputs)))
+        << nodes;
+  }
+}
+
 TEST_P(Kernels, WindowsOverWidePlanes) {
   for (const char* window : {"pads = [1, 1, 1, 1]", "strides = [2, 2], pads = [1, 0, 0, 1]",
                              "strides = [1, 3], dilations = [2, 2], pads = [0, 1, 2, 1]"}) {

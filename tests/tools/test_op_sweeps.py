@@ -127,29 +127,32 @@ FILTERS = [
 ]
 
 
-@pytest.mark.parametrize("judge", ["onnxruntime", "onnx"])
-def test_resize(judge):
+def resizes(targets):
     sweep = Sweep(19)
     x = sweep.normal(1, 2, 8, 5)
     region = floats(0, 0, -0.21, 0.13, 1, 1, 0.83, 1.17)
-    targets = [(floats(1, 1, 0.5, 2), None), (None, ints(1, 2, 4, 10)), (None, ints(1, 2, 2, 20))]
-    if judge == "onnxruntime":  # The reference goes by sizes that are not whole, and errs on 1.
-        targets += [(floats(1, 1, *scales), None) for scales in [(2, 0.5), (0.75, 1.5), (0.125, 4)]]
-        targets += [(None, ints(1, 2, 16, 1))]
-    for mode, kind in product(COORDINATES, FILTERS):
+    for mode, kind, target in product(COORDINATES, FILTERS, targets):
         crops = {"extrapolation_value": 9.0} if mode == "tf_crop_and_resize" else {}
-        kept_sizes = [(None, ints(1, 2, 8, 7)), (floats(1, 1, 1.0625, 1.125), None)]
-        if judge == "onnx":
-            kept_sizes = kept_sizes[:1]
-        elif crops:  # ONNX Runtime crops no axis that keeps its size.
-            kept_sizes = []
-        for target in targets + kept_sizes:
-            operands = x, region if crops else None, *target
-            sweep.case("Resize", *operands, coordinate_transformation_mode=mode, **kind, **crops)
-    for policy, kind in product(["stretch", "not_larger", "not_smaller"], FILTERS):
-        operands = x, None, None, ints(7, 6)
-        sweep.case("Resize", *operands, axes=[3, 2], keep_aspect_ratio_policy=policy, **kind)
-    sweep.check(sweep.in_onnx() if judge == "onnx" else sweep.in_onnxruntime())
+        operands = x, region if crops else None, *target
+        sweep.case("Resize", *operands, coordinate_transformation_mode=mode, **kind, **crops)
+    return sweep
+
+
+def test_resize():
+    by_scales = [(floats(1, 1, *scales), None) for scales in [(2, 0.5), (0.75, 1.5), (0.125, 4)]]
+    sweep = resizes(by_scales + [(None, ints(1, 2, *n)) for n in [(16, 1), (4, 10), (2, 20)]])
+    x = sweep.normal(1, 2, 8, 5)
+    for kind in FILTERS:
+        sweep.case("Resize", x, None, floats(1, 1, 1.1, 1.1), **kind)
+        for policy in ["stretch", "not_larger", "not_smaller"]:
+            operands = x, None, None, ints(7, 6)
+            sweep.case("Resize", *operands, axes=[3, 2], keep_aspect_ratio_policy=policy, **kind)
+    sweep.check(sweep.in_onnxruntime())
+
+
+def test_resize_against_the_reference_which_also_crops_an_axis_that_keeps_its_size():
+    sweep = resizes([(floats(1, 1, 0.5, 2), None), (None, ints(1, 2, 8, 7))])
+    sweep.check(sweep.in_onnx())
 
 
 def test_nearest_resize_takes_the_element_of_exact_arithmetic():
@@ -186,23 +189,20 @@ def test_resize_rounds_and_saturates_integers():
     sweep.check(sweep.in_onnx())
 
 
-def test_a_resize_on_which_runtimes_differ_is_not_folded():
-    sweep = Sweep(19)
-    x = np.arange(26, dtype="f")
-    sweep.case("Resize", x, None, None, ints(22), coordinate_transformation_mode="asymmetric")
-    sweep.case("Resize", x.astype(np.uint8)[None], None, None, ints(1, 22), mode="linear")
-    sweep.case(
-        "Resize",
-        x,
-        floats(0.2, 0.7),
-        None,
-        ints(26),
-        mode="linear",
-        coordinate_transformation_mode="tf_crop_and_resize",
-    )
-    sweep.case("Resize", x, None, None, ints(22), mode="linear")
+def test_an_op_on_which_runtimes_differ_is_not_folded():
+    sweep = Sweep(23)
+    x = np.arange(26, dtype="f").reshape(1, 1, 2, 13)
+    sizes, region = ints(1, 1, 2, 11), floats(0, 0, 0.2, 0.2, 1, 1, 0.7, 0.7)
+    crops = {"coordinate_transformation_mode": "tf_crop_and_resize"}
+    sweep.case("Resize", x, None, None, sizes, mode="linear")
+    sweep.case("Resize", x, None, None, sizes)
+    sweep.case("Resize", x.astype(np.uint8), None, None, sizes, mode="linear")
+    sweep.case("Resize", x, region, None, sizes, mode="linear", **crops)
+    sweep.case("AveragePool", x, kernel_shape=[2, 2], count_include_pad=1)
+    sweep.case("Attention", x, x, x, np.zeros((2, 2), bool))
     sweep.check_optimized()
-    assert [node.op_type for node in onnx.load("out.onnx").graph.node].count("Resize") == 3
+    left = [node.op_type for node in onnx.load("out.onnx").graph.node if node.input]
+    assert sorted(left) == ["Attention", "AveragePool", *["Resize"] * 3]
 
 
 def test_pad(device):

@@ -88,12 +88,20 @@ bool has_infinite_half(const Tensor& tensor) {
   return false;
 }
 
+/// The forms whose results depend on the runtime, or on its version.
+bool is_disputed(const Node& node) {
+  const Attributes& a = node.attributes();
+  if (node.is("AveragePool")) return a.flag("count_include_pad");
+  if (node.is("Resize")) {
+    return a.text("mode") == "nearest" || !is_float(node.input(0)->dtype()) ||
+           a.text("coordinate_transformation_mode") == "tf_crop_and_resize";
+  }
+  return node.is("Attention");
+}
+
 /// Throws if a runtime may give other results than these.
 void check_runtimes_agree(const Node& node, const std::vector<Tensor>& results) {
-  const Attributes& a = node.attributes();
-  if (node.is("Resize") && (a.text("mode") == "nearest" || !is_float(node.input(0)->dtype()) ||
-                            a.text("coordinate_transformation_mode") == "tf_crop_and_resize"))
-    fail("runtimes differ on a nearest, cropping or integer Resize");
+  if (is_disputed(node)) fail("runtimes differ on that form of it");
   const auto was_infinite = [](const Value* x) {
     return x && x->constant() && has_infinite_half(*x->constant());
   };
