@@ -22,6 +22,14 @@ target_link_libraries(solder_allocation_test PRIVATE solder_test_support)
 add_executable(solder_threads_test runtime/threads_test.cc)
 target_link_libraries(solder_threads_test PRIVATE solder_test_support)
 
+# All that the tests without the label "slow" need, and so all that AddressSanitizer's build makes.
+add_custom_target(solder_quick_tests DEPENDS solder_tests solder_allocation_test solder_threads_test)
+
+# The command line's own objects, entered through another `main`.
+add_executable(solder_batch tools/batch.cc $<TARGET_OBJECTS:solder>)
+target_link_libraries(solder_batch PRIVATE solder::solder)
+target_link_options(solder_batch PRIVATE LINKER:--wrap=main)
+
 # The fuzz preset links this with libFuzzer. Otherwise it is here for the linter.
 add_library(solder_fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/main.cc)
 target_include_directories(solder_fuzz_entry PRIVATE . ${PROJECT_SOURCE_DIR}/runtime/src)
@@ -47,7 +55,15 @@ solder_suite(quick -FullSize*:*Kernels*:*/cuda*:*/emulated*)
 solder_suite(kernels *Kernels*/cpu*:*Kernels*/reference)
 solder_suite(emulated */emulated*-FullSize*)
 solder_suite(gpu */cuda*)
-solder_suite(regression FullSize/Regression*/cpu* LABELS slow PROCESSORS 2)
+# In these six, any two of the five choices meet in each of their four combinations.
+set(sample
+  pre_res1_drop11_tenth post_res1_drop11_tiny pre_res1_drop00_tiny
+  pre_res0_drop10_tenth post_res0_drop01_tenth post_res0_drop00_tiny)
+foreach(variant ${sample})
+  solder_suite(regression_${variant} FullSize/Regression*/cpu_*_${variant} LABELS slow)
+endforeach()
+add_test(NAME regression_all CONFIGURATIONS Exhaustive
+  COMMAND solder_tests --gtest_brief=1 --gtest_filter=FullSize/Regression*/cpu*)
 solder_suite(regression_16_bit FullSize/HalfRegression*-*/cuda LABELS slow)
 add_test(NAME properties COMMAND solder_property_tests)
 set_tests_properties(properties PROPERTIES LABELS slow)

@@ -14,6 +14,7 @@ foreach(target solder_emulated_kernels solder_emulator)
   target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing
     "$<$<CXX_COMPILER_ID:GNU>:-fsanitize-sections=simt_shared;--param=asan-use-after-return=0>")
 endforeach()
+target_compile_options(solder_emulator PRIVATE -fopenmp-simd)
 solder_cuda_module(solder_cuda_emulated solder_emulated_kernels solder_emulator)
 
 # These link all of that directly, to call the stand-ins and to plant faults between the parts.
@@ -22,4 +23,5 @@ add_executable(solder_emulator_tests ${sources})
 target_link_libraries(solder_emulator_tests PRIVATE
   solder_test_support solder_cuda_host solder_emulated_kernels solder_emulator)
 target_link_options(solder_emulator_tests PRIVATE LINKER:--wrap=cublasLtMatrixLayoutCreate)
+add_dependencies(solder_quick_tests solder_cuda_emulated solder_emulator_tests)
 add_test(NAME emulator COMMAND solder_emulator_tests --gtest_brief=1)

@@ -1,5 +1,6 @@
 // In 16 bits, a fused SiLU block agrees with its plain graph and with the concatenated-weight form.
 #include <cmath>
+#include <map>
 #include <random>
 
 #include "solder/ir/builder.h"
@@ -58,6 +59,17 @@ struct Block {
   }
 };
 
+/// Drawn once for all devices.
+const std::vector<Block>& blocks_in(DType dtype) {
+  static std::map<DType, std::vector<Block>> drawn;
+  std::vector<Block>& blocks = drawn[dtype];
+  if (!blocks.empty()) return blocks;
+  for (const int64_t width : {128, 256, 512}) {
+    for (const int64_t sequence : {10, 16, 20}) blocks.emplace_back(dtype, sequence, width);
+  }
+  return blocks;
+}
+
 class HalfRegression : public OnDevice {
  protected:
   void check(const Block& block, bool is_gated, bool has_biases) const {
@@ -88,12 +100,9 @@ class HalfRegression : public OnDevice {
 TEST_P(HalfRegression, TheThreeFormsAgree) {
   for (const DType dtype : {DType::float16, DType::bfloat16}) {
     worst = 0;
-    for (const int64_t width : {128, 256, 512}) {
-      for (const int64_t sequence : {10, 16, 20}) {
-        const Block block(dtype, sequence, width);
-        for (int variant = 0; variant < 4; ++variant)
-          check(block, variant / 2 != 0, variant % 2 != 0);
-      }
+    for (const Block& block : blocks_in(dtype)) {
+      for (int variant = 0; variant < 4; ++variant)
+        check(block, variant / 2 != 0, variant % 2 != 0);
     }
     std::cout << to_string(dtype) << ": relative L2 error up to " << worst << '\n';
   }

@@ -1,6 +1,7 @@
 #include "support/devices.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "solder/kernels/cpu.h"
 
@@ -24,7 +25,10 @@ std::shared_ptr<Device> real_cuda() {
 
 std::shared_ptr<Device> emulated_cuda(const std::string& order) {
   const std::filesystem::path module = emulated_backend();
-  if (!std::filesystem::exists(module)) return nullptr;
+  if (!std::filesystem::exists(module)) {
+    if (std::getenv("SOLDER_NO_SKIPS")) fail("{} was not built", module.string());
+    return nullptr;
+  }
   setenv("SOLDER_EMULATED_ORDER", order.c_str(), 1);
   // One of the orders also goes without cuBLASLt's epilogues.
   setenv("SOLDER_EMULATED_HEURISTICS", order == "reversed" ? "plain" : "", 1);

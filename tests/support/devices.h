@@ -5,7 +5,8 @@
 namespace solder::test {
 
 /// "reference", "cpu", "cpu_<vector target>_<threads>", "cuda", or "emulated_<order>". Null if this
-/// machine lacks it. A fallback from CUDA to the CPU fails the test, but for TopK.
+/// machine lacks it, though with SOLDER_NO_SKIPS a missing emulator throws. A fallback from CUDA to
+/// the CPU fails the test, but for TopK.
 std::shared_ptr<Device> device_named(const std::string& name);
 /// Where the emulated CUDA back end is, if it was built.
 std::filesystem::path emulated_backend();

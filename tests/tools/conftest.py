@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from collections.abc import Generator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,16 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 CASES = ROOT / "tests/cases"
 BINARY = Path(os.environ.get("SOLDER", ROOT / "build/bin/solder"))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """With SOLDER_NO_SKIPS, a test that lacks a tool or a back end fails."""
+    report = yield
+    if "SOLDER_NO_SKIPS" in os.environ and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"SOLDER_NO_SKIPS is set: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True)

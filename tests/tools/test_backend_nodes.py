@@ -1,13 +1,13 @@
 """ONNX's own node tests, from the installed package: each passes, or is refused as unsupported."""
 
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx
 from conftest import BINARY
 
+BATCH = BINARY.with_name("solder_batch")
 NODES = Path(onnx.__file__).parent / "backend/test/data/node"
 # Their expected values come from NumPy's random numbers.
 RANDOM = {"test_training_dropout", "test_training_dropout_default"}
@@ -29,24 +29,31 @@ def is_close(got, right):
     return np.allclose(got.astype("d"), right.astype("d"), rtol, 1e-7, equal_nan=True)
 
 
-def outcome(case, scratch):
-    data, out = case / "test_data_set_0", scratch / case.name
-    command = [BINARY, "run", case / "model.onnx", "--inputs", data, "-o", out, "--threads", "1"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode == 2 and "not supported" in done.stderr:
+def run_all(cases: list[Path]) -> list[tuple[int, str]]:
+    """The exit status of `solder run` on each, and what it printed. See batch.cc."""
+    line = "run\t{0}/model.onnx\t--inputs\t{0}/test_data_set_0\t-o\t{0.name}\t--threads\t1\n"
+    lines = "".join(map(line.format, cases))
+    done = subprocess.run(BATCH, input=lines, capture_output=True, text=True, check=False)
+    answers = [answer.split(" ", 1) for answer in done.stdout.split("\0")[:-1]]
+    assert done.returncode == 0, f"it stopped at {cases[len(answers) :][:1]}: {done.stderr}"
+    return [(int(status), printed) for status, printed in answers]
+
+
+def outcome(case: Path, status: int, printed: str) -> str:
+    if status == 2 and "not supported" in printed:
         return "unsupported"
-    if done.returncode != 0:
-        return f"exit {done.returncode}: {done.stderr}"
-    pairs = list(zip(outputs_in(out), outputs_in(data), strict=True))
+    if status != 0:
+        return f"exit {status}: {printed}"
+    expected = outputs_in(case / "test_data_set_0")
+    pairs = list(zip(outputs_in(Path(case.name)), expected, strict=True))
     if case.name in RANDOM and all(got.shape == right.shape for got, right in pairs):
         return "random"
     return "passed" if all(is_close(*pair) for pair in pairs) else "wrong"
 
 
-def test_node_tests_pass_or_are_refused(tmp_path):
+def test_node_tests_pass_or_are_refused() -> None:
     cases = sorted(NODES.iterdir())
-    with ThreadPoolExecutor(2) as pool:
-        outcomes = list(pool.map(lambda case: outcome(case, tmp_path), cases))
+    outcomes = [outcome(case, *answer) for case, answer in zip(cases, run_all(cases), strict=True)]
     fine = ("passed", "unsupported", "random")
     print({kind: outcomes.count(kind) for kind in fine})
     bad = [f"{c.name}: {o.strip()}" for c, o in zip(cases, outcomes, strict=True) if o not in fine]

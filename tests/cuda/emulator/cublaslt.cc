@@ -8,6 +8,7 @@
 #include <cstring>
 #include <memory>
 #include <numbers>
+#include <numeric>
 #include <vector>
 
 #include "emulator.h"
@@ -197,7 +198,8 @@ std::vector<float> gather(const Problem& p, const void* x, int64_t item, const L
 __attribute__((no_sanitize("address", "undefined"))) double dot(const float* a, const float* b,
                                                                 int64_t count) {
   double total = 0;
-  for (int64_t i = 0; i < count; ++i) total += double{a[i]} * (b ? b[i] : 1);
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < count; ++i) total += double{a[i]} * b[i];
   return total;
 }
 
@@ -231,7 +233,8 @@ void multiply(const Problem& p, const Operands& x, int64_t item) {
   if (!p.op.has(CUBLASLT_EPILOGUE_BGRADA) && !p.op.has(CUBLASLT_EPILOGUE_BGRADB)) return;
   const std::vector<float>& summed = p.op.has(CUBLASLT_EPILOGUE_BGRADA) ? a : b;
   for (int64_t i = 0; i < p.bias_length(); ++i)
-    write_element(p.op.bias, p.bias_type(), i, dot(&summed[i * k], nullptr, k));
+    write_element(p.op.bias, p.bias_type(), i,
+                  std::accumulate(&summed[i * k], &summed[i * k] + k, 0.0));
 }
 
 void run(const Problem& p, const Operands& x, void* workspace, size_t workspace_bytes) {

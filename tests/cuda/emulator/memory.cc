@@ -22,9 +22,16 @@ constexpr size_t footprint(size_t bytes) {
   return (bytes + 2 * kFence + kPage - 1) / kPage * kPage;
 }
 
+char* reserve_addresses() {
+  void* base =
+      mmap(nullptr, kReserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  // Each wait changes the protection of every page, and cuBLASLt's workspace is 8,192 small ones.
+  madvise(base, kReserved, MADV_HUGEPAGE);
+  return static_cast<char*>(base);
+}
+
 struct Heap {
-  char* base = static_cast<char*>(
-      mmap(nullptr, kReserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  char* base = reserve_addresses();
   size_t top = 0;  // Addresses are not used again while anything lives, so stale ones show.
   size_t used = 0;
   std::map<const char*, size_t> live;
