@@ -5,6 +5,7 @@ option(SOLDER_TESTS "Build the tests when GoogleTest is found" ${PROJECT_IS_TOP_
 option(SOLDER_PYTHON "Build the Python module when nanobind is found" ${PROJECT_IS_TOP_LEVEL})
 option(SOLDER_MPI "Build the MPI back end when MPI is found" ON)
 option(SOLDER_CUDA "Build the CUDA back end when the toolkit is found" ON)
+option(SOLDER_NATIVE "Compile the CPU's inner loops for this machine's instruction set alone" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -11,3 +11,7 @@ target_link_libraries(solder_cpu
 target_compile_options(solder_cpu PRIVATE -ffp-contract=off)
 # It includes itself, once for each instruction set.
 set_source_files_properties(src/vector_kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(SOLDER_NATIVE)
+  set_source_files_properties(src/vector_kernels.cc PROPERTIES
+    COMPILE_OPTIONS -march=native COMPILE_DEFINITIONS HWY_COMPILE_ONLY_STATIC)
+endif()

@@ -1,8 +1,9 @@
 # The kernels' own sources, compiled as C++, with stand-ins for CUDA's libraries.
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/src/gpu/*.cu)
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-  "-include;${CMAKE_CURRENT_SOURCE_DIR}/emulator/simt.h;-Wno-unknown-pragmas")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(solder_emulated_kernels OBJECT ${kernels})
+target_compile_options(solder_emulated_kernels PRIVATE
+  -include ${CMAKE_CURRENT_SOURCE_DIR}/emulator/simt.h -Wno-unknown-pragmas)
 
 file(GLOB sources CONFIGURE_DEPENDS emulator/*.cc)
 add_library(solder_emulator OBJECT ${sources})
