@@ -4,27 +4,46 @@
 #include <limits>
 
 #include "solder/ir/error.h"
+#include "symbol.h"
 
 namespace solder {
+namespace {
 
-struct Dim::Symbol {
-  std::string name;  // Of the symbol, or of the function of `operands`. Empty if anonymous.
-  Shape operands;
-  bool is_size = true;
-  int depth = 0;
+using Symbol = Dim::Symbol;
 
-  static bool same(const std::shared_ptr<const Symbol>& a, const std::shared_ptr<const Symbol>& b) {
-    if (a == b) return true;
-    if (a->name.empty() || a->name != b->name) return false;
-    return a->name == "div" || a->operands.size() == 1
-               ? a->operands == b->operands
-               : std::ranges::is_permutation(a->operands, b->operands);
-  }
-};
+/// `function` of two sizes or more, worked out as far as they allow.
+Dim applied(std::string_view function, const Shape& x) {
+  if (function == Symbol::kSum) return x[0] + x[1];
+  if (function == Symbol::kQuotient) return x[0] / x[1];
+  if (function == Symbol::kSmaller) return smaller(x[0], x[1]);
+  if (function == Symbol::kUnlessZero) return Symbol::unless_zero(x[0], x[1]);
+  Dim result = 1;
+  for (const Dim& size : x) result = broadcast(result, size);
+  return result;
+}
+
+bool includes(const Shape& all, const Shape& some) {
+  return std::ranges::all_of(some, [&](const Dim& size) { return std::ranges::count(all, size); });
+}
+
+/// Whether `size` leaves the broadcast of `members` as it is, or else makes it fail.
+bool is_absorbed(const Dim& size, const Shape& members) {
+  const auto is_among = [&](const Dim& x) { return includes(members, Symbol::members(x)); };
+  // A table cut to S rows has min(S, rows) of them.
+  const auto is_cut = [&](const Dim& x, const Dim& rows) {
+    return is_among(x) && rows.is_static() && rows.value() > 0;
+  };
+  if (const auto x = Symbol::operands_of(Symbol::kSmaller, size); !x.empty())
+    return is_cut(x[0], x[1]) || is_cut(x[1], x[0]);
+  const auto x = Symbol::operands_of(Symbol::kUnlessZero, size);
+  return !x.empty() && is_among(x[0]);
+}
+
+}  // namespace
 
 Dim::Dim(Symbol symbol) : symbols_{std::make_shared<const Symbol>(std::move(symbol))} {}
 
-Dim Dim::named(std::string name) { return Dim(Symbol{.name = std::move(name)}); }
+Dim Dim::named(std::string name) { return Dim(Symbol{.name = name, .label = std::move(name)}); }
 Dim Dim::unknown() { return Dim(Symbol{}); }
 Dim Dim::unknown_integer() { return Dim(Symbol{.is_size = false}); }
 
@@ -34,22 +53,86 @@ Dim Dim::function(std::string name, const Dim& operand) {
   return Dim(std::move(symbol));
 }
 
-Dim Dim::derived(const char* function, const Dim& a, const Dim& b, bool is_size) {
-  constexpr int kMaxDepth = 4;  // Comparing takes time exponential in the depth.
-  int depth = 1;
-  for (const Dim* operand : {&a, &b}) {
-    for (const auto& symbol : operand->symbols_) depth = std::max(depth, symbol->depth + 1);
-  }
-  if (depth > kMaxDepth) return Dim(Symbol{.is_size = is_size});
-  return Dim(Symbol{function, {a, b}, is_size, depth});
+Dim Symbol::declared(std::string label, bool is_positive) {
+  return Dim(Symbol{.is_positive = is_positive, .label = std::move(label)});
 }
 
-const Dim* Dim::beside(std::string_view function, const Dim& operand) const {
-  if (factor_ != 1 || symbols_.size() != 1) return nullptr;
-  const Symbol& symbol = *symbols_[0];
-  if (symbol.name != function || symbol.operands.empty()) return nullptr;
-  if (symbol.operands[0] == operand) return &symbol.operands[1];
-  return symbol.operands[1] == operand ? symbol.operands.data() : nullptr;
+Dim Symbol::derived(Symbol symbol) {
+  constexpr int kMaxDepth = 4;  // Comparing takes time exponential in the depth.
+  for (const Dim& operand : symbol.operands) {
+    symbol.is_size = symbol.is_size && operand.is_size();
+    for (const auto& inner : operand.symbols_)
+      symbol.depth = std::max(symbol.depth, inner->depth + 1);
+  }
+  symbol.is_positive = symbol.is_positive && symbol.is_size;
+  if (symbol.depth <= kMaxDepth) return Dim(std::move(symbol));
+  return Dim(Symbol{.is_size = symbol.is_size, .is_positive = symbol.is_positive});
+}
+
+Dim Symbol::unless_zero(const Dim& size, const Dim& copied) {
+  if (size == 0) return copied;
+  if (copied == 0) return size;
+  const auto zero_makers = [](const Dim& product) {
+    Shape all;
+    for (const Dim& factor : factors(product))
+      std::ranges::remove_copy_if(members(factor), std::back_inserter(all), is_never_zero);
+    return all;
+  };
+  if (includes(zero_makers(copied), zero_makers(size))) return size;
+  return derived(
+      {.name = kUnlessZero, .operands = {size, copied}, .is_positive = is_never_zero(copied)});
+}
+
+bool Symbol::is_never_zero(const Dim& size) {
+  return size.factor_ != 0 && std::ranges::all_of(size.symbols_, &Symbol::is_positive);
+}
+
+Shape Symbol::members(const Dim& size) {
+  const std::span<const Dim> operands = operands_of(kBroadcast, size);
+  return operands.empty() ? Shape{size} : Shape(operands.begin(), operands.end());
+}
+
+Shape Symbol::factors(const Dim& size) {
+  Shape all;
+  for (const auto& symbol : size.symbols_) all.emplace_back(1).symbols_ = {symbol};
+  return all;
+}
+
+std::span<const Dim> Symbol::operands_of(std::string_view function, const Dim& size) {
+  if (size.factor_ != 1 || size.symbols_.size() != 1 || size.symbols_[0]->name != function)
+    return {};
+  return size.symbols_[0]->operands;
+}
+
+void Symbol::for_each_leaf(const Dim& size, const std::function<void(const Dim&)>& visit) {
+  for (const Dim& factor : factors(size)) {
+    const Shape& operands = factor.symbols_[0]->operands;
+    if (operands.empty()) visit(factor);
+    for (const Dim& operand : operands) for_each_leaf(operand, visit);
+  }
+}
+
+Dim Symbol::replaced(const Dim& size, const std::function<Dim(const Dim&)>& change) {
+  Dim result = size.factor_;
+  for (Dim factor : factors(size)) {
+    const Symbol& symbol = *factor.symbols_[0];
+    Shape operands = symbol.operands;
+    for (Dim& operand : operands) operand = replaced(operand, change);
+    if (operands != symbol.operands) {
+      factor = operands.size() == 1 ? Dim::function(symbol.name, operands[0])
+                                    : applied(symbol.name, operands);
+    }
+    result = result * (factor.is_static() ? factor : change(factor));
+  }
+  return result;
+}
+
+bool Symbol::same(const std::shared_ptr<const Symbol>& a, const std::shared_ptr<const Symbol>& b) {
+  if (a == b) return true;
+  if (a->name.empty() || a->name != b->name) return false;
+  return a->name == kQuotient || a->name == kUnlessZero || a->operands.size() == 1
+             ? a->operands == b->operands
+             : std::ranges::is_permutation(a->operands, b->operands);
 }
 
 int64_t Dim::value() const {
@@ -58,8 +141,7 @@ int64_t Dim::value() const {
 }
 
 std::string Dim::name() const {
-  const bool plain = factor_ == 1 && symbols_.size() == 1 && symbols_[0]->operands.empty();
-  return plain ? symbols_[0]->name : "";
+  return factor_ == 1 && symbols_.size() == 1 ? symbols_[0]->label : "";
 }
 
 bool Dim::is_size() const {
@@ -68,21 +150,15 @@ bool Dim::is_size() const {
 
 int64_t Dim::evaluate(const std::function<int64_t(const Dim&)>& size_of) const {
   Dim result = factor_;
-  for (const auto& symbol : symbols_) {
-    if (symbol->operands.size() != 2) {
-      Dim alone = 1;
-      alone.symbols_ = {symbol};
-      result = result * size_of(alone);
+  for (const Dim& factor : Symbol::factors(*this)) {
+    const Symbol& symbol = *factor.symbols_[0];
+    if (symbol.operands.size() < 2) {
+      result = result * size_of(factor);
       continue;
     }
-    const Dim a = symbol->operands[0].evaluate(size_of);
-    const Dim b = symbol->operands[1].evaluate(size_of);
-    const std::string& name = symbol->name;
-    if (name == "sum" || name == "div") {
-      result = result * (name == "sum" ? a + b : a / b);
-    } else {
-      result = result * (name == "min" ? smaller(a, b) : broadcast(a, b));
-    }
+    Shape operands = symbol.operands;
+    for (Dim& operand : operands) operand = operand.evaluate(size_of);
+    result = result * applied(symbol.name, operands);
   }
   return result.value();
 }
@@ -119,8 +195,10 @@ Dim operator*(const Dim& a, const Dim& b) {
 Dim operator+(const Dim& a, const Dim& b) {
   if (a == 0) return b;
   if (b == 0) return a;
-  if (!std::ranges::is_permutation(a.symbols_, b.symbols_, Dim::Symbol::same)) {
-    return Dim::derived("sum", a, b, a.is_size() && b.is_size());
+  if (!std::ranges::is_permutation(a.symbols_, b.symbols_, Symbol::same)) {
+    return Symbol::derived({.name = Symbol::kSum,
+                            .operands = {a, b},
+                            .is_positive = Symbol::is_never_zero(a) || Symbol::is_never_zero(b)});
   }
   Dim result = a;
   if (__builtin_add_overflow(a.factor_, b.factor_, &result.factor_)) return Dim::unknown_integer();
@@ -134,33 +212,43 @@ Dim operator/(const Dim& a, const Dim& b) {
   bool exact = a.factor_ % b.factor_ == 0;
   for (const auto& divisor : b.symbols_) {
     const auto found = std::ranges::find_if(
-        result.symbols_, [&](const auto& symbol) { return Dim::Symbol::same(symbol, divisor); });
+        result.symbols_, [&](const auto& symbol) { return Symbol::same(symbol, divisor); });
     exact = exact && found != result.symbols_.end();
     if (exact) result.symbols_.erase(found);
   }
-  if (!exact) return Dim::derived("div", a, b, a.is_size() && b.is_size());
+  if (!exact) return Symbol::derived({.name = Symbol::kQuotient, .operands = {a, b}});
   result.factor_ /= b.factor_;
   return result;
 }
 
 Dim smaller(const Dim& a, const Dim& b) {
   if (a.is_static() && b.is_static()) return std::min(a.factor_, b.factor_);
-  return a == b ? a : Dim::derived("min", a, b, true);
+  if (a == b || b == 0) return b;
+  if (a == 0) return a;
+  return Symbol::derived({.name = Symbol::kSmaller,
+                          .operands = {a, b},
+                          .is_positive = Symbol::is_never_zero(a) && Symbol::is_never_zero(b)});
 }
 
 Dim broadcast(const Dim& a, const Dim& b) {
   if (a == b || b == 1) return a;
   if (a == 1) return b;
   if (contradict(a, b)) fail("sizes {} and {} do not broadcast", a, b);
-  for (const auto& [one, other] : {std::pair(&a, &b), std::pair(&b, &a)}) {
-    if (one->is_static() || one->beside("broadcast", *other)) return *one;
+  if (a.is_static() || b.is_static()) return a.is_static() ? a : b;
+  Shape all = Symbol::members(a);
+  for (const Dim& member : Symbol::members(b)) {
+    if (std::ranges::count(all, member) == 0) all.push_back(member);
   }
-  // A table cut to S rows has min(S, rows) of them, which broadcasts with S to S or not at all.
-  for (const auto& [one, other] : {std::pair(&a, &b), std::pair(&b, &a)}) {
-    const Dim* rows = other->beside("min", *one);
-    if (rows && rows->is_static() && rows->factor_ > 0) return *one;
-  }
-  return Dim::derived("broadcast", a, b, true);
+  Shape members;
+  std::ranges::remove_copy_if(all, std::back_inserter(members),
+                              [&](const Dim& member) { return is_absorbed(member, all); });
+  if (members.size() == 1) return members[0];
+  const std::string name = members[0].name();
+  const bool is_named = std::ranges::count(members, name, &Dim::name) == std::ssize(members);
+  return Symbol::derived({.name = Symbol::kBroadcast,
+                          .operands = members,
+                          .is_positive = std::ranges::all_of(members, Symbol::is_never_zero),
+                          .label = is_named ? name : ""});
 }
 
 std::string to_string(const Dim& dim) {
@@ -168,11 +256,11 @@ std::string to_string(const Dim& dim) {
   if (dim.factor_ != 1 || dim.is_static()) parts.push_back(std::to_string(dim.factor_));
   for (const auto& symbol : dim.symbols_) {
     const Shape& operands = symbol->operands;
-    if (!operands.empty()) {
+    if (!operands.empty() && symbol->label.empty()) {
       const std::string list = to_string(operands);
       parts.push_back(str("{}({})", symbol->name, list.substr(1, list.size() - 2)));
     } else {
-      parts.push_back(symbol->name.empty() ? "?" : symbol->name);
+      parts.push_back(symbol->label.empty() ? "?" : symbol->label);
     }
   }
   return join(parts, "*");

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/common.h"
+#include "symbol.h"
 
 namespace solder {
 
@@ -19,6 +20,14 @@ Ints permutation(const Attributes& attributes, int64_t rank) {
 namespace ops {
 namespace {
 
+/// The size for an entry of a Reshape's target, where 0 stands for the input's size on that axis.
+Dim size_or_copy(const Dim& entry, const Type& x, int64_t axis) {
+  const Dim size = as_size(entry);
+  // Beyond the input's rank, a 0 is an error.
+  if (x.shape && axis >= x.rank() && size != 0) return size;
+  return Dim::Symbol::unless_zero(size, x.shape ? x.dim(axis) : Dim::unknown());
+}
+
 std::optional<Shape> reshaped(const Signature& call) {
   std::optional<Shape> target = entries(call[1]);
   if (!target) return std::nullopt;
@@ -26,18 +35,19 @@ std::optional<Shape> reshaped(const Signature& call) {
   Dim* free = nullptr;
   for (size_t i = 0; i < target->size(); ++i) {
     Dim& size = (*target)[i];
-    if (size == 0 && !call.attributes.flag("allowzero")) {
-      size = source ? call[0].dim(static_cast<int64_t>(i)) : Dim::unknown();
-    } else if (size == -1 && !free) {
+    if (size == -1 && !free) {
       size = 1;
       free = &size;
-    } else {
+    } else if (call.attributes.flag("allowzero") || !(size.is_static() || size.is_size())) {
       size = as_size(size);
+    } else {
+      size = size_or_copy(size, call[0], static_cast<int64_t>(i));
     }
   }
   if (free) {
     const Dim rest = product(*target);
-    *free = source && rest != 0 ? as_size(product(*source) / rest) : Dim::unknown();
+    if (rest == 0) fail("beside a size of 0, the -1 in {} could be any size", *entries(call[1]));
+    *free = source ? as_size(product(*source) / rest) : Dim::unknown();
   }
   if (source && contradict(product(*source), product(*target))) {
     fail("cannot reshape {} to {}", *source, *entries(call[1]));

@@ -20,6 +20,39 @@ void import_opset(Owner& owner, const std::string& domain, int version) {
   opset.set_version(version);
 }
 
+/// Whether it is kept out of the model's proto. Shape inference must be able to read small tensors,
+/// and any list of sizes, such as a Split's.
+bool is_detached(const Tensor& tensor) {
+  constexpr size_t kSmallestDetached = 1024;
+  constexpr size_t kLargestSizeList = 1 << 20;
+  const bool may_be_sizes = (tensor.dtype() == DType::int64 || tensor.dtype() == DType::int32) &&
+                            tensor.sizes().size() == 1 && tensor.byte_size() <= kLargestSizeList;
+  return tensor.byte_size() >= kSmallestDetached && !may_be_sizes;
+}
+
+/// Corrects what an annotation says against the type of `value`. A static size that nothing bears
+/// out goes too if nodes read the value, since a checker or a runtime would infer theirs from it.
+void correct_annotation(onnx::ValueInfoProto& info, const Value& value) {
+  const Type& type = value.type();
+  if (!info.type().tensor_type().has_shape()) return;
+  auto& shape = *info.mutable_type()->mutable_tensor_type()->mutable_shape();
+  if (type.shape && type.rank() != shape.dim_size()) {
+    shape.Clear();
+    put_type(type, *info.mutable_type());
+  }
+  const bool is_read = std::ranges::any_of(value.uses(), &Use::node);
+  for (int axis = 0; axis < shape.dim_size(); ++axis) {
+    auto& said = *shape.mutable_dim(axis);
+    const Dim size = type.shape ? type.dim(axis) : Dim::unknown();
+    if (!said.has_dim_value()) continue;
+    if (size.is_static()) {
+      said.set_dim_value(size.value());
+    } else if (is_read) {
+      said.clear_dim_value();
+    }
+  }
+}
+
 /// The functions of domain `solder`: one for each distinct body.
 class Functions {
  public:
@@ -138,8 +171,7 @@ class NodeWriter {
         auto& proto = *main_->add_initializer() =
             parsed<onnx::TensorProto>(value->carried().tensor);
         proto.set_name(name);
-        constexpr size_t kSmallestDetached = 1024;  // Shape inference must read small tensors.
-        const bool detaches = weights_ && tensor->byte_size() >= kSmallestDetached;
+        const bool detaches = weights_ && is_detached(*tensor);
         if (detaches) (*weights_)[name] = *tensor;
         (detaches ? put_layout : put_tensor)(*tensor, proto);
         auto info = parsed<onnx::ValueInfoProto>(value->carried().value_info);
@@ -154,6 +186,7 @@ class NodeWriter {
       auto& info = *main_->add_value_info() =
           parsed<onnx::ValueInfoProto>(value->carried().value_info);
       info.set_name(name);
+      correct_annotation(info, *value);
     }
     return name;
   }
@@ -321,8 +354,8 @@ void declare(onnx::ValueInfoProto& info, const std::string& name, const Type& ty
   if (!info.has_type() && type.dtype != DType::undefined) put_type(type, *info.mutable_type());
 }
 
-/// Where an input's type has become static, so does its declaration, and each other use of that
-/// name.
+/// Where an input's type has become static, so does its declaration, and each output's axis of
+/// that name.
 void declare_pinned_sizes(const Graph& graph, onnx::GraphProto& proto) {
   const auto dims_of = [](onnx::ValueInfoProto& info) {
     return info.type().tensor_type().has_shape()
@@ -342,12 +375,10 @@ void declare_pinned_sizes(const Graph& graph, onnx::GraphProto& proto) {
       declared.set_dim_value(type.dim(axis).value());
     }
   }
-  for (auto* infos : {proto.mutable_output(), proto.mutable_value_info()}) {
-    for (onnx::ValueInfoProto& info : *infos) {
-      if (!dims_of(info)) continue;
-      for (auto& dim : *dims_of(info)->mutable_dim()) {
-        if (pinned.contains(dim.dim_param())) dim.set_dim_value(pinned[dim.dim_param()]);
-      }
+  for (onnx::ValueInfoProto& info : *proto.mutable_output()) {
+    if (!dims_of(info)) continue;
+    for (auto& dim : *dims_of(info)->mutable_dim()) {
+      if (pinned.contains(dim.dim_param())) dim.set_dim_value(pinned[dim.dim_param()]);
     }
   }
 }
@@ -379,6 +410,10 @@ onnx::ModelProto export_model(const Graph& graph, Detached* weights) {
   const auto calls =
       NodeWriter(graph, header.opset, *proto.mutable_node(), &proto, weights).write();
   declare_pinned_sizes(graph, proto);
+  auto declared = proto.mutable_output()->begin();
+  for (const auto& output : graph.outputs()) {
+    if (output.listed) correct_annotation(*declared++, *output.value);
+  }
 
   Functions functions(graph, model);
   functions.drop_unused();

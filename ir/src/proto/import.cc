@@ -7,6 +7,8 @@
 
 #include "grad_op.h"
 #include "proto/proto.h"
+#include "size_proofs.h"
+#include "symbol.h"
 
 namespace solder::proto {
 namespace {
@@ -58,6 +60,31 @@ std::optional<Tensor> constant_tensor(const onnx::NodeProto& node) {
   return std::nullopt;
 }
 
+/// A declared type, in which axes of one name are sizes of their own.
+Type declared_type(const onnx::TypeProto& proto) {
+  Type type = read_type(proto);
+  if (!type.shape) return type;
+  for (Dim& size : *type.shape) {
+    if (!size.is_static()) size = Dim::Symbol::declared(size.name());
+  }
+  return type;
+}
+
+/// Clears the sizes that the subgraphs of `node` are annotated with, which libonnx would believe.
+void forget_inner_sizes(onnx::NodeProto& node) {
+  for_each_subgraph(node, [](onnx::GraphProto& graph) {
+    for (auto* infos :
+         {graph.mutable_input(), graph.mutable_output(), graph.mutable_value_info()}) {
+      for (onnx::ValueInfoProto& info : *infos) {
+        if (!info.type().tensor_type().has_shape()) continue;
+        auto& shape = *info.mutable_type()->mutable_tensor_type()->mutable_shape();
+        for (auto& dim : *shape.mutable_dim()) dim.Clear();
+      }
+    }
+    for (onnx::NodeProto& inner : *graph.mutable_node()) forget_inner_sizes(inner);
+  });
+}
+
 class Importer {
  public:
   Importer(onnx::ModelProto model, const Registry& registry, const Detached& weights)
@@ -74,6 +101,7 @@ class Importer {
     for (const auto& info : proto_.output()) declarations_[info.name()] = &info;
     for (const onnx::NodeProto& node : proto_.node()) read_node(node);
     read_outputs();
+    prove_sizes(graph_);
 
     proto_.clear_node();
     proto_.clear_input();
@@ -115,7 +143,8 @@ class Importer {
   void read_sources() {
     for (const auto& input : proto_.input()) {
       if (!input.has_type()) fail("input '{}' has no type", input.name());
-      Value* value = define(input.name(), graph_.add_input(input.name(), read_type(input.type())));
+      Value* value =
+          define(input.name(), graph_.add_input(input.name(), declared_type(input.type())));
       graph_.set_carried(value, {input.SerializeAsString()});
     }
     google::protobuf::RepeatedPtrField<onnx::TensorProto> kept;
@@ -193,7 +222,7 @@ class Importer {
       if (annotation != annotations_.end() && !constant) {
         graph_.set_carried(outputs[slot], {annotation->second->SerializeAsString()});
       }
-      if (!constant) complete_type(outputs[slot], node);
+      if (!constant) complete_type(outputs[slot]);
     }
   }
 
@@ -277,7 +306,7 @@ class Importer {
     }
   }
 
-  Values add_foreign_node(const onnx::NodeProto& node, onnx::NodeProto& rest, NodeSpec spec) {
+  Values add_foreign_node(onnx::NodeProto node, onnx::NodeProto& rest, NodeSpec spec) {
     Names captures;
     for_each_subgraph(rest, [&](onnx::GraphProto& graph) { captures.merge(free_names(graph)); });
     for (const std::string& name : captures) {
@@ -287,6 +316,7 @@ class Importer {
     }
     spec.carried = rest.SerializeAsString();
     if (!foreign_types_) foreign_types_.emplace(model_);
+    forget_inner_sizes(node);
     const std::vector<Type> types = foreign_types_->infer(node, spec.inputs);
     const Node* added = graph_.add_foreign_node(
         std::move(spec), {node.domain(), {captures.begin(), captures.end()}});
@@ -296,19 +326,17 @@ class Importer {
     return added->outputs();
   }
 
-  /// Takes what inference leaves open from the exporter's annotation. That may hold only for the
-  /// sizes it traced, so its sizes count only for ops that nobody can infer.
-  void complete_type(Value* value, const onnx::NodeProto& node) {
+  /// Takes the element type and rank, where inference leaves them open, from the exporter's
+  /// annotation. Its sizes may hold only for the inputs that were traced.
+  void complete_type(Value* value) {
     Type type = value->type();
     const auto& source = annotations_.contains(value->name()) ? annotations_ : declarations_;
     const auto annotation = source.find(value->name());
     if (annotation == source.end() || (type.dtype != DType::undefined && type.shape)) return;
     Type hint = read_type(annotation->second->type());
-    const bool has_body = std::ranges::any_of(model_.functions(), [&](const auto& function) {
-      return function.name() == node.op_type() && function.domain() == node.domain();
-    });
-    if (hint.shape && (has_body || schema_of(node)))
-      std::ranges::generate(*hint.shape, Dim::unknown);
+    if (hint.shape) {
+      for (Dim& size : *hint.shape) size = Dim::Symbol::declared(size.name());
+    }
     if (type.dtype == DType::undefined) type.dtype = hint.dtype;
     if (!type.shape) type.shape = hint.shape;
     graph_.set_type(value, std::move(type));

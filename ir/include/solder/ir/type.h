@@ -28,7 +28,8 @@ class Dim {
   bool is_static() const { return symbols_.empty(); }
   /// Throws unless static.
   int64_t value() const;
-  /// The name, if this is exactly one named symbol; else empty.
+  /// The name, if this is one named symbol or the broadcast of several of one name; else empty.
+  /// Axes that a file gives one name have that name, but are equal only if its graph proves it.
   std::string name() const;
   /// Whether it is known not to be negative.
   bool is_size() const;
@@ -51,13 +52,10 @@ class Dim {
   struct Hash {
     size_t operator()(const Dim& dim) const;
   };
+  struct Symbol;  ///< Defined inside the library.
 
  private:
-  struct Symbol;
   explicit Dim(Symbol symbol);
-  static Dim derived(const char* function, const Dim& a, const Dim& b, bool is_size);
-  /// If this is `function(operand, other)`, that other.
-  const Dim* beside(std::string_view function, const Dim& operand) const;
 
   int64_t factor_ = 1;
   std::vector<std::shared_ptr<const Symbol>> symbols_;
