@@ -61,9 +61,10 @@ struct Equation {
   Dim left, right;
 };
 
+bool has_shape(const Value* x) { return x && x->type().shape; }
+
 /// The sizes that `node` needs to be equal.
 std::vector<Equation> equations_of(const Node& node) {
-  const auto has_shape = [](const Value* x) { return x && x->type().shape; };
   if (!has_shape(node.input(0)) || !has_shape(node.output())) return {};
   const Type& x = node.input(0)->type();
   const Type& y = node.output()->type();
@@ -97,18 +98,114 @@ Equation cancelled(Equation equation) {
   return equation;
 }
 
+/// The operands of `size`, if it is a quotient.
+std::optional<Equation> as_quotient(const Dim& size) {
+  const std::span<const Dim> operands = Symbol::operands_of(Symbol::kQuotient, size);
+  if (operands.empty()) return std::nullopt;
+  return Equation{operands[0], operands[1]};
+}
+
+Dim number_in(const Dim& size) { return size / product(Symbol::factors(size)); }
+
+/// For each of `narrow`, one of `wide` that `fits` it. Empty if there are not enough.
+std::optional<Shape> partners(const Shape& narrow, Shape wide,
+                              bool (*fits)(const Dim& narrow, const Dim& wide)) {
+  Shape found;
+  for (const Dim& size : narrow) {
+    const auto match = std::ranges::find_if(wide, [&](const Dim& x) { return fits(size, x); });
+    if (match == wide.end()) return std::nullopt;
+    found.push_back(*match);
+    wide.erase(match);
+  }
+  return found;
+}
+
 /// Whether `narrow` is 1 or `wide`, since that is its broadcast with others.
 bool broadcasts_to(const Dim& narrow, const Dim& wide) { return broadcast(narrow, wide) == wide; }
+
+/// The sizes that a -1 in a Reshape's target stands for, such as a number of heads, where that is a
+/// quotient of symbols.
+class FreeSizes {
+ public:
+  void note(const Node& node) {
+    if (!has_shape(node.input(0)) || !has_shape(node.output())) return;
+    if (node.is("Reshape")) note_target(node);
+    if (node.is("Attention")) note_shared_heads(node);
+    for (const char* op : {"Add", "Sub", "Mul", "Div", "Where", "Expand", "MatMul"}) {
+      if (node.is(op)) note_broadcasts(node);
+    }
+  }
+
+  /// A size that broadcasts to 4 is 4, if it cannot be 1.
+  std::vector<Equation> equations() const {
+    std::vector<Equation> found;
+    for (const auto& [size, number] : broadcast_to_) {
+      if (!may_be_one(*as_quotient(size))) found.push_back({size, number});
+    }
+    return found;
+  }
+
+ private:
+  void note_target(const Node& node) {
+    const Shape target = node.input(1)->type().contents.value_or(Shape());
+    const int64_t axis = std::ranges::find(target, -1) - target.begin();
+    if (axis == std::ssize(target)) return;
+    const Dim& size = node.output()->type().dim(axis);
+    const std::optional<Equation> quotient = as_quotient(size);
+    if (!quotient || quotient->left != product(node.input(0)->type().dims())) return;
+    if (sizes_.insert(size).second) multiples_.push_back(*quotient);
+  }
+
+  void note_shared_heads(const Node& node) {
+    const Type& q = node.input(0)->type();
+    const Type& k = node.input(1)->type();
+    if (q.rank() != 4 || !k.shape || k.rank() != 4 || !sizes_.contains(q.dim(1))) return;
+    const auto [count, divisor] = *as_quotient(q.dim(1));
+    multiples_.push_back({count, divisor * k.dim(1)});
+  }
+
+  void note_broadcasts(const Node& node) {
+    if (!std::ranges::all_of(node.inputs(), has_shape)) return;
+    const bool is_product = node.is("MatMul");
+    const auto is_vector = [](const Value* x) { return x->type().rank() == 1; };
+    if (is_product && std::ranges::any_of(node.inputs(), is_vector)) return;
+    for (const Value* x : std::span(node.inputs()).first(node.is("Expand") ? 1 : 2)) {
+      for (int64_t axis = -x->type().rank(); axis < (is_product ? -2 : 0); ++axis) {
+        const Dim& size = x->type().dim(axis);
+        const Dim& result = node.output()->type().dim(axis);
+        if (sizes_.contains(size) && result.is_static()) broadcast_to_.push_back({size, result});
+      }
+    }
+  }
+
+  bool may_be_one(const Equation& quotient) const {
+    const auto [count, divisor] = cancelled(quotient);
+    if (number_in(count).value() > number_in(divisor).value() &&
+        partners(Symbol::factors(divisor), Symbol::factors(count), broadcasts_to))
+      return false;
+    return std::ranges::all_of(multiples_, [&](const Equation& other) {
+      const auto [whole, part] = cancelled({other.left * divisor, other.right * count});
+      return !whole.is_static() || !part.is_static() || whole / part * part == whole;
+    });
+  }
+
+  DimSet sizes_;
+  std::vector<Equation> multiples_;  // Each left is a multiple of its right.
+  std::vector<Equation> broadcast_to_;
+};
 
 /// Finds the symbols that the equations of a graph decide.
 class Solver {
  public:
   Solver(const Graph& graph, const DimSet& axes) : axes_(axes) {
+    FreeSizes free;
     for (const Node* node : graph.nodes()) {
+      free.note(*node);
       for (const Equation& equation : equations_of(*node)) {
         if (equation.left != equation.right) equations_.push_back(equation);
       }
     }
+    std::ranges::move(free.equations(), std::back_inserter(equations_));
   }
 
   Substitution run() && {
@@ -132,9 +229,9 @@ class Solver {
     const auto is_axis = [&](const Dim& member) { return axes_.contains(member); };
     if (std::ranges::any_of(Symbol::members(symbol), is_axis)) return;
     // The sizes beside a -1 are not 0, so they do cancel.
-    if (left != equation.left && Symbol::operands_of(Symbol::kQuotient, symbol).empty()) return;
-    const Dim number = right / (left / symbol);
-    if (number * (left / symbol) == right && number.is_size()) found_.add(symbol, number);
+    if (left != equation.left && !as_quotient(symbol)) return;
+    const Dim number = right / number_in(left);
+    if (number * number_in(left) == right && number.is_size()) found_.add(symbol, number);
   }
 
   /// B₁·S = B₂·S gives B₁ = B₂. With several such pairs, each on the right must broadcast to its
@@ -142,21 +239,18 @@ class Solver {
   void match_names(const Equation& equation) {
     const auto [left, right] = cancelled(equation);
     const Shape wide = Symbol::factors(left);
-    Shape narrow = Symbol::factors(right);
-    if (wide.size() != narrow.size() || left / product(wide) != right / product(narrow)) return;
-    const auto is_namesake = [&](const Dim& a, const Dim& b) {
-      if (a.name().empty() || a.name() != b.name()) return false;
-      return wide.size() == 1 ? Symbol::members(a).size() >= Symbol::members(b).size()
-                              : broadcasts_to(b, a);
+    const Shape narrow = Symbol::factors(right);
+    if (wide.size() != narrow.size() || number_in(left) != number_in(right)) return;
+    const auto is_no_wider = [](const Dim& a, const Dim& b) {
+      return Symbol::members(a).size() <= Symbol::members(b).size();
     };
-    for (size_t i = 0; i < wide.size(); ++i) {
-      const auto rest = std::span(narrow).subspan(i);
-      const auto match =
-          std::ranges::find_if(rest, [&](const Dim& size) { return is_namesake(wide[i], size); });
-      if (match == rest.end()) return;
-      std::swap(narrow[i], *match);
-    }
-    for (size_t i = 0; i < wide.size(); ++i) found_.add(narrow[i], wide[i]);
+    const std::optional<Shape> equals =
+        partners(narrow, wide, wide.size() == 1 ? +is_no_wider : broadcasts_to);
+    const auto are_namesakes = [](const Dim& a, const Dim& b) {
+      return !a.name().empty() && a.name() == b.name();
+    };
+    if (!equals || !std::ranges::equal(narrow, *equals, are_namesakes)) return;
+    for (size_t i = 0; i < narrow.size(); ++i) found_.add(narrow[i], (*equals)[i]);
   }
 
   const DimSet& axes_;

@@ -23,6 +23,8 @@ TEST(Dim, BroadcastsWithoutAssumingThatSymbolsAreEqual) {
   const Dim b = Dim::named("B");
   EXPECT_FALSE(broadcast(a, b) == a || broadcast(a, b) == b);
   EXPECT_TRUE(broadcast(broadcast(a, b), a) == broadcast(b, a));
+  const Dim c = Dim::named("C");
+  EXPECT_TRUE(broadcast(broadcast(a, b), c) == broadcast(broadcast(c, a), broadcast(b, c)));
   EXPECT_TRUE(broadcast(a, Dim(3)) == 3);
   EXPECT_TRUE(fails_with("do not broadcast", [] { broadcast(Dim(2), Dim(3)); }));
 }
@@ -48,7 +50,28 @@ TEST(Shapes, ATableCutToTheSequenceAddsUpToTheSequence) {
 TEST(Shapes, ComeFromOnnxForOpsWithNoDefinitionAndNotFromAnnotations) {
   EXPECT_EQ(type_of({"float[B,4] x", "a = Softsign(x) y = Relu(a)", "float[1,4] a"}), "float[B,4]");
   EXPECT_EQ(type_of({"float[B,4] x", "a = com.example.Op(x) y = Relu(a)", "float[B,2] a"}),
-            "float[B,2]");
+            "float[B,?]");
+}
+
+TEST(Shapes, OfOneNameAreEqualOnlyIfAnOutputNeedsThat) {
+  const auto are_equal = [](const std::string& nodes) {
+    const Graph graph = parse({"float[N,2] a, float[N,2] b", nodes});
+    const Dim& size = graph.find("b")->type().dim(0);
+    EXPECT_EQ(size.name(), "N");
+    return graph.find("a")->type().dim(0) == size;
+  };
+  EXPECT_TRUE(are_equal("y = Concat<axis = 1>(a, b)"));
+  EXPECT_TRUE(are_equal("y = Gemm<transA = 1>(a, b)"));
+  EXPECT_FALSE(are_equal("y = Add(a, b)"));
+  EXPECT_FALSE(are_equal("unread = Concat<axis = 1>(a, b) y = Add(a, b)"));
+}
+
+TEST(Shapes, InATargetCopyTheInputsIfTheyMayBeZero) {
+  const std::string rows = "f = Flatten<axis = 2>(x) s = Shape(x) ";
+  EXPECT_EQ(type_of({"float[B,S,4] x", rows + "y = Reshape(f, s)"}), "float[B,unless_zero(S,4),4]");
+  EXPECT_EQ(type_of({"float[B,S,4] x", rows + "y = Reshape<allowzero = 1>(f, s)"}), "float[B,S,4]");
+  EXPECT_EQ(type_of({"float[B,S,4] x", rows + "y = Reshape(f, s) z = Add(y, x)", "", "y, z"}),
+            "float[B,S,4]");
 }
 
 TEST(Shapes, ThatContradictAreRefusedByName) {

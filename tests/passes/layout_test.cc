@@ -67,12 +67,14 @@ TEST(HoistReshapes, CancelsTheFlatteningAroundLinearLayers) {
   const std::string flat =
       kSizes +
       std::string("f = Flatten<axis = 2>(x) p = MatMul(f, w) g = Relu(p) q = MatMul(g, w) ");
-  EXPECT_EQ(left_by("hoist_reshapes",
-                    {"float[B,S,6] x, float[6,6] w", flat + "y = Reshape(q, s)", kNumbers}),
-            "Linear Relu Linear");
-  EXPECT_EQ(left_by("hoist_reshapes",
-                    {"float[B,S,6] x, float[6,6] w", flat + "y = Reshape(q, rest)", kNumbers}),
-            "Flatten Linear Relu Linear Reshape");
+  const auto restored = [&](const std::string& nodes) {
+    return left_by("hoist_reshapes", {"float[B,S,6] x, float[6,6] w", flat + nodes, kNumbers});
+  };
+  EXPECT_EQ(restored("y = Reshape<allowzero = 1>(q, s)"), "Linear Relu Linear");
+  EXPECT_EQ(restored("r = Reshape(q, s) y = Add(r, x)"), "Linear Relu Linear Add");
+  // From [0,0,6] this gives [0,6,6].
+  EXPECT_EQ(restored("y = Reshape(q, s)"), "Shape Flatten Linear Relu Linear Reshape");
+  EXPECT_EQ(restored("y = Reshape(q, rest)"), "Flatten Linear Relu Linear Reshape");
 }
 
 TEST(Shapes, ConvolutionsOfOneDynamicSizeAgree) {

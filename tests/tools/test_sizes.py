@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from conftest import assert_close, run_onnxruntime, run_solder, solder, solder_json
+from conftest import assert_close, run_onnxruntime, run_solder, solder_json
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 NUMBERS = (
     "int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4},"
@@ -51,7 +52,7 @@ def assert_same_wherever_it_runs(sizes):
         inputs = random_inputs(**dict(zip(choices, shapes, strict=True)))
         try:
             (expected,) = original.run(None, inputs)
-        except (ort.capi.onnxruntime_pybind11_state.Fail, RUNTIME_ERROR):
+        except (errors.Fail, errors.InvalidArgument, errors.RuntimeException):
             continue
         assert_close({str(shapes): optimized.run(None, inputs)[0]}, {str(shapes): expected})
         taken.append((inputs, expected))
@@ -59,7 +60,6 @@ def assert_same_wherever_it_runs(sizes):
     return taken
 
 
-RUNTIME_ERROR = ort.capi.onnxruntime_pybind11_state.RuntimeException
 PAIR = "(float[B,S,4] a, float[B,S,4] b) => (float[?,?,?] y)"
 SHARED_NAMES = {
     "a length is read": (
@@ -106,7 +106,8 @@ PROOFS = {
     "Concat": "c = Concat<axis = 2>(a, b) k = ReduceMax(c)",
     "MatMul and Reshape": (
         "t = Transpose<perm = [0, 2, 1]>(a) m = MatMul(t, b) "
-        "s = Shape(b) r = Reshape(a, s) u = ReduceMax(r) v = ReduceMax(m) k = Add(u, v)"
+        "s = Shape(b) r = Reshape<allowzero = 1>(a, s) "
+        "u = ReduceMax(r) v = ReduceMax(m) k = Add(u, v)"
     ),
 }
 
@@ -146,6 +147,22 @@ def test_attention_fuses_though_its_mask_may_broadcast(flags, ops):
     optimize(*flags)
     assert ops <= {node.op_type for node in onnx.load("out.onnx").graph.node}
     assert_same_wherever_it_runs((1, 2, 3))
+
+
+@pytest.mark.parametrize(("narrow", "is_proved"), [("w", False), ("half", True)])
+def test_a_number_of_heads_that_broadcasts_may_be_one(narrow, is_proved):
+    """Twice the length gives one head, unless a narrower projection would then have half a head."""
+    nodes = f"""
+        s = Shape<end = 2>(b) split = Concat<axis = 0>(s, rest, two)
+        q = Reshape<allowzero = 1>(a, split) biased = Add(q, bias)
+        p = MatMul(a, {narrow}) k = Reshape<allowzero = 1>(p, split) top = ReduceMax(k)
+        y = Mul(biased, top)
+    """
+    values = "float[2,1] bias = {1, 2}, float[4,2] half = {1, 2, 3, 4, 5, 6, 7, 8}"
+    write("(float[1,S,4] a, float[1,S] b) => (float[?,?,?,?] y)", nodes, values)
+    optimize()
+    assert is_proved == all(node.op_type != "Shape" for node in onnx.load("out.onnx").graph.node)
+    assert_same_wherever_it_runs((1, 2, 4))
 
 
 def test_shape_pins_every_axis_of_a_name():
@@ -196,28 +213,27 @@ def test_a_size_means_itself_where_zero_would_fail():
 
 
 FLATTEN = "s = Shape<end = 1>(a) t = Concat<axis = 0>(s, rest) y = Reshape(a, t)"
-BRANCH = "g () => (float[1,3,4] r) { r = com.microsoft.Gelu(x) }"
-STALE = {
-    "after a vendor's op": ("float[B,12] y", "a = com.microsoft.Gelu(x) " + FLATTEN),
-    "on an output that is read": (
-        "float[B,12] y, float[1,3,4] a",
-        "a = com.microsoft.Gelu(x) " + FLATTEN,
-    ),
-    "in a branch": (
-        "float[B,12] y",
-        "m = ReduceMax<keepdims = 0>(x) c = Cast<to = 9>(m) "
-        f"a = If<then_branch = {BRANCH}, else_branch = {BRANCH}>(c) " + FLATTEN,
-    ),
-}
 
 
-@pytest.mark.parametrize("case", STALE)
-def test_a_stale_annotation_decides_no_size(case):
-    outputs, nodes = STALE[case]
-    write(f"(float[B,3,4] x) => ({outputs})", nodes, "" if "a" in outputs.split() else "float[1,3,4] a")
+@pytest.mark.parametrize(("outputs", "values"), [("", "float[1,3,4] a"), (", float[1,3,4] a", "")])
+def test_a_stale_annotation_after_a_vendors_op_decides_no_size(outputs, values):
+    nodes = "a = com.microsoft.Gelu(x) " + FLATTEN
+    write(f"(float[B,3,4] x) => (float[B,12] y{outputs})", nodes, values)
     optimize()
     inputs = random_inputs(x=(2, 3, 4))
-    assert_close(run_onnxruntime("out.onnx", inputs), run_onnxruntime("m.onnx", inputs))
+    expected = run_onnxruntime("m.onnx", inputs)
+    assert_close(run_onnxruntime("out.onnx", inputs), expected)
+    assert_close(run_onnxruntime("out.onnx", inputs, optimize=True), expected)
+
+
+def test_a_stale_annotation_in_a_branch_decides_no_size():
+    branch = "g () => (float[1,3,4] r) { r = Neg(x) }"
+    nodes = "m = ReduceMax<keepdims = 0>(x) c = Cast<to = 9>(m) "
+    nodes += f"a = If<then_branch = {branch}, else_branch = {branch}>(c) "
+    write("(float[B,3,4] x) => (float[B,12] y)", nodes + FLATTEN)
+    optimize()
+    inputs = random_inputs(x=(2, 3, 4))
+    assert_close(run_solder("out.onnx", inputs), {"y": -inputs["x"].reshape(2, 12)})
 
 
 @pytest.mark.parametrize(("output", "inner"), [("1,12", "1,3,4"), ("B,12", "3,4"), ("12", "B,B,4")])
@@ -235,4 +251,23 @@ def test_a_product_proves_the_width_that_a_vendors_op_gives():
         "float[B,S,4] a",
     )
     assert optimize()["fused"] == {"FusedLinearResidual": 1}
+    assert_same_wherever_it_runs((1, 2))
+
+
+def test_a_list_of_sizes_stays_out_of_external_data():
+    parts = [f"part{i}" for i in range(128)]
+    ones = ", ".join(["1"] * len(parts))
+    numbers = ", ".join(map(str, range(4 * len(parts))))
+    write(
+        "(float[B,4] x) => (float[B,1] y)",
+        f"p = MatMul(x, wide) {', '.join(parts)} = Split<axis = 1>(p, sizes) y = Neg(part127)",
+        f"int64[128] sizes = {{{ones}}}, float[4,128] wide = {{{numbers}}}",
+    )
+    model = onnx.load("m.onnx")
+    wide = model.graph.initializer[-1]
+    wide.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(wide), "wide"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.bin")
+    optimize()
+    written = onnx.load("out.onnx", load_external_data=False).graph.initializer
+    assert [tensor.name for tensor in written if tensor.external_data] == ["wide"]
     assert_same_wherever_it_runs((1, 2))

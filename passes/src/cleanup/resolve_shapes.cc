@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "builtin.h"
+#include "solder/ir/gradient.h"
 
 namespace solder::passes {
 namespace {
@@ -20,6 +21,8 @@ class Resolver {
       if (is_resolved(*node)) {
         (is_direct(*node) ? direct_ : indirect_).insert(node);
         resolved.push_back(node);
+        const Shape& sizes = *node->output()->type().contents;
+        read_.insert(sizes.begin(), sizes.end());
       }
       for (Value* output : node->outputs()) offer(output);
     }
@@ -44,9 +47,22 @@ class Resolver {
 
   void offer(Value* value) {
     for (int64_t axis = 0; value && value->type().shape && axis < value->type().rank(); ++axis) {
-      if (!value->type().dim(axis).is_static())
-        sources_.try_emplace(value->type().dim(axis), value, axis);
+      const Dim& size = value->type().dim(axis);
+      if (size.is_static()) continue;
+      Source& source = sources_.try_emplace(size, value, axis).first->second;
+      if (passes_on(size, *source.value, *value)) source = {value, axis};
     }
+  }
+
+  /// The broadcast of two inputs' axes first appears inside a block, whose fusion a Shape node
+  /// would prevent. So it is read at the end of that chain of nodes.
+  bool passes_on(const Dim& size, const Value& from, const Value& to) const {
+    const auto leads_on = [&](const Use& use) {
+      return use.node && (use.node == to.producer() || is_grad(*use.node));
+    };
+    return from.producer() && !size.name().empty() && !read_.contains(size) &&
+           !is_grad(*to.producer()) && !from.uses().empty() &&
+           std::ranges::all_of(from.uses(), leads_on);
   }
 
   bool is_resolved(const Node& node) const {
@@ -107,6 +123,7 @@ class Resolver {
   Graph& graph_;
   Builder builder_;
   std::unordered_map<Dim, Source, Dim::Hash> sources_;
+  std::unordered_set<Dim, Dim::Hash> read_;
   std::unordered_set<const Node*> direct_, indirect_;
 };
 
