@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "solder/ir/error.h"
+#include "solder/ir/gradient.h"
 #include "symbol.h"
 
 namespace solder {
@@ -68,25 +68,38 @@ std::vector<Equation> equations_of(const Node& node) {
   if (!has_shape(node.input(0)) || !has_shape(node.output())) return {};
   const Type& x = node.input(0)->type();
   const Type& y = node.output()->type();
-  const Attributes& attributes = node.attributes();
   if (node.is("Reshape")) return {{product(x.dims()), product(y.dims())}};
   if (node.is("Concat") && std::ranges::all_of(node.inputs(), has_shape)) {
     std::vector<Equation> equations;
     for (const Value* part : node.inputs()) {
       for (int64_t axis = 0; axis < y.rank(); ++axis) {
-        if (axis != wrap_axis(attributes.integer("axis"), y.rank()))
+        if (axis != wrap_axis(node.attributes().integer("axis"), y.rank()))
           equations.push_back({y.dim(axis), part->type().dim(axis)});
       }
     }
     return equations;
   }
-  if (!has_shape(node.input(1))) return {};
+  if (!node.is("MatMul") || !has_shape(node.input(1))) return {};
   const Type& w = node.input(1)->type();
-  if (node.is("MatMul")) return {{x.dim(-1), w.dim(w.rank() > 1 ? -2 : -1)}};
-  if (node.is("Linear")) return {{x.dim(-1), w.dim(attributes.flag("transposed") ? 1 : 0)}};
-  if (node.is("Gemm"))
-    return {{x.dim(attributes.flag("transA") ? 0 : 1), w.dim(attributes.flag("transB") ? 1 : 0)}};
-  return {};
+  return {{x.dim(-1), w.dim(w.rank() > 1 ? -2 : -1)}};
+}
+
+/// Visits the nodes of `graph`, and the steps of its fused ops and Gemms. Those of other composite
+/// ops may ask more of the sizes than another runtime does.
+void for_each_step(const Graph& graph, const std::function<void(const Node&)>& visit) {
+  const auto is_dynamic = [](const Value* x) { return has_shape(x) && !x->type().is_static(); };
+  for (const Node* node : graph.nodes()) {
+    visit(*node);
+    const bool is_own = node->def() && node->def()->since == OpDef::kNotStandard;
+    if (!(is_own || node->is("Gemm")) || !node->def()->decompose || is_grad(*node) ||
+        std::ranges::none_of(node->inputs(), is_dynamic))
+      continue;
+    try {
+      for_each_step(decomposition(*node, graph.registry()), visit);
+    } catch (const Error&) {
+      continue;  // Too little is known of its inputs.
+    }
+  }
 }
 
 /// Without the symbols that both sides have. It need not hold if one of those is 0.
@@ -199,12 +212,12 @@ class Solver {
  public:
   Solver(const Graph& graph, const DimSet& axes) : axes_(axes) {
     FreeSizes free;
-    for (const Node* node : graph.nodes()) {
-      free.note(*node);
-      for (const Equation& equation : equations_of(*node)) {
+    for_each_step(graph, [&](const Node& node) {
+      free.note(node);
+      for (const Equation& equation : equations_of(node)) {
         if (equation.left != equation.right) equations_.push_back(equation);
       }
-    }
+    });
     std::ranges::move(free.equations(), std::back_inserter(equations_));
   }
 
