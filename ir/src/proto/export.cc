@@ -31,7 +31,8 @@ bool is_detached(const Tensor& tensor) {
 }
 
 /// Corrects what an annotation says against the type of `value`. A static size that nothing bears
-/// out goes too if nodes read the value, since a checker or a runtime would infer theirs from it.
+/// out goes too, unless only carried nodes read the value: a checker or a runtime would infer from
+/// it, through rewritten nodes, more than it could before.
 void correct_annotation(onnx::ValueInfoProto& info, const Value& value) {
   const Type& type = value.type();
   if (!info.type().tensor_type().has_shape()) return;
@@ -40,7 +41,8 @@ void correct_annotation(onnx::ValueInfoProto& info, const Value& value) {
     shape.Clear();
     put_type(type, *info.mutable_type());
   }
-  const bool is_read = std::ranges::any_of(value.uses(), &Use::node);
+  const bool is_read =
+      std::ranges::any_of(value.uses(), [](const Use& use) { return use.node && use.node->def(); });
   for (int axis = 0; axis < shape.dim_size(); ++axis) {
     auto& said = *shape.mutable_dim(axis);
     const Dim size = type.shape ? type.dim(axis) : Dim::unknown();
