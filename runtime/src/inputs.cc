@@ -31,7 +31,7 @@ void size_decoder_mask(const Graph& graph, AxisSizes& axes) {
   for (const Value* input : graph.inputs()) {
     const Type& type = input->type();
     if (is_float(type.dtype) || !type.shape || type.rank() != 2 || type.dim(1).name().empty() ||
-        std::ranges::count(*lengths, type.dim(1)) > 0)
+        std::ranges::count(*lengths, type.dim(1).name(), &Dim::name) > 0)
       continue;
     axes.prefer(type.dim(1),
                 axes.choose((*lengths)[0], *input) + axes.choose((*lengths)[1], *input), *input);

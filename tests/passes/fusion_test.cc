@@ -155,12 +155,13 @@ TEST(FusedFeedForward, TakesScaledResiduals) {
 }
 
 TEST(FusedLinearResidual, TakesASumThatNoNormFollows) {
-  EXPECT_EQ(fuse("p = MatMul(x, w) d = Dropout(p, r, on) y = Add(z, d)").ops,
-            "FusedLinearResidual");
+  const std::string start = "p = MatMul(x, w) d = Dropout(p, r, on) ";
+  EXPECT_EQ(fuse(start + "y = Add(x, d)").ops, "FusedLinearResidual");
+  EXPECT_TRUE(contains(fuse(start + "y = Add(z, d)").reasons, "may broadcast"));
 }
 
 TEST(FusedElementwise, TakesAChainUpToAValueThatIsShared) {
-  EXPECT_EQ(fuse("a = Mul(x, s) b = Tanh(a) d = Sub(z, b) y = Div(d, r)").ops, "FusedElementwise");
+  EXPECT_EQ(fuse("a = Mul(x, s) b = Tanh(a) d = Sub(x, b) y = Div(d, r)").ops, "FusedElementwise");
   EXPECT_EQ(fuse("a = Exp(x) b = Tanh(a) y = Sub(a, b)").ops, "Exp FusedElementwise");
   EXPECT_EQ(fuse("a = Exp(s) y = Mul(x, a)").ops, "Exp Mul");
 }
@@ -191,8 +192,8 @@ TEST(FusedLinearActivation, TakesDropoutButNotASharedProduct) {
 
 TEST(FusedLinearResidualNorm, TakesAnyResidualThatDoesNotBroadcast) {
   const std::string start = "p = MatMul(x, w) d = Dropout(p, r, on) ";
-  EXPECT_EQ(fuse(start + "a = Add(z, d) y = LayerNormalization(a, s)").ops,
-            "FusedLinearResidualNorm");
+  EXPECT_EQ(fuse(start + "n = Neg(x) a = Add(n, d) y = LayerNormalization(a, s)").ops,
+            "Neg FusedLinearResidualNorm");
   EXPECT_EQ(fuse(start + "a = Add(d, x) y = LayerNormalization(a, s, s)").ops,
             "FusedLinearResidualNorm");
   const Fused broadcast = fuse(start + "a = Add(d, thin) y = LayerNormalization(a, s)");

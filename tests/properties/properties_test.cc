@@ -55,7 +55,12 @@ class Properties : public testing::Test {
         optimize(graph, {.device = seed % 5 == 0 ? reference : cpu, .seed = seed});
     ASSERT_FALSE(report.culprit) << report.culprit->pass << ": "
                                  << to_string(report.culprit->difference);
-    counts["verified"] += report.verdict.kind == Verdict::Kind::agree;
+    const Verdict& verdict = report.verdict;
+    ++counts[verdict.kind == Verdict::Kind::agree ? "verified by " + to_string(verdict.judge)
+                                                  : "unverified"];
+    if (verdict.judge == Judge::solder || verdict.kind != Verdict::Kind::agree)
+      std::cout << seed << to_string(verdict) << report.regions << " " << report.regions_verified
+                << "\n";
     counts["training"] += is_training_graph(graph);
     counts["near misses"] += !near_misses(report.passes).empty();
     for (const auto& [op, count] : report.fused) ++counts[op];
@@ -77,8 +82,9 @@ class Properties : public testing::Test {
 
     if (seed % 7 != 0) return;
     retarget(graph, seed % 14 == 0 ? Target::onnx : Target::ort);
-    const Verdict verdict = verify(original, parse_model(print_model(graph)), cpu);
-    EXPECT_NE(verdict.kind, Verdict::Kind::differ) << to_string(verdict.difference);
+    const Verdict respelled =
+        verify(original, parse_model(print_model(graph)), cpu, {.seed = seed});
+    EXPECT_EQ(respelled.kind, verdict.kind) << to_string(respelled);
   }
 
   std::shared_ptr<Device> reference = make_device("reference");

@@ -12,6 +12,8 @@ NODES = Path(onnx.__file__).parent / "backend/test/data/node"
 # Their expected values come from NumPy's random numbers.
 RANDOM = {"test_training_dropout", "test_training_dropout_default"}
 RANDOM |= {f"{name}_mask" for name in RANDOM}
+# Their expected values contradict the formula of the specification, and ONNX Runtime.
+DISPUTED = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
 
 
 def outputs_in(folder):
@@ -48,13 +50,15 @@ def outcome(case: Path, status: int, printed: str) -> str:
     pairs = list(zip(outputs_in(Path(case.name)), expected, strict=True))
     if case.name in RANDOM and all(got.shape == right.shape for got, right in pairs):
         return "random"
-    return "passed" if all(is_close(*pair) for pair in pairs) else "wrong"
+    if all(is_close(*pair) for pair in pairs):
+        return "passed"
+    return "disputed" if case.name in DISPUTED else "wrong"
 
 
 def test_node_tests_pass_or_are_refused() -> None:
     cases = sorted(NODES.iterdir())
     outcomes = [outcome(case, *answer) for case, answer in zip(cases, run_all(cases), strict=True)]
-    fine = ("passed", "unsupported", "random")
+    fine = ("passed", "unsupported", "random", "disputed")
     print({kind: outcomes.count(kind) for kind in fine})
     bad = [f"{c.name}: {o.strip()}" for c, o in zip(cases, outcomes, strict=True) if o not in fine]
     assert not bad, "\n".join(bad)

@@ -122,6 +122,10 @@ void read_residual(const Match& m, Attributes& attributes) {
   const Type& a = m.node("sum").input(0)->type();
   const Type& b = m.node("sum").input(1)->type();
   if (!provably_same(a, b)) fail("its residual adds {} and {}, which may broadcast", a, b);
+  read_residual_scales(m, attributes);
+}
+
+void read_residual_scales(const Match& m, Attributes& attributes) {
   for (const char* name : {"branch_scale", "residual_scale"}) {
     if (m[name]) attributes.set(name, as_float32(m, name));
   }

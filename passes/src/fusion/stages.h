@@ -27,6 +27,7 @@ void read_activation(const Match& m, Attributes& attributes);
 /// Also reads the stage. Returns its weight and its bias, those of a gate included.
 Exprs read_expansion(const Match& m, Attributes& attributes, const std::string& n = "");
 void read_residual(const Match& m, Attributes& attributes);
+void read_residual_scales(const Match& m, Attributes& attributes);
 void read_norm(const Match& m, Attributes& attributes);
 
 /// The weight and the bias of one Linear that gives the results of all these side by side. The

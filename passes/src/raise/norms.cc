@@ -8,7 +8,7 @@
 namespace solder::passes {
 namespace {
 
-Rewrite norm(const Match& m) {
+Rewrite as_norm(const Match& m) {
   const Expr x = m["x"];
   const char* op = m["mean"] ? "LayerNormalization" : "RMSNormalization";
   if (!is_float(x->dtype())) return {};
@@ -65,14 +65,14 @@ Pass raise_layer_norm() {
   const Pat shifted = scaled + var("shift") || x * factor + (var("shift") - mean * factor);
   return rule_pass("raise_layer_norm",
                    "Turn a layer norm spelled with ReduceMean into LayerNormalization",
-                   {{"layer_norm", shifted || scaled || unit, norm}}, cleaning_passes());
+                   {{"layer_norm", shifted || scaled || unit, as_norm}}, cleaning_passes());
 }
 
 Pass raise_rms_norm() {
   const auto [inverse, unit, scaled] = Spellings::of(var("x"));
   return rule_pass("raise_rms_norm",
                    "Turn an RMS norm spelled with ReduceMean into RMSNormalization",
-                   {{"rms_norm", scaled || unit, norm}}, {"raise_layer_norm"});
+                   {{"rms_norm", scaled || unit, as_norm}}, {"raise_layer_norm"});
 }
 
 }  // namespace solder::passes

@@ -46,6 +46,17 @@ class Operands {
       const int64_t size = x_[0].type().dim(2).value() / (a.heads + 2 * a.kv_heads);
       qkv = split(x_[0], 2, {a.heads * size, a.kv_heads * size, a.kv_heads * size});
     }
+    // Batch axes of one name may still broadcast, which such a runtime does only for the bias.
+    Exprs batched = qkv;
+    for (const Expr& term : {x_[Attention::bias], x_[Attention::second_bias]}) {
+      if (term && term.rank() == 4) batched.push_back(term);
+    }
+    for (const Expr& other : result_.dim(0).name().empty() ? Exprs() : batched) {
+      for (Expr& x : qkv) {
+        if (broadcast(x.type().dim(0), other.type().dim(0)) != x.type().dim(0))
+          x = emit("Expand", {x, concat({sizes_of(other, 0, 1), x.ints(Ints(x.rank() - 1, 1))})});
+      }
+    }
     // A fill is no bias: it also hides a score that is NaN.
     const auto is_mixed = [&](Expr bias) { return bias && bias->dtype() != result_.dtype; };
     is_plain =

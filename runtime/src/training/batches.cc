@@ -19,6 +19,7 @@ bool is_data(const Value* input) {
 bool leads_with(const Value* value, const Dim& batch) {
   if (!value || !value->type().shape || value->type().rank() == 0) return false;
   const Dim& first = value->type().dim(0);
+  if (!batch.name().empty() && first.name() == batch.name()) return true;
   return !first.is_static() && first / batch * batch == first;
 }
 

@@ -14,7 +14,8 @@ VerifyOptions sizes_for(const Graph& part, const Ints& choices) {
     Ints sizes;
     for (const Dim& dim : shape) {
       sizes.push_back(dim.evaluate([&](const Dim& symbol) {
-        return symbols.try_emplace(symbol, choices[symbols.size() % choices.size()]).first->second;
+        const Dim key = symbol.name().empty() ? symbol : Dim::named(symbol.name());
+        return symbols.try_emplace(key, choices[symbols.size() % choices.size()]).first->second;
       }));
     }
     return sizes;
