@@ -4,7 +4,7 @@
 namespace solder::test {
 namespace {
 
-Tensor floats(const Ints& sizes, const std::vector<double>& values) {
+Tensor shaped(const Ints& sizes, const std::vector<double>& values) {
   return Tensor::of(DType::float32, sizes, values);
 }
 
@@ -13,8 +13,8 @@ TEST(ControlFlow, TheBranchFollowsTheDataFromRunToRun) {
       y = If(c) <then_branch = a () => (float[2] t) { t = Neg(x) }, else_branch = b () => (float[4] e) { e = Concat<axis = 0>(x, x) }>)",
                            "float zero = {0}"}),
                     make_device("cpu"));
-  EXPECT_TRUE(executor.run({{"x", floats({2}, {1, 2})}}).at("y") == floats({2}, {-1, -2}));
-  EXPECT_TRUE(executor.run({{"x", floats({2}, {1, -2})}}).at("y") == floats({4}, {1, -2, 1, -2}));
+  EXPECT_TRUE(executor.run({{"x", shaped({2}, {1, 2})}}).at("y") == shaped({2}, {-1, -2}));
+  EXPECT_TRUE(executor.run({{"x", shaped({2}, {1, -2})}}).at("y") == shaped({4}, {1, -2, 1, -2}));
 }
 
 TEST(ControlFlow, ALoopCarriesStateAndASequenceAndStacksItsTrips) {
@@ -25,9 +25,9 @@ TEST(ControlFlow, ALoopCarriesStateAndASequenceAndStacksItsTrips) {
                            "bool on = {1}", "y, all"}),
                     make_device("cpu"));
   const Tensors outputs =
-      executor.run({{"x", floats({1}, {3})}, {"n", Tensor::scalar(DType::int64, 3)}});
-  EXPECT_TRUE(outputs.at("y") == floats({3}, {6, 12, 24}));
-  EXPECT_TRUE(outputs.at("all") == floats({3, 1}, {-3, -6, -12}));
+      executor.run({{"x", shaped({1}, {3})}, {"n", Tensor::scalar(DType::int64, 3)}});
+  EXPECT_TRUE(outputs.at("y") == shaped({3}, {6, 12, 24}));
+  EXPECT_TRUE(outputs.at("all") == shaped({3, 1}, {-3, -6, -12}));
 }
 
 TEST(ControlFlow, EachTripDrawsItsOwnMask) {
@@ -41,7 +41,7 @@ TEST(ControlFlow, EachTripDrawsItsOwnMask) {
 
 TEST(ControlFlow, AStandardOpRunsThroughItsFunctionBody) {
   Executor executor(parse({"float[2] x", "y = LeakyRelu<alpha = 0.25>(x)"}), make_device("cpu"));
-  EXPECT_TRUE(executor.run({{"x", floats({2}, {-4, 4})}}).at("y") == floats({2}, {-1, 4}));
+  EXPECT_TRUE(executor.run({{"x", shaped({2}, {-4, 4})}}).at("y") == shaped({2}, {-1, 4}));
 }
 
 }  // namespace
