@@ -19,6 +19,8 @@ struct Dim::Symbol {
   static Dim declared(std::string label, bool is_positive = false);
   /// `size`, or `copied` if that is 0: the meaning of an entry in a Reshape's target.
   static Dim unless_zero(const Dim& size, const Dim& copied);
+  /// Where nothing is left over, so that it is 0 only if `whole` is.
+  static Dim exact_quotient(const Dim& whole, const Dim& part);
   /// The sizes that are broadcast to give `size`, or else `size` alone.
   static Shape members(const Dim& size);
   /// Each symbol of the product `size`, without its integer factor.

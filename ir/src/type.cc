@@ -83,6 +83,12 @@ Dim Symbol::unless_zero(const Dim& size, const Dim& copied) {
       {.name = kUnlessZero, .operands = {size, copied}, .is_positive = is_never_zero(copied)});
 }
 
+Dim Symbol::exact_quotient(const Dim& whole, const Dim& part) {
+  Dim quotient = whole / part;
+  if (operands_of(kQuotient, quotient).empty() || !is_never_zero(whole)) return quotient;
+  return derived({.name = kQuotient, .operands = {whole, part}, .is_positive = true});
+}
+
 bool Symbol::is_never_zero(const Dim& size) {
   return size.factor_ != 0 && std::ranges::all_of(size.symbols_, &Symbol::is_positive);
 }
@@ -207,7 +213,7 @@ Dim operator+(const Dim& a, const Dim& b) {
 
 Dim operator/(const Dim& a, const Dim& b) {
   if (b == 0 || a.factor_ == std::numeric_limits<int64_t>::min()) return Dim::unknown_integer();
-  if (a.is_static() && b.is_static()) return a.factor_ / b.factor_;
+  if (a == 0 || (a.is_static() && b.is_static())) return a.factor_ / b.factor_;
   Dim result = a;
   bool exact = a.factor_ % b.factor_ == 0;
   for (const auto& divisor : b.symbols_) {

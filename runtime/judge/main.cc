@@ -2,6 +2,7 @@
 #define ORT_API_MANUAL_INIT
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <onnxruntime_cxx_api.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -58,10 +59,11 @@ Ort::Session open_session(const Ort::Env& environment, const char* model, Words 
   Ort::SessionOptions options;
   options.SetGraphOptimizationLevel(ORT_DISABLE_ALL);
   options.SetIntraOpNumThreads(thread_count());
-  options.DisableCpuMemArena();
+  // In this mode it plans no reuse of buffers, which takes quadratic time and trusts axis names.
+  options.SetExecutionMode(ORT_PARALLEL);
+  options.SetInterOpNumThreads(1);
   options.DisableMemPattern();
   options.AddConfigEntry("session.intra_op.allow_spinning", "0");
-  options.AddConfigEntry("session.disable_prepacking", "1");
   options.AddConfigEntry("session.load_model_format", "ONNX");
   for (size_t i = 0; i + 1 < data.size(); i += 2) {
     const std::span<char> bytes = map_file(data[i + 1]);
@@ -157,6 +159,10 @@ int main(int argc, char** argv) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const rlimit none{};
   setrlimit(RLIMIT_CORE, &none);  // A core file would hold the user's inputs.
+  // Loading copies each weight several times, and memory that is used again costs no page faults.
+  constexpr int kLargestFromHeap = 32 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargestFromHeap);
+  mallopt(M_TRIM_THRESHOLD, -1);
   try {
     solder::judge::serve({argv + 1, argv + argc});
   } catch (const solder::judge::HungUp&) {

@@ -64,8 +64,7 @@ TEST(Executor, NamesWhatIsWrongWithAnInputAndStaysUsable) {
   EXPECT_TRUE(refuses("no input 'c'; it takes a, b", {{"a", two}, {"b", two}, {"c", two}}));
   EXPECT_TRUE(
       refuses("'b' is float, but was given int64", {{"a", two}, {"b", Tensor::ints({1, 2})}}));
-  EXPECT_TRUE(
-      refuses("axis 'N' is 2 in input 'a', but 1 in input 'b'", {{"a", two}, {"b", floats({1})}}));
+  EXPECT_TRUE(refuses("Add node 'y'", {{"a", two}, {"b", floats({1, 2, 3})}}));
   EXPECT_TRUE(executor.run({{"a", two}, {"b", two}}).at("y") == floats({2, 4}));
 }
 

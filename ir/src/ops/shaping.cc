@@ -47,7 +47,7 @@ std::optional<Shape> reshaped(const Signature& call) {
   if (free) {
     const Dim rest = product(*target);
     if (rest == 0) fail("beside a size of 0, the -1 in {} could be any size", *entries(call[1]));
-    *free = source ? as_size(product(*source) / rest) : Dim::unknown();
+    *free = source ? as_size(Dim::Symbol::exact_quotient(product(*source), rest)) : Dim::unknown();
   }
   if (source && contradict(product(*source), product(*target))) {
     fail("cannot reshape {} to {}", *source, *entries(call[1]));

@@ -79,14 +79,12 @@ bool has_inner_dropout(onnx::ModelProto& model) {
   return found;
 }
 
-/// The checker copies the model, and looks for data files by name unless that starts with '#'.
-std::string complaint_about(onnx::ModelProto& model) {
-  constexpr size_t kSmallestLeftOut = 1 << 20;
-  for (onnx::TensorProto& tensor : *model.mutable_graph()->mutable_initializer()) {
-    const bool is_large = tensor.raw_data().size() >= kSmallestLeftOut &&
-                          tensor.data_type() != onnx::TensorProto::INT64;
-    if (!is_large && tensor.data_location() != onnx::TensorProto::EXTERNAL) continue;
-    std::string().swap(*tensor.mutable_raw_data());
+/// The checker looks for a data file by its name, unless that starts with '#'.
+std::string complaint_about(onnx::ModelProto& model,
+                            const std::map<int, std::string_view>& skimmed) {
+  for (int index = 0; index < model.graph().initializer_size(); ++index) {
+    onnx::TensorProto& tensor = *model.mutable_graph()->mutable_initializer(index);
+    if (!skimmed.contains(index) && tensor.data_location() != onnx::TensorProto::EXTERNAL) continue;
     tensor.clear_raw_data();
     tensor.clear_external_data();
     tensor.set_data_location(onnx::TensorProto::EXTERNAL);
@@ -107,11 +105,10 @@ std::string complaint_about(onnx::ModelProto& model) {
 
 solder::Examination solder::examine(const ModelFile& file, const Examination* original) {
   using namespace proto;
-  MappedFile bytes = MappedFile::open(file.path());
+  const MappedFile bytes = MappedFile::open(file.path());
   const std::string_view view(bytes.bytes.get(), bytes.size);
   bool is_changed = is_text(view.substr(0, kHeadBytes));
-  onnx::ModelProto model = parse_bytes(view);
-  bytes = {};
+  auto [model, weights] = skim(view);
 
   Examination found{file};
   for_each_node(model, [&](onnx::NodeProto& node) {
@@ -123,8 +120,12 @@ solder::Examination solder::examine(const ModelFile& file, const Examination* or
   is_changed |= embed_inner_data(model, file);
   for (const std::string* location : data_locations(model))
     found.data[*location] = file.data_path(std::filesystem::path(*location).lexically_normal());
-  if (is_changed || found.draws_numbers)
-    found.runnable = ModelFile::from_bytes(model.SerializeAsString());
-  found.complaint = complaint_about(model);
+  if (is_changed || found.draws_numbers) {
+    onnx::ModelProto whole = model;
+    for (const auto& [index, elements] : weights)
+      whole.mutable_graph()->mutable_initializer(index)->set_raw_data(elements);
+    found.runnable = ModelFile::from_bytes(whole.SerializeAsString());
+  }
+  found.complaint = complaint_about(model, weights);
   return found;
 }

@@ -1,4 +1,4 @@
-// Weights on their way from and to files, beside the model or in it.
+// Weights on their way from and to files beside the model.
 #include <charconv>
 #include <set>
 
@@ -67,13 +67,6 @@ Extent locate(const onnx::TensorProto& tensor, const DataOpener& open, Files& fi
   return {files[location], offset, count};
 }
 
-/// The start of a protobuf field that holds `size` bytes.
-std::string field_header(int number, size_t size) {
-  std::string bytes(1, static_cast<char>(number << 3 | 2));
-  for (; size >= 0x80; size >>= 7) bytes += static_cast<char>(size | 0x80);
-  return bytes + static_cast<char>(size);
-}
-
 }  // namespace
 
 ExternalData open_external_data(onnx::ModelProto& model, const DataOpener& open) {
@@ -117,32 +110,6 @@ std::vector<std::string*> data_locations(onnx::ModelProto& model) {
     }
   });
   return locations;
-}
-
-// Protobuf would need a copy of each weight, and then one of the whole model.
-void write_embedded(onnx::ModelProto model, const Detached& weights, const Sink& write) {
-  using Tensor = onnx::TensorProto;
-  google::protobuf::RepeatedPtrField<Tensor> initializers;
-  initializers.Swap(model.mutable_graph()->mutable_initializer());
-  std::vector<std::pair<std::string, std::string_view>> parts = {
-      {model.graph().SerializeAsString(), {}}};
-  size_t total = parts[0].first.size();
-  for (const Tensor& tensor : initializers) {
-    const auto found = weights.find(tensor.name());
-    const std::string_view elements = found == weights.end() ? "" : found->second.bytes();
-    std::string head = tensor.SerializeAsString();
-    if (!elements.empty()) head += field_header(Tensor::kRawDataFieldNumber, elements.size());
-    head.insert(
-        0, field_header(onnx::GraphProto::kInitializerFieldNumber, head.size() + elements.size()));
-    total += head.size() + elements.size();
-    parts.emplace_back(std::move(head), elements);
-  }
-  model.clear_graph();
-  write(model.SerializeAsString() + field_header(onnx::ModelProto::kGraphFieldNumber, total));
-  for (const auto& [head, elements] : parts) {
-    write(head);
-    write(elements);
-  }
 }
 
 void write_external_data(onnx::ModelProto& model, const Detached& weights,

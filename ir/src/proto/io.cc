@@ -104,9 +104,9 @@ onnx::ModelProto proto::parse_bytes(std::string_view bytes) {
 }
 
 Graph proto::import_with_data(onnx::ModelProto model, const Registry& registry,
-                              const DataOpener& open) {
-  const ExternalData data = model.has_graph() ? open_external_data(model, open) : ExternalData();
-  return import_model(std::move(model), registry, data.mapped);
+                              const DataOpener& open, Detached weights) {
+  if (model.has_graph()) weights.merge(open_external_data(model, open).mapped);
+  return import_model(std::move(model), registry, weights);
 }
 
 // A model is replaced before its data is. So if it is still there, the data that was read is its

@@ -1,5 +1,7 @@
 #include "solder/ir/model_file.h"
 
+#include <algorithm>
+
 #include "proto/files.h"
 #include "solder/ir/io.h"
 
@@ -11,6 +13,11 @@ std::shared_ptr<PendingFile> in_memory(std::string_view bytes) {
   auto file = std::make_shared<PendingFile>();
   file->write(bytes);
   return file;
+}
+
+bool is_the_same(const Tensor& known, const onnx::TensorProto& layout, std::string_view bytes) {
+  return static_cast<int>(known.dtype()) == layout.data_type() &&
+         std::ranges::equal(known.sizes(), layout.dims()) && known.bytes() == bytes;
 }
 
 }  // namespace
@@ -27,10 +34,10 @@ ModelFile::ModelFile(const fs::path& path) : name_(path) {
 }
 
 ModelFile::ModelFile(std::shared_ptr<PendingFile> model,
-                     std::map<fs::path, std::shared_ptr<PendingFile>> data)
-    : model_(std::move(model)), data_(std::move(data)) {}
+                     std::map<fs::path, std::shared_ptr<PendingFile>> data, Tensors written)
+    : model_(std::move(model)), data_(std::move(data)), written_(std::move(written)) {}
 
-ModelFile ModelFile::from_bytes(std::string_view bytes) { return {in_memory(bytes), {}}; }
+ModelFile ModelFile::from_bytes(std::string_view bytes) { return {in_memory(bytes), {}, {}}; }
 
 ModelFile ModelFile::from_graph(const Graph& graph) { return PendingModel(graph, {}).file(); }
 
@@ -49,9 +56,23 @@ Graph ModelFile::load(const Registry& registry) const {
   if (!model_) return load_model(name_, registry);
   try {
     const MappedFile file = MappedFile::open(path());
-    return proto::import_with_data(
-        proto::parse_bytes({file.bytes.get(), file.size}), registry,
-        [&](const fs::path& location) { return MappedFile::open(data_path(location)); });
+    auto [model, elements] = proto::skim({file.bytes.get(), file.size});
+    proto::Detached shared;
+    for (const auto& [index, bytes] : elements) {
+      onnx::TensorProto& tensor = *model.mutable_graph()->mutable_initializer(index);
+      if (const auto known = written_.find(tensor.name());
+          known != written_.end() && is_the_same(known->second, tensor, bytes)) {
+        shared.insert(*known);
+        tensor.clear_raw_data();
+      } else {
+        tensor.set_raw_data(bytes);
+      }
+      file.forget(bytes.data() - file.bytes.get(), bytes.size());
+    }
+    const auto open = [&](const fs::path& location) {
+      return MappedFile::open(data_path(location));
+    };
+    return proto::import_with_data(std::move(model), registry, open, std::move(shared));
   } catch (const Error& error) {
     if (name_.empty()) throw;
     fail("{}: {}", name_.string(), error.what());

@@ -136,8 +136,6 @@ void write_external_data(onnx::ModelProto& model, const Detached& weights,
                          const std::string& location, const Sink& write);
 /// Each mention of a data file.
 std::vector<std::string*> data_locations(onnx::ModelProto& model);
-/// Serializes the model with the weights in their places.
-void write_embedded(onnx::ModelProto model, const Detached& weights, const Sink& write);
 
 // inference.cc
 

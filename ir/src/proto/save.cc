@@ -70,6 +70,7 @@ struct PendingModel::Parts {
   fs::path path;  // Empty for a model that stays in memory.
   Sources sources;
   std::shared_ptr<PendingFile> model, data;
+  proto::Detached weights;
   onnx::ModelProto layout;  // The model, if its weights are in `data`.
 
   std::shared_ptr<PendingFile> start(const fs::path& name) const {
@@ -80,7 +81,6 @@ struct PendingModel::Parts {
   void write(const Graph& graph) {
     model = start(path);
     if (has_extension(path, ".onnxtxt")) return model->write(print_model(graph));
-    proto::Detached weights;
     onnx::ModelProto exported = proto::export_model(graph, &weights);
     constexpr size_t kFraming = 16;
     size_t bytes = exported.ByteSizeLong();
@@ -144,7 +144,7 @@ PendingModel::~PendingModel() = default;
 ModelFile PendingModel::file() const {
   std::map<fs::path, std::shared_ptr<PendingFile>> data;
   if (parts_->data) data[*proto::data_locations(parts_->layout).at(0)] = parts_->data;
-  return {parts_->model, std::move(data)};
+  return {parts_->model, std::move(data), parts_->weights};
 }
 
 void PendingModel::commit() { parts_->data ? parts_->commit_with_data() : parts_->model->commit(); }

@@ -86,18 +86,35 @@ bool splits_heads(const Type& merged, const Type& split) {
          merged.dims() == Shape{split.dim(0), split.dim(1), split.dim(2) * split.dim(3)};
 }
 
+/// `split` with its heads side by side, or absent. That is most often what it was made from.
+Expr before_splitting(Expr merged, Expr split) {
+  if (splits_heads(merged.type(), split.type())) return merged;
+  if (!split.type().shape) return {};
+  const std::optional<Ints> heads = to_ints({split.type().dim(2), split.type().dim(3)});
+  if (!heads || element_count(*heads) == 0 || !merged.type().shape || merged.rank() != 3 ||
+      merged.type().dim(2) != element_count(*heads))
+    return {};
+  // Its batch is that of another input, as in a decoder's attention to an encoder.
+  const Node& view = *split->producer();
+  if (!view.is("Reshape")) return {};
+  const Expr leading = slice(split.builder()(view.input(1)), 0, 0, 2);
+  return emit("Reshape", {merged, concat({leading, split.ints({element_count(*heads)})})},
+              view.attributes());
+}
+
 Rule take_split(const char* name, size_t slot) {
   std::vector<Pat> qkv = {var("q"), var("k"), var("v")};
   qkv[slot] = swapped_heads(view(var("merged"), "shape").as("split"));
   return {name, fused(qkv[0], qkv[1], qkv[2]), [slot](const Match& m) -> Rewrite {
-            if (!splits_heads(m["merged"].type(), m["split"].type())) return {};
+            const Expr merged = before_splitting(m["merged"], m["split"]);
+            if (!merged) return {};
             Revision revision(m);
             const char* count = slot == Attention::q ? "heads" : "kv_heads";
             const int64_t heads = m["split"].type().dim(2).value();
             if (revision.attributes.flag(count) && revision.attributes.integer(count) != heads)
               return {};
             revision.attributes.set(count, heads);
-            revision.x[slot] = m["merged"];
+            revision.x[slot] = merged;
             return revision.emitted();
           }};
 }

@@ -18,6 +18,12 @@ std::optional<ModelFile> file_of(const Graph& graph) {
   return source ? source : saved_in_memory(graph);
 }
 
+Appraisal::Appraisal(Graph original, const OptimizeOptions& options,
+                     const std::optional<ModelFile>& source)
+    : original_(std::move(original)),
+      options_(options),
+      source_(start_original(source, original_)) {}
+
 Verdict Appraisal::of_file(const ModelFile& file, VerifyOptions how) const {
   std::optional<Graph> changed;
   if (const auto failure = failure_of([&] { changed = file.load(original_.registry()); }))
@@ -56,7 +62,7 @@ Verdict Appraisal::judge(const Graph& changed, const std::optional<ModelFile>& f
                       ? Tolerance::of(original_, narrowest, options_.rtol, options_.atol)
                       : Tolerance::of(original_, narrowest);
   how.seed = options_.seed;
-  return settle({original_, changed, source_, file, true}, options_.device, how);
+  return settle({original_, changed, source_.get(), file, true}, options_.device, how);
 }
 
 }  // namespace solder

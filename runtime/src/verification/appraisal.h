@@ -1,6 +1,7 @@
 #pragma once
 
 #include "solder/runtime/optimize.h"
+#include "verification/onnxruntime.h"
 
 namespace solder {
 
@@ -11,8 +12,9 @@ std::optional<ModelFile> file_of(const Graph& graph);
 /// How `optimize` compares the original with what it has become.
 class Appraisal {
  public:
-  Appraisal(Graph original, const OptimizeOptions& options, std::optional<ModelFile> source = {})
-      : original_(std::move(original)), options_(options), source_(std::move(source)) {}
+  /// ONNX Runtime loads `source` while the passes run.
+  Appraisal(Graph original, const OptimizeOptions& options,
+            const std::optional<ModelFile>& source = {});
 
   const Graph& original() const { return original_; }
   const OptimizeOptions& options() const { return options_; }
@@ -30,7 +32,7 @@ class Appraisal {
 
   Graph original_;
   const OptimizeOptions& options_;
-  std::optional<ModelFile> source_;
+  std::unique_ptr<OnnxRuntime> source_;
 };
 
 }  // namespace solder

@@ -40,7 +40,8 @@ Finding Hearing::hold(Sides& sides, const Tensors& inputs) const {
     Tensors expected;
     Tensors actual;
     if (const auto failure = failure_of([&] { expected = sides.original.step(step, inputs); }))
-      return {{.reason = failure->reason}};
+      return {.verdict = {.reason = failure->reason},
+              .are_inputs_unfit = !failure->is_beyond_reach};
     if (const auto failure = failure_of([&] { actual = sides.changed.step(step, inputs); })) {
       if (failure->is_beyond_reach || (!sides.is_onnxruntime && gains_an_undefined_op()))
         return {{.reason = failure->reason}};

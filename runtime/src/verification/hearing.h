@@ -11,6 +11,7 @@ struct Finding {
   /// They differ, by what may be rounding. No agreement on other inputs undoes that.
   bool is_in_doubt = false;
   bool needed_noise = false;
+  bool are_inputs_unfit = false;  ///< The original fails on them.
 
   bool agrees() const { return verdict.kind == Verdict::Kind::agree; }
   bool differs() const { return verdict.kind == Verdict::Kind::differ; }

@@ -4,6 +4,11 @@
 
 namespace solder {
 
+std::unique_ptr<OnnxRuntime> start_original(const std::optional<ModelFile>& file,
+                                            const Graph& graph) {
+  return file ? std::make_unique<OnnxRuntime>(examine(*file), graph) : nullptr;
+}
+
 Verdict defective(std::string how, Judge judge, std::string judge_name) {
   return {.kind = Verdict::Kind::differ,
           .difference = mismatch("", std::move(how)),
@@ -17,7 +22,8 @@ Judges::Judges(const Dispute& dispute, std::shared_ptr<Device> device, const Ver
       options_(options),
       hearing_(dispute.original, dispute.changed, options),
       own_original_(own_runner(dispute.original, device_, options.seed)),
-      own_changed_(own_runner(dispute.changed, device_, options.seed)) {
+      own_changed_(own_runner(dispute.changed, device_, options.seed)),
+      outside_original_(dispute.original_file) {
   if (dispute.original_file && dispute.changed_file) {
     seat_onnxruntime();
   } else {
@@ -26,18 +32,19 @@ Judges::Judges(const Dispute& dispute, std::shared_ptr<Device> device, const Ver
 }
 
 void Judges::seat_onnxruntime() {
-  // On a CPU it computes most 16-bit ops in float32, which would hide their overflow.
-  const bool is_fit = !tolerance().across_precisions;
-  const Examination first = examine(*dispute_.original_file);
-  if (is_fit) outside_original_.emplace(first, dispute_.original);
+  const Examination& first = outside_original_->file();
   const Examination second = examine(*dispute_.changed_file, &first);
-  if (dispute_.is_own_work && first.complaint.empty() && !second.complaint.empty())
+  if (dispute_.is_own_work && first.complaint.empty() && !second.complaint.empty()) {
     defect_ =
         defective("the file is invalid: " + second.complaint, Judge::solder, "ONNX's checker");
-  if (!is_fit || defect_) {
-    excuse_ = "the precisions differ";
-    return outside_original_.reset();
+    return;
   }
+  // On a CPU it computes most 16-bit ops in float32, which would hide their overflow.
+  if (tolerance().across_precisions) {
+    excuse_ = "the precisions differ";
+    return;
+  }
+  outside_original_->rewind();
   constexpr int kPatience = 4;
   outside_changed_.emplace(second, dispute_.changed, kPatience);
   draws_masks_ = first.has_inner_dropout || has_live_dropout(dispute_.original);
@@ -52,16 +59,15 @@ void Judges::seat_onnxruntime() {
   }
   if (!refusal) return;
   excuse_ = refusal->reason;
-  outside_original_.reset();
   outside_changed_.reset();
 }
 
 Finding Judges::hear(const Tensors& inputs) {
-  bool is_seconded = false;
+  bool is_final = false;
   std::optional<Finding> outside;
-  if (outside_original_)
-    outside = draws_masks_ ? try_in_onnxruntime(inputs) : hear_onnxruntime(inputs, is_seconded);
-  if (outside && (outside->differs() || is_seconded)) return *outside;
+  if (outside_changed_)
+    outside = draws_masks_ ? try_in_onnxruntime(inputs) : hear_onnxruntime(inputs, is_final);
+  if (outside && (outside->differs() || is_final)) return *outside;
   const Finding own = hear_solder(*own_original_, *own_changed_, inputs);
   return outside && !own.differs() ? *outside : own;
 }
@@ -80,16 +86,19 @@ Finding Judges::hear_solder(Runner& original, Runner& changed, const Tensors& in
   return finding;
 }
 
-// Empty if it has no opinion. It is seconded if Solder's run of the changed graph agrees with it,
-// which saves Solder a run of the original.
-std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_seconded) {
+// Empty if it has no opinion. That is final if Solder's run of the changed graph agrees with it,
+// which saves Solder a run of the original; or if the original runs, but not on these inputs.
+std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_final) {
   Hearing::Sides sides{*outside_original_, *outside_changed_, true, own_changed_.get()};
   Finding finding = hearing_.hold(sides, inputs);
   if (finding.verdict.kind == Verdict::Kind::unverified && !finding.is_in_doubt) {
+    for (OnnxRuntime* side : {outside_original_, &*outside_changed_}) side->rewind();
     if (excuse_.empty()) excuse_ = finding.verdict.reason;
-    return std::nullopt;
+    is_final = finding.are_inputs_unfit && has_outside_opinion_;
+    return is_final ? std::optional(finding) : std::nullopt;
   }
-  is_seconded = finding.agrees() && sides.witness;
+  has_outside_opinion_ = true;
+  is_final = finding.agrees() && sides.witness;
   finding.verdict.judge = Judge::onnxruntime;
   finding.verdict.judge_name = outside_original_->title();
   if (!finding.agrees() || !finding.needed_noise) return finding;

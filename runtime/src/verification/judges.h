@@ -9,7 +9,8 @@ namespace solder {
 struct Dispute {
   const Graph& original;
   const Graph& changed;
-  std::optional<ModelFile> original_file, changed_file;
+  OnnxRuntime* original_file = nullptr;  ///< As it runs. Several disputes may share it.
+  std::optional<ModelFile> changed_file;
   /// Whether Solder wrote the second file from the first, and so must not have made it invalid.
   bool is_own_work = false;
 };
@@ -30,7 +31,7 @@ class Judges {
  private:
   void seat_onnxruntime();
   Finding hear_solder(Runner& original, Runner& changed, const Tensors& inputs) const;
-  std::optional<Finding> hear_onnxruntime(const Tensors& inputs, bool& is_seconded);
+  std::optional<Finding> hear_onnxruntime(const Tensors& inputs, bool& is_final);
   std::optional<Finding> try_in_onnxruntime(const Tensors& inputs);
 
   const Dispute& dispute_;
@@ -38,11 +39,16 @@ class Judges {
   const VerifyOptions& options_;
   Hearing hearing_;
   std::unique_ptr<Runner> own_original_, own_changed_;
-  std::optional<OnnxRuntime> outside_original_, outside_changed_;  // Both or neither.
-  bool draws_masks_ = false;
+  OnnxRuntime* outside_original_;
+  std::optional<OnnxRuntime> outside_changed_;  // Empty if ONNX Runtime does not judge.
+  bool draws_masks_ = false, has_outside_opinion_ = false;
   std::optional<Verdict> defect_;
   std::string excuse_;
 };
+
+/// Starts to load it. Null if there is no file.
+std::unique_ptr<OnnxRuntime> start_original(const std::optional<ModelFile>& file,
+                                            const Graph& graph);
 
 /// That a file is wrong as a whole.
 Verdict defective(std::string how, Judge judge, std::string judge_name);

@@ -98,9 +98,13 @@ const std::optional<Failure>& OnnxRuntime::refusal() {
   return refusal_;
 }
 
+void OnnxRuntime::rewind() {
+  if (has_run_ && file_.draws_numbers && !refusal_) start();
+}
+
 Tensors OnnxRuntime::step(int step, const Tensors& inputs) {
   if (step == 0) {
-    if (!refusal_ && (!child_ || (has_run_ && file_.draws_numbers))) start();
+    if (!refusal_ && !child_) start();
     state_ = inputs;
   }
   if (refusal()) {

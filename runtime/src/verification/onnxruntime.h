@@ -18,6 +18,9 @@ class OnnxRuntime final : public Runner {
   /// Why it cannot load the model, or has given up on it. Waits until that is known.
   const std::optional<Failure>& refusal();
   Tensors step(int step, const Tensors& inputs) override;
+  /// Makes its random ops draw from the start again.
+  void rewind();
+  const Examination& file() const { return file_; }
   /// Its name and version, once `refusal` or `step` has been called.
   const std::string& title() const { return title_; }
 

@@ -10,7 +10,7 @@ class BeyondReach : public Error {
   using Error::Error;
 };
 
-/// One model in one runtime. Equal calls give equal results, dropout masks included.
+/// One model in one runtime.
 class Runner {
  public:
   virtual ~Runner() = default;
@@ -19,7 +19,7 @@ class Runner {
   virtual Tensors step(int step, const Tensors& inputs) = 0;
 };
 
-/// Solder's executor, with the limits of verifying.
+/// Solder's executor, with the limits of verifying. Each step 0 draws the same dropout masks.
 std::unique_ptr<Runner> own_runner(const Graph& graph, std::shared_ptr<Device> device,
                                    uint64_t seed);
 

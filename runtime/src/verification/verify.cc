@@ -142,12 +142,14 @@ Verdict settle(const Dispute& dispute, const std::shared_ptr<Device>& device,
 
 Verdict verify(const Graph& original, const Graph& changed, const std::shared_ptr<Device>& device,
                const VerifyOptions& options) {
-  const auto first = options.original_file ? options.original_file : file_of(original);
+  const auto first =
+      start_original(options.original_file ? options.original_file : file_of(original), original);
   if (options.changed_file)
-    return settle({original, changed, first, options.changed_file}, device, options);
+    return settle({original, changed, first.get(), options.changed_file}, device, options);
   const std::optional<ModelFile> second = file_of(changed);
-  return settle({original, second ? second->load(changed.registry()) : changed, first, second},
-                device, options);
+  return settle(
+      {original, second ? second->load(changed.registry()) : changed, first.get(), second}, device,
+      options);
 }
 
 }  // namespace solder

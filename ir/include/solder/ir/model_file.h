@@ -19,9 +19,6 @@ class ModelFile {
  public:
   /// A pipe is read at once, so that it can be read again.
   explicit ModelFile(const std::filesystem::path& path);
-  /// `data` is by location.
-  ModelFile(std::shared_ptr<PendingFile> model,
-            std::map<std::filesystem::path, std::shared_ptr<PendingFile>> data);
   static ModelFile from_bytes(std::string_view bytes);
   /// The graph as it would be saved, in memory.
   static ModelFile from_graph(const Graph& graph);
@@ -34,9 +31,14 @@ class ModelFile {
   std::filesystem::path data_path(const std::filesystem::path& location) const;
 
  private:
+  friend class PendingModel;
+  ModelFile(std::shared_ptr<PendingFile> model,
+            std::map<std::filesystem::path, std::shared_ptr<PendingFile>> data, Tensors written);
+
   std::filesystem::path name_;
   std::shared_ptr<PendingFile> model_;  // Null if it is read by its name.
-  std::map<std::filesystem::path, std::shared_ptr<PendingFile>> data_;
+  std::map<std::filesystem::path, std::shared_ptr<PendingFile>> data_;  // By location.
+  Tensors written_;  // A weight that is read back with the same bytes shares their memory.
 };
 
 /// Whether their files would have the same bytes.
