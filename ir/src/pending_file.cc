@@ -128,12 +128,16 @@ fs::path PendingFile::readable_path() const {
   return temporary_.empty() ? fs::path(kOpenFiles) / std::to_string(file_.get()) : temporary_;
 }
 
+void PendingFile::flush() const {
+  if (::fsync(file_.get()) != 0) fail_to_write();
+}
+
 void PendingFile::commit_as(const fs::path& path) {
   if (device_) {
     const MappedFile whole = MappedFile::open(readable_path());
     return write_to(device_.get(), {whole.bytes.get(), whole.size});
   }
-  if (::fsync(file_.get()) != 0) fail_to_write();
+  flush();
   if (temporary_.empty()) {
     const fs::path nameless = readable_path();
     temporary_ = temporary_beside(path, [&](const char* name) {

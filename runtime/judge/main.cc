@@ -49,10 +49,12 @@ std::span<char> map_file(const char* path) {
   return {static_cast<char*>(bytes), static_cast<size_t>(size)};
 }
 
+/// Two of these run at once.
 int thread_count() {
   constexpr int kMost = 8;
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? std::min(CPU_COUNT(&cores), kMost) : 1;
+  const int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  return std::clamp(count / 2, 1, kMost);
 }
 
 Ort::Session open_session(const Ort::Env& environment, const char* model, Words data) {
@@ -61,9 +63,11 @@ Ort::Session open_session(const Ort::Env& environment, const char* model, Words 
   options.SetIntraOpNumThreads(thread_count());
   // In this mode it plans no reuse of buffers, which takes quadratic time and trusts axis names.
   options.SetExecutionMode(ORT_PARALLEL);
-  options.SetInterOpNumThreads(1);
+  options.SetInterOpNumThreads(2);  // With one, it would leave that mode.
+  options.AddConfigEntry("session.inter_op.allow_spinning", "0");
   options.DisableMemPattern();
   options.AddConfigEntry("session.intra_op.allow_spinning", "0");
+  options.AddConfigEntry("session.disable_prepacking", "1");
   options.AddConfigEntry("session.load_model_format", "ONNX");
   for (size_t i = 0; i + 1 < data.size(); i += 2) {
     const std::span<char> bytes = map_file(data[i + 1]);
@@ -135,17 +139,21 @@ void serve(Words words) {
   Ort::ThrowOnError(Ort::GetApi().DisableTelemetryEvents(environment));
   const rlimit memory{std::stoull(words[1]), std::stoull(words[1])};
   setrlimit(RLIMIT_DATA, &memory);
-  const itimerval time{.it_value = {.tv_sec = std::stol(words[2])}};
+  const auto allow_seconds = [](const char* word) {
+    const itimerval time{.it_value = {.tv_sec = std::stol(word)}};
+    setitimer(ITIMER_PROF, &time, nullptr);
+  };
 
+  allow_seconds(words[2]);
   Ort::Session session(nullptr);
   const auto load = [&] {
-    session = open_session(environment, words[3], words.subspan(4));
+    session = open_session(environment, words[4], words.subspan(5));
     return Reply();
   };
   if (!answer(channel, load)) return;
   while (true) {
     auto inputs = channel.receive<Arrays>();
-    setitimer(ITIMER_PROF, &time, nullptr);
+    allow_seconds(words[3]);
     answer(channel, [&] { return Reply{.arrays = run(session, inputs)}; });
   }
 }
@@ -154,7 +162,7 @@ void serve(Words words) {
 }  // namespace solder::judge
 
 int main(int argc, char** argv) {
-  constexpr int kLeastWords = 5;
+  constexpr int kLeastWords = 6;
   if (argc < kLeastWords) return 2;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const rlimit none{};

@@ -1,10 +1,10 @@
 // What Solder and the process that runs ONNX Runtime for it say to each other.
 //
-//   solder-judge LIBRARY MEMORY SECONDS MODEL [LOCATION DATA_FILE]...
+//   solder-judge LIBRARY MEMORY SECONDS_TO_LOAD SECONDS_TO_RUN MODEL [LOCATION DATA_FILE]...
 //
 // Its standard input is a socket. It sends one reply once the library is loaded, with the version
 // for a text; one once the model is; and one with the outputs for each list of inputs that it gets.
-// SECONDS of processor time, unless that is 0, end it with SIGPROF in any one run.
+// Beyond those seconds of processor time, unless they are 0, SIGPROF ends it.
 #pragma once
 
 #include <sys/socket.h>

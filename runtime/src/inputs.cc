@@ -164,6 +164,7 @@ std::vector<InputSizes> unequal_sizes(const Graph& graph, const InputSizes& usua
     const size_t count = std::min(places.size(), kMostApart);
     for (const auto& [first, last] : ranges_within(count)) {
       for (const bool broadcasts : {false, true}) {
+        if (broadcasts && last - first > 1) continue;
         InputSizes& sizes = all.emplace_back(usual);
         for (size_t i = first; i < (last == count ? places.size() : last); ++i) {
           int64_t& size = sizes[places[i].input][places[i].axis];

@@ -55,7 +55,7 @@ OptimizeReport optimize(Graph& graph, const OptimizeOptions& options) {
   pipeline.retarget();
   std::optional<PendingModel> saved;
   if (!options.output.empty()) saved.emplace(graph, options.output);
-  check(saved ? std::optional(saved->file()) : std::nullopt);
+  check(saved && appraisal ? std::optional(saved->file()) : std::nullopt);
 
   if (appraisal) {
     const Graph& original = appraisal->original();

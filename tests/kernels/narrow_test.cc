@@ -5,6 +5,7 @@
 #include "solder/passes/precision.h"
 #include "solder/passes/training.h"
 #include "support/devices.h"
+#include "verification/compare.h"
 
 namespace solder::test {
 namespace {
@@ -27,7 +28,9 @@ class NarrowKernels : public OnDevice {
       if (half == DType::float16)
         narrow.store(narrow.find("loss_scale.value"), Tensor::scalar(DType::float32, 1));
       const Tolerance tolerance{half == DType::float16 ? 4e-3 : 2e-2, 1e-6, true};
-      EXPECT_TRUE(agree(right, Executor(narrow, device).run(inputs), tolerance)) << to_string(half);
+      const Difference difference =
+          compare(right, Executor(narrow, device).run(inputs), tolerance, Roles::of(graph, narrow));
+      EXPECT_TRUE(difference.agrees()) << to_string(half) << ": " << to_string(difference);
     }
   }
 
@@ -257,7 +260,7 @@ TEST_P(NarrowKernels, ThePassAndTheApiGiveTheSameBits) {
     const auto finish = [](Expr y) {
       Graph& graph = y.builder().graph();
       graph.add_output("y", y.value());
-      graph.add_output("loss", emit("ReduceSum", {emit("Sin", {y})}, {{"keepdims", 0}}).value());
+      graph.add_output("loss", emit("ReduceSum", {emit("Tanh", {y})}, {{"keepdims", 0}}).value());
       differentiate(graph, {.parameters = {"x", "w", "b"}});
     };
     Graph replaced;

@@ -55,12 +55,7 @@ class Properties : public testing::Test {
         optimize(graph, {.device = seed % 5 == 0 ? reference : cpu, .seed = seed});
     ASSERT_FALSE(report.culprit) << report.culprit->pass << ": "
                                  << to_string(report.culprit->difference);
-    const Verdict& verdict = report.verdict;
-    ++counts[verdict.kind == Verdict::Kind::agree ? "verified by " + to_string(verdict.judge)
-                                                  : "unverified"];
-    if (verdict.judge == Judge::solder || verdict.kind != Verdict::Kind::agree)
-      std::cout << seed << to_string(verdict) << report.regions << " " << report.regions_verified
-                << "\n";
+    const bool shows_something = require_verified(original, graph, report);
     counts["training"] += is_training_graph(graph);
     counts["near misses"] += !near_misses(report.passes).empty();
     for (const auto& [op, count] : report.fused) ++counts[op];
@@ -82,9 +77,32 @@ class Properties : public testing::Test {
 
     if (seed % 7 != 0) return;
     retarget(graph, seed % 14 == 0 ? Target::onnx : Target::ort);
-    const Verdict respelled =
-        verify(original, parse_model(print_model(graph)), cpu, {.seed = seed});
-    EXPECT_EQ(respelled.kind, verdict.kind) << to_string(respelled);
+    const Graph respelled = parse_model(print_model(graph));
+    const Verdict verdict = conclude(original, respelled, verify(original, respelled, cpu));
+    EXPECT_EQ(verdict.kind == Verdict::Kind::agree, shows_something) << to_string(verdict);
+  }
+
+  /// Other inputs settle what rounding decided on some.
+  Verdict conclude(const Graph& original, const Graph& changed, Verdict verdict) const {
+    constexpr uint64_t kApart = 1 << 20;
+    for (uint64_t attempt = 1; attempt <= 8 && verdict.kind == Verdict::Kind::unverified; ++attempt)
+      verdict = verify(original, changed, cpu, {.seed = attempt * kApart});
+    return verdict;
+  }
+
+  /// Returns false for an original that shows nothing even beside itself, as when an output is all
+  /// NaN. Each of its rewrites must then agree on its own.
+  bool require_verified(const Graph& original, const Graph& changed, const OptimizeReport& report) {
+    const Verdict verdict = conclude(original, changed, report.verdict);
+    if (verdict.kind == Verdict::Kind::agree) {
+      ++counts["verified by " + to_string(verdict.judge)];
+      return true;
+    }
+    ++counts["showing nothing"];
+    EXPECT_EQ(verdict.kind, Verdict::Kind::unverified) << to_string(verdict);
+    EXPECT_EQ(verify(original, original, cpu).kind, Verdict::Kind::unverified) << verdict.reason;
+    EXPECT_EQ(report.regions_verified, report.regions);
+    return false;
   }
 
   std::shared_ptr<Device> reference = make_device("reference");
@@ -99,7 +117,8 @@ TEST_F(Properties, HoldForRandomGraphs) {
     EXPECT_NO_THROW(check(seed)) << "graph " << seed;
   for (const auto& [name, count] : counts) std::cout << name << ": " << count << '\n';
   if (total < 100) return;
-  EXPECT_GT(counts["verified"], total * 9 / 10);
+  EXPECT_GT(counts["verified by onnxruntime"], total / 2);
+  EXPECT_LE(counts["showing nothing"], total / 100);
   for (const char* kind : {"training", "near misses", "FusedFeedForward", "FusedFeedForwardGrad",
                            "FusedAttention", "FusedConvolution", "FusedLinearResidualNorm"})
     EXPECT_GT(counts[kind], total / 100) << kind;

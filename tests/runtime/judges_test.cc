@@ -98,7 +98,10 @@ TEST_F(Judging, CatchesAFaultInTheWriter) {
 TEST_F(Judging, CatchesAWrongFunctionBodyWhichSolderNeverReads) {
   const Text spelled{"float[N,2] x", "m = MatMul(x, w) s = Sigmoid(m) y = Mul(m, s)",
                      block.constants};
-  const OptimizeReport report = optimize_file(parse(spelled), &in_writing, {"Sigmoid", "Dropout"});
+  const OptimizeReport report = optimize_file(parse(spelled), &in_writing,
+                                              {"\x03Mul",
+                                               "\x03"
+                                               "Add"});
   ASSERT_TRUE(report.culprit);
   EXPECT_EQ(report.verdict.judge, Judge::onnxruntime);
   EXPECT_EQ(report.culprit->stage, Stage::writer);
@@ -221,7 +224,7 @@ TEST_F(Judging, AChoiceMayFlipOnANearTieInAnotherPrecision) {
   const auto choosing = [](const char* choice, const char* first) {
     return Text{"float[20000,4] x", str("{} {} y = Gather(table, c)", first, choice),
                 "float[4] table = {1, 20, 300, 4000}, float[4] tilt = {0, 0.2, 0, 0}, "
-                "int64[1] one = {1}, float zero = {0.1}",
+                "int64[1] one = {1}, float zero = {0.5}",
                 "y, c"};
   };
   for (const char* choice : {"c = ArgMax<axis = 1, keepdims = 0>(s)", "v, c = TopK(s, one)",

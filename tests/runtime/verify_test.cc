@@ -118,9 +118,10 @@ TEST(Verify, DoesNotBlameARuleForTheOriginalsOverflow) {
                        "big = Mul(x, k) m = ReduceMean(big, last) c = Sub(big, m) q = Mul(c, c) "
                        "v = ReduceMean(q, last) e = Add(v, one) d = Sqrt(e) y = Div(c, d)",
                        "float16 k = {25600}, float16 one = {15360}, int64[1] last = {-1}"});
-  const OptimizeReport report = optimize(graph);
-  EXPECT_EQ(report.verdict.kind, Kind::unverified);
-  EXPECT_EQ(report.regions_verified, report.regions);
+  // ONNX Runtime computes the original in float32. Solder overflows, and so has no opinion.
+  const Verdict verdict = optimize(graph).verdict;
+  EXPECT_EQ(verdict.kind, Kind::agree);
+  EXPECT_EQ(verdict.judge, Judge::onnxruntime);
 }
 
 Pass drops_abs() {

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,9 @@ def test_optimize_reports_and_a_second_run_changes_nothing():
     assert report["fused"] == blocks | {"FusedElementwise": 1}
     assert report["nodes_after"] < report["nodes_before"]
     assert report["verification"]["status"] == "agree"
+    assert report["verification"]["judge"] == "onnxruntime"
     said = solder("optimize", "once.onnx", "-o", "twice.onnx").stdout
-    assert "verified: largest difference 0 " in said
+    assert re.search(r"^verified by ONNX Runtime [\d.]+: largest difference 0 ", said, re.MULTILINE)
     assert Path("twice.onnx").read_bytes() == Path("once.onnx").read_bytes()
 
 

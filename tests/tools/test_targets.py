@@ -138,7 +138,10 @@ def test_quantized_weights_stay_quantized(target):
         q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) b = DequantizeLinear(w, s, z)
         p = MatMul(a, b) y = Relu(p) }"""
     )
-    assert "verified: l" in solder("optimize", model, "-o", "out.onnx", "--target", target).stdout
+    assert (
+        "verified by ONNX Runtime"
+        in solder("optimize", model, "-o", "out.onnx", "--target", target).stdout
+    )
     assert ops_in("out.onnx") == ops_in(model)
     assert "w" in [tensor.name for tensor in onnx.load("out.onnx").graph.initializer]
 

@@ -112,6 +112,7 @@ solder::Examination solder::examine(const ModelFile& file, const Examination* or
 
   Examination found{file};
   for_each_node(model, [&](onnx::NodeProto& node) {
+    ++found.node_count;
     found.has_loop |= node.op_type() == "Loop";
     found.draws_numbers |= is_random(node);
   });

@@ -1,5 +1,6 @@
 // Saving a model, so that at each moment its path holds the old model or the new, whole.
 #include <algorithm>
+#include <future>
 
 #include "proto/files.h"
 #include "solder/ir/io.h"
@@ -72,6 +73,7 @@ struct PendingModel::Parts {
   std::shared_ptr<PendingFile> model, data;
   proto::Detached weights;
   onnx::ModelProto layout;  // The model, if its weights are in `data`.
+  std::future<void> flushed;
 
   std::shared_ptr<PendingFile> start(const fs::path& name) const {
     return path.empty() ? std::make_shared<PendingFile>()
@@ -141,13 +143,20 @@ PendingModel::PendingModel(const Graph& graph, const fs::path& path)
 
 PendingModel::~PendingModel() = default;
 
-ModelFile PendingModel::file() const {
+ModelFile PendingModel::file() {
+  // Whoever asks will take a while to check it.
+  if (!parts_->path.empty() && !parts_->flushed.valid())
+    parts_->flushed = std::async(std::launch::async, &PendingFile::flush,
+                                 parts_->data ? parts_->data : parts_->model);
   std::map<fs::path, std::shared_ptr<PendingFile>> data;
   if (parts_->data) data[*proto::data_locations(parts_->layout).at(0)] = parts_->data;
   return {parts_->model, std::move(data), parts_->weights};
 }
 
-void PendingModel::commit() { parts_->data ? parts_->commit_with_data() : parts_->model->commit(); }
+void PendingModel::commit() {
+  if (parts_->flushed.valid()) parts_->flushed.get();
+  parts_->data ? parts_->commit_with_data() : parts_->model->commit();
+}
 
 void save_model(const Graph& graph, const fs::path& path) {
   if (path.empty()) fail("cannot write a model with no name");

@@ -48,6 +48,11 @@ void Judges::seat_onnxruntime() {
   constexpr int kPatience = 4;
   outside_changed_.emplace(second, dispute_.changed, kPatience);
   draws_masks_ = first.has_inner_dropout || has_live_dropout(dispute_.original);
+  // Solder plans while ONNX Runtime loads.
+  failure_of([&] {
+    own_changed_->prepare(
+        generate_inputs(dispute_.original, options_.sizes, options_.seed, options_.inputs));
+  });
 
   std::optional<Failure> refusal = outside_original_->refusal();
   if (!refusal && (refusal = outside_changed_->refusal()) && !refusal->is_beyond_reach) {
@@ -65,8 +70,10 @@ void Judges::seat_onnxruntime() {
 Finding Judges::hear(const Tensors& inputs) {
   bool is_final = false;
   std::optional<Finding> outside;
-  if (outside_changed_)
+  if (outside_changed_) {
+    for (OnnxRuntime* side : {outside_original_, &*outside_changed_}) side->prepare(inputs);
     outside = draws_masks_ ? try_in_onnxruntime(inputs) : hear_onnxruntime(inputs, is_final);
+  }
   if (outside && (outside->differs() || is_final)) return *outside;
   const Finding own = hear_solder(*own_original_, *own_changed_, inputs);
   return outside && !own.differs() ? *outside : own;

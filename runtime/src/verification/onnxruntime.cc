@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "modules.h"
+#include "protocol.h"
 #include "solder/passes/training.h"
 
 namespace solder {
@@ -12,15 +13,16 @@ namespace {
 
 constexpr const char* kLibraryVariable = "SOLDER_ONNXRUNTIME";
 
-/// On inputs that are made up, a loop may never end.
-int64_t seconds_for_loops(const Graph& graph) {
+/// Loading takes time exponential in the depth of subgraphs, and on inputs that are made up a loop
+/// may never end.
+int64_t seconds_for(const Examination& file) {
   constexpr int64_t kLeast = 3;
   constexpr int64_t kBytesPerSecond = 10 << 20;
-  auto bytes = static_cast<int64_t>(graph.header().carried.size());
-  for (const Value* source : graph.sources())
-    bytes += source->stored() ? std::ssize(source->stored()->bytes()) : 0;
-  for (const Node* node : graph.nodes()) bytes += std::ssize(node->spec().carried);
-  return kLeast + bytes / kBytesPerSecond;
+  constexpr int64_t kNodesPerSecond = 250;
+  std::error_code none;
+  uintmax_t bytes = std::filesystem::file_size(file.runnable.path(), none);
+  for (const auto& [location, path] : file.data) bytes += std::filesystem::file_size(path, none);
+  return kLeast + static_cast<int64_t>(bytes / kBytesPerSecond) + file.node_count / kNodesPerSecond;
 }
 
 /// Leaves out "file.cc:12 void Class::function(Type&) condition was false.", wherever that is.
@@ -61,8 +63,7 @@ Tensor tensor_of(judge::Array array) {
 }  // namespace
 
 OnnxRuntime::OnnxRuntime(Examination file, const Graph& graph, int patience)
-    : file_(std::move(file)),
-      most_seconds_(file_.has_loop ? patience * seconds_for_loops(graph) : 0) {
+    : file_(std::move(file)), most_seconds_(patience * seconds_for(file_)) {
   for (const auto& [input, output] : state_of(graph))
     next_of_state_.emplace_back(input->name(), graph.outputs()[output].name);
   start();
@@ -70,12 +71,15 @@ OnnxRuntime::OnnxRuntime(Examination file, const Graph& graph, int patience)
 
 void OnnxRuntime::start() {
   const char* chosen = std::getenv(kLibraryVariable);
-  std::vector<std::string> words = {
-      beside_library("solder-judge"), chosen && *chosen ? chosen : "libonnxruntime.so.1",
-      std::to_string(limits::memory() / 3), std::to_string(most_seconds_), file_.runnable.path()};
+  std::vector<std::string> words = {beside_library("solder-judge"),
+                                    chosen && *chosen ? chosen : "libonnxruntime.so.1",
+                                    std::to_string(limits::memory() / 3),
+                                    std::to_string(most_seconds_),
+                                    std::to_string(file_.has_loop ? most_seconds_ : 0),
+                                    file_.runnable.path()};
   for (const auto& [location, path] : file_.data) words.insert(words.end(), {location, path});
   child_.emplace(std::move(words));
-  is_loaded_ = has_run_ = false;
+  is_loaded_ = has_run_ = is_running_ = false;
 }
 
 const std::optional<Failure>& OnnxRuntime::refusal() {
@@ -102,39 +106,52 @@ void OnnxRuntime::rewind() {
   if (has_run_ && file_.draws_numbers && !refusal_) start();
 }
 
+void OnnxRuntime::prepare(const Tensors& inputs) {
+  if (is_running_) failure_of([&] { await_reply(); });
+  if (!child_ && !refusal_) start();
+  state_ = inputs;
+  if (!refusal()) request(state_);
+}
+
 Tensors OnnxRuntime::step(int step, const Tensors& inputs) {
-  if (step == 0) {
-    if (!refusal_ && !child_) start();
-    state_ = inputs;
+  if (step > 0) {
+    request(state_);
+  } else if (!is_running_) {
+    prepare(inputs);
   }
-  if (refusal()) {
-    if (refusal_->is_beyond_reach) throw BeyondReach(refusal_->reason);
-    throw Error(refusal_->reason);
-  }
-  has_run_ = true;
-  std::vector<judge::Array> arrays;
-  for (const auto& [name, tensor] : state_) {
-    arrays.emplace_back(name, static_cast<int32_t>(tensor.dtype()), tensor.sizes(),
-                        std::string(tensor.bytes()));
-  }
-  Tensors outputs = await_reply(&arrays);
+  if (refusal_ && refusal_->is_beyond_reach) throw BeyondReach(refusal_->reason);
+  if (refusal_) throw Error(refusal_->reason);
+  Tensors outputs = await_reply();
   for (const auto& [input, output] : next_of_state_) {
     if (outputs.contains(output)) state_[input] = outputs.at(output);
   }
   return outputs;
 }
 
-Tensors OnnxRuntime::await_reply(const std::vector<judge::Array>* request) {
+void OnnxRuntime::request(const Tensors& inputs) {
+  has_run_ = is_running_ = true;
+  std::vector<judge::Array> arrays;
+  for (const auto& [name, tensor] : inputs) {
+    arrays.emplace_back(name, static_cast<int32_t>(tensor.dtype()), tensor.sizes(),
+                        std::string(tensor.bytes()));
+  }
+  try {
+    judge::Channel(child_->socket()).send(arrays);
+  } catch (const judge::HungUp&) {
+    return;  // Waiting for the reply tells why.
+  }
+}
+
+Tensors OnnxRuntime::await_reply() {
+  is_running_ = false;
   judge::Reply reply;
   try {
-    const judge::Channel channel(child_->socket());
-    if (request) channel.send(*request);
-    reply = channel.receive<judge::Reply>();
+    reply = judge::Channel(child_->socket()).receive<judge::Reply>();
   } catch (const judge::HungUp&) {
     const int signal = child_->wait();
     child_.reset();
     if (signal == SIGPROF) {
-      refusal_ = {str("{} ran a loop for more than {} s", title_, most_seconds_), true};
+      refusal_ = {str("{} took more than {} s", title_, most_seconds_), true};
       throw BeyondReach(refusal_->reason);
     }
     if (signal == SIGKILL) throw BeyondReach(str("{} was killed, as for want of memory", title_));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "protocol.h"
 #include "solder/ir/examination.h"
 #include "verification/child.h"
 #include "verification/runner.h"
@@ -11,13 +10,14 @@ namespace solder {
 /// once, and loads the model meanwhile. Throws `DeviceFailure` if ONNX Runtime itself is missing.
 class OnnxRuntime final : public Runner {
  public:
-  /// `graph` tells what is state, and how large the model is. A model with a loop may run for
+  /// `graph` tells what is state. Loading, or a run with a loop, may take
   /// `patience` times as long as usual.
   OnnxRuntime(Examination file, const Graph& graph, int patience = 1);
 
   /// Why it cannot load the model, or has given up on it. Waits until that is known.
   const std::optional<Failure>& refusal();
   Tensors step(int step, const Tensors& inputs) override;
+  void prepare(const Tensors& inputs) override;
   /// Makes its random ops draw from the start again.
   void rewind();
   const Examination& file() const { return file_; }
@@ -26,13 +26,14 @@ class OnnxRuntime final : public Runner {
 
  private:
   void start();
-  Tensors await_reply(const std::vector<judge::Array>* request = nullptr);
+  void request(const Tensors& inputs);
+  Tensors await_reply();
 
   Examination file_;
   std::vector<std::pair<std::string, std::string>> next_of_state_;
   int64_t most_seconds_ = 0;
   std::optional<Child> child_;
-  bool is_loaded_ = false, has_run_ = false;
+  bool is_loaded_ = false, has_run_ = false, is_running_ = false;
   std::optional<Failure> refusal_;
   std::string title_;
   Tensors state_;

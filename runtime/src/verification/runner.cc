@@ -24,11 +24,8 @@ class OwnRunner final : public Runner {
 
   Tensors step(int step, const Tensors& inputs) override {
     try {
-      if (step == 0) {
-        // Otherwise it is as good as new, and keeps the weights that it has packed.
-        if (remembers_ || !executor_) executor_.emplace(graph_, device_, settings_);
-        executor_->set_inputs(inputs);
-      }
+      if (step == 0) prepare(inputs);
+      has_run_ = true;
       executor_->step();
       return executor_->outputs();
     } catch (const Pool::Exhausted& error) {
@@ -36,11 +33,18 @@ class OwnRunner final : public Runner {
     }
   }
 
+  void prepare(const Tensors& inputs) override {
+    // Otherwise it is as good as new, and keeps the weights that it has packed.
+    if (!executor_ || (remembers_ && has_run_)) executor_.emplace(graph_, device_, settings_);
+    has_run_ = false;
+    executor_->set_inputs(inputs);
+  }
+
  private:
   Graph graph_;
   std::shared_ptr<Device> device_;
   ExecutorOptions settings_;
-  bool remembers_;
+  bool remembers_, has_run_ = false;
   std::optional<Executor> executor_;
 };
 

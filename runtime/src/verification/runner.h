@@ -17,6 +17,8 @@ class Runner {
   /// Step 0 starts from `inputs`, and each later one from the state that the last one left. Throws
   /// `Error` if the model fails.
   virtual Tensors step(int step, const Tensors& inputs) = 0;
+  /// Does ahead of time what it can of step 0, which follows with the same inputs or not at all.
+  virtual void prepare(const Tensors& /*inputs*/) {}
 };
 
 /// Solder's executor, with the limits of verifying. Each step 0 draws the same dropout masks.

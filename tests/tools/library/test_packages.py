@@ -56,7 +56,7 @@ def ops_in(path):
 
 
 def assert_stands_alone(folder):
-    for binary in [*folder.glob("bin/*"), *folder.glob("**/*.so")]:
+    for binary in [*folder.glob("bin/*"), folder / "lib/solder-judge", *folder.glob("**/*.so")]:
         libraries = run("ldd", binary, env={"PATH": os.defpath})
         assert str(ROOT) not in libraries
         assert str(Path(sys.prefix)) not in libraries
@@ -96,7 +96,9 @@ def test_the_wheel_stands_alone(dist, tmp_path):
     )
     assert_stands_alone(tmp_path / "site/solder")
     env = {"PYTHONPATH": str(tmp_path / "site")}
-    assert "verified" in run("site/bin/solder", "optimize", MODEL, "-o", "out.onnx", env=env)
+    assert "verified by ONNX Runtime" in run(
+        "site/bin/solder", "optimize", MODEL, "-o", "out.onnx", env=env
+    )
     script = (EXAMPLES / "predict.py").read_text()
     for imports in ("import solder, onnx, onnxruntime", "import onnxruntime, onnx, solder"):
         printed = run(sys.executable, "-c", f"{imports}\n{script}", MODEL, env=env)
@@ -112,7 +114,7 @@ def test_the_rule_examples(solder, built, kind):
     flags = [f"--{kind}", built / "librule.so" if kind == "plugin" else EXAMPLES / "sigmoid.rules"]
     assert "raise_sigmoid" in solder("passes", "--plugin", built / "librule.so")
     solder("grad", MODEL, "-o", "train.onnx")
-    assert "verified" in solder(
+    assert "verified by ONNX Runtime" in solder(
         "optimize", "train.onnx", "-o", "out.onnx", *flags, "--passes", "raise_sigmoid"
     )
     assert {"Sigmoid", "SigmoidGrad"} <= {op.split("_")[0] for op in ops_in("out.onnx")}
@@ -141,7 +143,7 @@ def test_the_pass_example(solder, built):
 def test_the_fused_op_example(solder, built):
     plugin = ["--plugin", built / "libfused_op.so"]
     solder("grad", MODEL, "-o", "train.onnx")
-    assert "verified" in solder("optimize", "train.onnx", "-o", "out.onnx", *plugin)
+    assert "verified by ONNX Runtime" in solder("optimize", "train.onnx", "-o", "out.onnx", *plugin)
     assert {"SquaredRelu", "SquaredReluGrad"} <= {op.split("_")[0] for op in ops_in("out.onnx")}
     onnx.checker.check_model("out.onnx", full_check=True)
     solder("verify", "train.onnx", "out.onnx", *plugin)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -49,9 +50,19 @@ def test_a_wrong_rule_raises_and_writes_nothing(tmp_path):
 
 
 def test_a_model_that_cannot_run_warns():
-    model = model_of("(float[2,2] x) => (float y)", "y = Det(x)")
-    with pytest.warns(UserWarning, match="unverified.*Det"):
+    model = model_of("(float[2,2] x) => (float y)", "y = com.example.Secret(x)")
+    model.opset_import.add(domain="com.example", version=1)
+    with pytest.warns(UserWarning, match="unverified.*Secret"):
         solder.optimize(model)
+
+
+def test_onnxruntime_judges_what_solder_cannot_run():
+    model = model_of("(float[2,2] x) => (float y)", "m = MatMul(x, x) y = Det(m)")
+    verdict = solder.verify(model, solder.optimize(model))
+    assert (verdict.status, verdict.judge) == ("agree", "onnxruntime")
+    with pytest.raises(solder.VerificationError, match="change of precision"):
+        solder.optimize(model, "half.onnx", precision="fp16")
+    assert not Path("half.onnx").exists()
 
 
 def test_gradients_fuse_and_verify():
@@ -166,7 +177,20 @@ def test_other_threads_run_while_it_works(call):
     x = np.ones((512, 512), np.float32)
     predictor.input("x").set(x, False, False)
     graph = solder._core.Graph.load(MLM)
-    settings = (None, [], [], False, {}, "fp32", "solder", 0, "cpu", None)
+    settings = (
+        solder._core.File(MLM),
+        "",
+        None,
+        [],
+        [],
+        False,
+        {},
+        "fp32",
+        "solder",
+        0,
+        "cpu",
+        None,
+    )
     work = predictor.run if call == "run" else lambda: solder._core.optimize(graph, *settings)
     gate, passed = threading.Lock(), []
     gate.acquire()

@@ -18,6 +18,7 @@ struct Examination {
   /// The names of the nodes that draw random numbers, other than dropouts. Each place is a seed.
   std::vector<std::string> random_nodes;
   bool draws_numbers = false;  ///< With those, or with such nodes in its functions.
+  int64_t node_count = 0;      ///< With those of subgraphs and functions.
   bool has_loop = false;
   bool has_inner_dropout =
       false;  ///< One that may be live, in a subgraph or a function of its own.

@@ -80,6 +80,8 @@ class PendingFile {
   void write(std::string_view bytes);
   /// Where it can be read until it is committed. See `descriptor_behind`.
   std::filesystem::path readable_path() const;
+  /// Waits for the disk, which otherwise `commit` does. Another thread may read it meanwhile.
+  void flush() const;
   void commit() { commit_as(path_); }
   /// `path` is in the folder of the one that it was made for.
   void commit_as(const std::filesystem::path& path);

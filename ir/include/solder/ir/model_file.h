@@ -54,7 +54,7 @@ class PendingModel {
   ~PendingModel();
 
   /// Of use until `commit`.
-  ModelFile file() const;
+  ModelFile file();
   void commit();
 
  private:

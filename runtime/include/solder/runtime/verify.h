@@ -15,8 +15,8 @@ struct Tolerance {
   double relative = 1e-4;
   double absolute = 1e-6;
 
-  /// For graphs of different precision. The second may have more state, or scaled weights. A
-  /// gradient or a state may be all rounding noise, so each is measured by the largest of its kind.
+  /// For graphs of different precision. In `verify`, the second may then have more state, or scaled
+  /// weights, and each gradient or state is measured by the largest of its kind.
   bool across_precisions = false;
   /// Whether `verify` also allows the noise that rounding makes in the original's own results.
   bool allows_noise = false;
