@@ -67,7 +67,6 @@ Ort::Session open_session(const Ort::Env& environment, const char* model, Words 
   options.AddConfigEntry("session.inter_op.allow_spinning", "0");
   options.DisableMemPattern();
   options.AddConfigEntry("session.intra_op.allow_spinning", "0");
-  options.AddConfigEntry("session.disable_prepacking", "1");
   options.AddConfigEntry("session.load_model_format", "ONNX");
   for (size_t i = 0; i + 1 < data.size(); i += 2) {
     const std::span<char> bytes = map_file(data[i + 1]);

@@ -20,7 +20,7 @@ bool rename_fails = false;
 
 /// Every change of what a name means is a rename, so these are the moments that matter.
 extern "C" int rename(const char* from, const char* to) noexcept {  // NOLINT: libc's names.
-  if (renames_left >= 0 && renames_left-- == 0) {
+  if (std::exchange(renames_left, std::max(renames_left - 1, -1)) == 0) {
     if (!rename_fails) raise(SIGKILL);
     errno = ENOSPC;
     return -1;

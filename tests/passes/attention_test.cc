@@ -83,6 +83,18 @@ TEST(FusedAttention, TakesSplitSharedAndMergedHeads) {
             "FusedAttention");
 }
 
+TEST(FusedAttention, TakesHeadsThatAreSplitByTheBatchOfAnotherInput) {
+  const std::string left = fused(
+      "float[B,S,4] q, float[B,T,4] c",
+      "b = Shape<end = 1>(q) rest = Constant<value_ints = [-1, 2, 2]>() "
+      "sizes = Concat<axis = 0>(b, rest) q4 = Reshape(q, split) c4 = Reshape(c, sizes) "
+      "qh = Transpose<perm = [0, 2, 1, 3]>(q4) ch = Transpose<perm = [0, 2, 1, 3]>(c4) "
+      "t = Transpose<perm = [0, 1, 3, 2]>(ch) s = MatMul(qh, t) p = Softmax(s) o = MatMul(p, ch) "
+      "u = Transpose<perm = [0, 2, 1, 3]>(o) y = Reshape(u, merge)");
+  EXPECT_TRUE(contains(left, "FusedAttention")) << left;
+  EXPECT_FALSE(contains(left, "Softmax")) << left;
+}
+
 TEST(MergeProjections, MakesOneProductOfABertExportsQKV) {
   Graph graph = load_model(source_path("models/bert-tiny.onnx"));
   run_checked(graph, {"merge_projections", "fused_attention"});

@@ -95,11 +95,10 @@ const char* const kTwoWeights = "float[2,2] v = {1, 0.75, 0.56, 0.42}, float[2,2
 
 TEST(Conversions, LeaveAllThatGoesIntoAnAngle) {
   for (const char* precision : {"fp16", "bf16", "fp8", "bf16+fp8"}) {
-    for (const char* sine :
-         {"s = Sin(b)", "s = Cos(b)", "s = Tan(b)",
-          R"(s = solder.FusedElementwise<steps = "Mul 1,Sin,Add 2">(x, b, p))",
-          "s = If(c) <then_branch = t () => (float[2,2] u) { u = Cos(b) }, else_branch = e () => "
-          "(float[2,2] z) { z = Neg(x) }>"}) {
+    for (const char* sine : {"s = Sin(b)", "s = Cos(b)", "s = Tan(b)",
+                             R"(s = solder.FusedElementwise<steps = "Mul 1,Sin,Add 2">(x, b, p))",
+                             R"(s = If(c) <then_branch = t () => (float[2,2] u) { u = Cos(b) },
+                        else_branch = e () => (float[2,2] z) { z = Neg(x) }>)"}) {
       Graph graph = parse({"float[2,2] x, bool c",
                            str("a = MatMul(x, v) r = Relu(a) b = MatMul(r, v) p = MatMul(x, w) {} "
                                "y = MatMul(s, w)",

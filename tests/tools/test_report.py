@@ -127,7 +127,7 @@ def test_explain_keep_and_dump():
     ]
     assert solder_json("show", "o.onnx")["ops"]["Gelu"] == 10
     dumps = sorted(Path("steps").iterdir())
-    assert dumps[0].read_text() == solder("show", "m.onnx", "--text").stdout
+    assert dumps[0].read_text().partition("\n")[2] == solder("show", "m.onnx", "--text").stdout
     first = next(file for file in dumps if "FusedFeedForward" in file.read_text())
     assert first.name.endswith("-fused_feedforward.txt")
 

@@ -22,7 +22,7 @@ namespace {
 
 /// The size for an entry of a Reshape's target, where 0 stands for the input's size on that axis.
 Dim size_or_copy(const Dim& entry, const Type& x, int64_t axis) {
-  const Dim size = as_size(entry);
+  Dim size = as_size(entry);
   // Beyond the input's rank, a 0 is an error.
   if (x.shape && axis >= x.rank() && size != 0) return size;
   return Dim::Symbol::unless_zero(size, x.shape ? x.dim(axis) : Dim::unknown());

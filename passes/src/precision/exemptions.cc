@@ -73,7 +73,7 @@ const Node* source_of(const Value* value) {
 }
 
 /// The nodes whose numbers go into those operands, however far back.
-NodeSet sources_of(Values pending) {
+NodeSet nodes_behind(Values pending) {
   NodeSet sources;
   while (!pending.empty()) {
     const Node* node = source_of(pending.back());
@@ -98,7 +98,7 @@ void exempt_angles(const Graph& graph, Exemptions& exemptions) {
       std::ranges::copy(node->inputs(), std::back_inserter(angles));
     }
   }
-  for (const Node* node : sources_of(angles))
+  for (const Node* node : nodes_behind(angles))
     exemptions.emplace(node, "its result goes into an angle, which needs float32");
 }
 
@@ -107,7 +107,7 @@ void exempt_quantized(const Graph& graph, Exemptions& exemptions) {
   for (const Node* node : graph.nodes()) {
     if (node->op() == "QuantizeLinear") quantized.push_back(node->input(0));
   }
-  const NodeSet before_quantizing = sources_of(quantized);
+  const NodeSet before_quantizing = nodes_behind(quantized);
   NodeSet after_dequantizing;
   NodeSet dequantizing;  // With the moves that follow.
   for (const Node* node : graph.nodes()) {

@@ -57,6 +57,9 @@ class Operands {
           x = emit("Expand", {x, concat({sizes_of(other, 0, 1), x.ints(Ints(x.rank() - 1, 1))})});
       }
     }
+    // So may a bias spread a single key over all the values.
+    if (x_[Attention::bias] && !length(1).is_static() && length(1) != length(2))
+      qkv[1] = emit("Expand", {qkv[1], concat({sizes_of(qkv[2], -2, -1), qkv[1].ints({1})})});
     // A fill is no bias: it also hides a score that is NaN.
     const auto is_mixed = [&](Expr bias) { return bias && bias->dtype() != result_.dtype; };
     is_plain =

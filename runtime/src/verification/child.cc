@@ -34,7 +34,13 @@ Child::Child(std::vector<std::string> words) {
   posix_spawn_file_actions_adddup2(&actions, far_end.get(), STDIN_FILENO);
   for (const int output : {STDOUT_FILENO, STDERR_FILENO})
     posix_spawn_file_actions_addopen(&actions, output, "/dev/null", O_WRONLY, 0);
-  const int error = ::posix_spawn(&id_, arguments[0], &actions, nullptr, arguments.data(), environ);
+  // With small pages, faulting in a large model's weights takes longer than running it.
+  std::string huge_pages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1";
+  std::vector<char*> variables = {huge_pages.data()};
+  for (char** variable = environ; *variable; ++variable) variables.push_back(*variable);
+  variables.push_back(nullptr);
+  const int error =
+      ::posix_spawn(&id_, arguments[0], &actions, nullptr, arguments.data(), variables.data());
   posix_spawn_file_actions_destroy(&actions);
   errno = error;
   if (error != 0) throw refuse();

@@ -54,8 +54,10 @@ void Judges::seat_onnxruntime() {
         generate_inputs(dispute_.original, options_.sizes, options_.seed, options_.inputs));
   });
 
-  std::optional<Failure> refusal = outside_original_->refusal();
-  if (!refusal && (refusal = outside_changed_->refusal()) && !refusal->is_beyond_reach) {
+  const bool takes_original = !outside_original_->refusal();
+  const std::optional<Failure> refusal =
+      takes_original ? outside_changed_->refusal() : outside_original_->refusal();
+  if (takes_original && refusal && !refusal->is_beyond_reach) {
     const bool may_be_foreign = !dispute_.is_own_work || hearing_.gains_an_undefined_op();
     const bool is_unknown = refusal->reason.find(" registered ") != std::string::npos;
     if (!may_be_foreign || !is_unknown)
