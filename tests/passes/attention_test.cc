@@ -85,7 +85,7 @@ TEST(FusedAttention, TakesSplitSharedAndMergedHeads) {
 
 TEST(FusedAttention, TakesHeadsThatAreSplitByTheBatchOfAnotherInput) {
   const std::string left = fused(
-      "float[B,S,4] q, float[B,T,4] c",
+      "float[B,S,4] q, float[C,6,4] c",
       "b = Shape<end = 1>(q) rest = Constant<value_ints = [-1, 2, 2]>() "
       "sizes = Concat<axis = 0>(b, rest) q4 = Reshape(q, split) c4 = Reshape(c, sizes) "
       "qh = Transpose<perm = [0, 2, 1, 3]>(q4) ch = Transpose<perm = [0, 2, 1, 3]>(c4) "

@@ -220,6 +220,14 @@ TEST_F(Judging, AChangeOfPrecisionThatCannotBeVerifiedIsNotWritten) {
   EXPECT_GT(count(load_model(options.output), "Cast"), 0);
 }
 
+TEST_F(Judging, FindsSizesThatOnnxRuntimeTakes) {
+  Graph graph = parse_model(R"(<ir_version: 8, opset_import: ["" : 17]>
+      g (float[N,C] x) => (float[?,?] y, float[?,?] z) { y, z = Split<axis = 1>(x) })");
+  const Verdict verdict = optimize(graph).verdict;
+  EXPECT_EQ(verdict.kind, Verdict::Kind::agree);
+  EXPECT_EQ(verdict.judge, Judge::onnxruntime);
+}
+
 TEST_F(Judging, AChoiceMayFlipOnANearTieInAnotherPrecision) {
   const auto choosing = [](const char* choice, const char* first) {
     return Text{"float[20000,4] x", str("{} {} y = Gather(table, c)", first, choice),

@@ -311,3 +311,12 @@ def test_a_refusal_is_one_plain_line(opset, nodes, words):
     (line,) = solder("show", "in.onnx", status=2).stderr.splitlines()
     assert words in line
     assert not re.search(r"Assertion|\.(cc|h):", line)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_formula_that_cancels_in_onnxruntime_is_no_fault_of_the_loader(seed):
+    Path("m.onnxtxt").write_text("""<ir_version: 8, opset_import: ["" : 18]>
+        g (float[N,4,H] x) => (float[N,4,H] y) <float[2] s = {1.5, -2}, float[2] b = {0.1, 0}> {
+          y = GroupNormalization<num_groups = 2>(x, s, b) }""")
+    told = solder_json("optimize", "m.onnxtxt", "-o", "o.onnx", "--seed", seed)
+    assert told["verification"]["status"] == "agree"

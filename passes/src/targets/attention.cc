@@ -148,7 +148,9 @@ Expr as_standard_attention(Builder& builder, const Node& node) {
   Attributes attributes = {{"scale", x.a.scale}};
   const bool is_merged =
       std::ranges::all_of(x.qkv, [](Expr operand) { return operand.rank() == 3; });
-  if (!is_merged)
+  // Where ONNX's checker cannot tell the width of merged values, it takes the result's for 0.
+  const Node* view = x.qkv[2]->producer();
+  if (!is_merged || (view && view->is("Reshape") && !view->input(1)->constant()))
     return x.finished(
         emit("Attention", {x.by_head(0), x.by_head(1), x.by_head(2), mask}, attributes));
   attributes.set("q_num_heads", x.a.heads);

@@ -59,6 +59,10 @@ Finding Hearing::hold(Sides& sides, const Tensors& inputs) const {
           meter->refine(noise);
           difference = compare_step(step, expected, actual, noise);
         }
+        if (!difference.agrees() && sides.is_repeatable && options_.steps == 1) {
+          add_noise_of(sides.original, inputs, expected, noise);
+          difference = compare_step(step, expected, actual, noise);
+        }
       });
       finding.needed_noise = true;
     }

@@ -26,6 +26,8 @@ class Hearing {
     bool is_onnxruntime = false;
     /// Another runner of the changed graph. It is set to null unless it is within the tolerance.
     Runner* witness = nullptr;
+    /// Whether `original` may run again, to show its own rounding.
+    bool is_repeatable = false;
   };
 
   Hearing(const Graph& original, const Graph& changed, const VerifyOptions& options);

@@ -65,7 +65,7 @@ void Judges::seat_onnxruntime() {
                           outside_changed_->title());
   }
   if (!refusal) return;
-  excuse_ = refusal->reason;
+  excuse_ = refusal->reason + (takes_original ? "; it does load the original" : "");
   outside_changed_.reset();
 }
 
@@ -99,6 +99,7 @@ Finding Judges::hear_solder(Runner& original, Runner& changed, const Tensors& in
 // which saves Solder a run of the original; or if the original runs, but not on these inputs.
 std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_final) {
   Hearing::Sides sides{*outside_original_, *outside_changed_, true, own_changed_.get()};
+  sides.is_repeatable = !outside_original_->file().draws_numbers;
   Finding finding = hearing_.hold(sides, inputs);
   if (finding.verdict.kind == Verdict::Kind::unverified && !finding.is_in_doubt) {
     for (OnnxRuntime* side : {outside_original_, &*outside_changed_}) side->rewind();

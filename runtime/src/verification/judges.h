@@ -27,6 +27,10 @@ class Judges {
   Finding hear(const Tensors& inputs);
   /// Why ONNX Runtime did not judge, the first time that it did not.
   const std::string& excuse() const { return excuse_; }
+  /// Whether it has loaded both files, but could run none of the inputs so far.
+  bool awaits_fitting_inputs() const {
+    return outside_changed_ && !draws_masks_ && !has_outside_opinion_;
+  }
 
  private:
   void seat_onnxruntime();

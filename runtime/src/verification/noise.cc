@@ -10,6 +10,9 @@
 namespace solder {
 namespace {
 
+// Two graphs stray from the true result, each in its own direction.
+constexpr double kMargin = 2;
+
 /// The same number always moves the same way, as it would round the same way. One whose last bits
 /// are 0 is most likely exact, such as a count or a mask, and stays.
 template <class Bits>
@@ -92,6 +95,11 @@ Tensor shaken(const Tensor& tensor, uint64_t seed) {
   return copy;
 }
 
+Tensors shaken(Tensors tensors, uint64_t seed) {
+  for (auto& [name, tensor] : tensors) tensor = shaken(tensor, seed);
+  return tensors;
+}
+
 /// One last bit may decide a quantizer's step.
 bool quantizes(const Node* node) {
   return node->op().find("Quantize") != std::string::npos && node->input(0) &&
@@ -156,17 +164,26 @@ std::unique_ptr<Runner> NoiseMeter::start(uint64_t seed) {
 Tensors NoiseMeter::outputs_of(uint64_t seed, bool is_needed_again) {
   Run& run = runs_[seed];
   if (!run.runner) run.runner = start(seed);
-  Tensors inputs = inputs_;
-  for (auto& [name, tensor] : inputs) tensor = seed == 0 ? tensor : shaken(tensor, seed);
+  const Tensors inputs = seed == 0 ? inputs_ : shaken(inputs_, seed);
   Tensors outputs;
   while (run.steps <= step_) outputs = run.runner->step(run.steps++, inputs);
   if (!is_needed_again || run.steps == options_.steps) runs_.erase(seed);
   return outputs;
 }
 
+void add_noise_of(Runner& runner, const Tensors& inputs, const Tensors& steady, Noise& noise) {
+  constexpr uint64_t kRuns = 8;
+  for (uint64_t seed = 1; seed <= kRuns; ++seed) {
+    for (const auto& output : runner.step(0, shaken(inputs, seed))) {
+      const std::string& name = output.first;
+      if (!steady.contains(name)) continue;
+      const double moved = compare({{name, steady.at(name)}}, {output}, {}, Roles()).largest;
+      if (std::isfinite(moved)) noise[name] = std::max(noise[name], kMargin * moved);
+    }
+  }
+}
+
 void NoiseMeter::record(Noise& noise, const Tensors& outputs) const {
-  // Two graphs stray from the true result, each in its own direction.
-  constexpr double kMargin = 2;
   for (const auto& [name, tensor] : steady_) {
     const auto other = outputs.find(name);
     const double moved = other == outputs.end() || overflows_

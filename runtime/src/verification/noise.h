@@ -43,4 +43,8 @@ class NoiseMeter {
   int step_ = 0;
 };
 
+/// Raises `noise` to how far `runner`'s first step strays from `steady` when only its inputs move.
+/// That shows a formula of the runner's own which cancels, where Solder's does not.
+void add_noise_of(Runner& runner, const Tensors& inputs, const Tensors& steady, Noise& noise);
+
 }  // namespace solder

@@ -23,8 +23,9 @@ class Trials {
     for (const Ints& choices : {usual, {1}, {1, 9, 1, 3, 1, 2}, {8, 1, 4, 1, 3, 1}})
       run(sizes_for(choices));
     std::optional<InputSizes> sizes = sizes_for(usual);
-    // Convolutions need room.
-    if (verdict_.trials == 0 && !doubt_) run(sizes = sizes_for({2, 64, 64, 2}));
+    // Convolutions need room, and a Split may need even sizes.
+    if ((verdict_.trials == 0 || judges_.awaits_fitting_inputs()) && !doubt_)
+      run(sizes = sizes_for({2, 64, 64, 2}));
     if (!sizes) return;
     for (const Filling filling :
          {Filling::digits, Filling::flags_off, Filling::hidden_row, Filling::infinite_row})
