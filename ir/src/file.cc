@@ -35,6 +35,16 @@ bool has_extension(const fs::path& path, std::string_view extension) {
                             [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; });
 }
 
+std::filesystem::path unused_path(const std::filesystem::path& beside, const char* kind,
+                                  const char* extension) {
+  std::error_code none;
+  for (int count = 1;; ++count) {
+    std::filesystem::path path = std::filesystem::path(beside).replace_extension(
+        str(".{}{}{}", kind, count == 1 ? "" : std::to_string(count), extension));
+    if (!std::filesystem::exists(std::filesystem::symlink_status(path, none))) return path;
+  }
+}
+
 bool is_same_file(const fs::path& a, const fs::path& b) {
   std::error_code missing;
   return fs::equivalent(a, b, missing);

@@ -87,8 +87,8 @@ bool mirrors(const Node& grad, const Node& forward) {
 bool carries_gradient(const Node& node, size_t i) {
   const OpDef* def = node.def();
   return may_be_float(node.input(i)) && std::ranges::any_of(node.outputs(), may_be_float) &&
-         !(def && (contains(def->static_inputs, i) || contains(def->type_inputs, i) ||
-                   contains(def->state_inputs, i)));
+         !(def && (def->stops_gradient || contains(def->static_inputs, i) ||
+                   contains(def->type_inputs, i) || contains(def->state_inputs, i)));
 }
 
 Exprs emit_grad(const std::string& op, const GradCall& call) {

@@ -124,6 +124,11 @@ void PendingFile::write(std::string_view bytes) {
   if (bytes.size() >= 1 << 20) ::sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
+void PendingFile::write_at(int64_t offset, std::string_view bytes) {
+  if (::lseek(file_.get(), offset, SEEK_SET) < 0) fail_to_write();
+  write(bytes);
+}
+
 fs::path PendingFile::readable_path() const {
   return temporary_.empty() ? fs::path(kOpenFiles) / std::to_string(file_.get()) : temporary_;
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "solder/ir/scale_rule.h"
+#include "solder/ir/state.h"
 
 namespace solder {
 namespace {
@@ -76,14 +77,12 @@ Fp8State Fp8State::add(Builder& builder, const std::string& name, const ScalingR
   recipe.check();
   Graph& graph = builder.graph();
   graph.header().opset = std::max(graph.header().opset, kFloat8Opset);
-  const auto state = [&](const char* operand) {
-    Value* value =
-        graph.add_initializer(str("{}.fp8.{}", name, operand),
-                              Scaling{.history = std::vector<float>(recipe.window)}.state());
-    graph.make_input(value);
-    return builder(value);
+  const auto state = [&](StateRole role) {
+    const Scaling empty{.history = std::vector<float>(recipe.window)};
+    return builder(add_state(graph, role, empty.state(), name));
   };
-  return {state("input"), state("weight"), state("gradient"), recipe};
+  return {state(StateRole::fp8_input), state(StateRole::fp8_weight), state(StateRole::fp8_gradient),
+          recipe};
 }
 
 Expr linear(const Operand& x, const Operand& w, Expr b, const std::optional<Fp8State>& state,
@@ -105,8 +104,8 @@ Expr linear(const Operand& x, const Operand& w, Expr b, const std::optional<Fp8S
       emit("Fp8Linear", {x.data, weight, b, state->input, state->weight, state->gradient},
            attributes, {true, true, true});
   Graph& graph = x.data.builder().graph();
-  graph.add_output(state->input->name() + ".next", y[1].value());
-  graph.add_output(state->weight->name() + ".next", y[2].value());
+  set_next(graph, *state->input.value(), y[1].value());
+  set_next(graph, *state->weight.value(), y[2].value());
   return y[0];
 }
 
@@ -118,13 +117,14 @@ Value* unscaled(Value* data) {
   return is_scaled ? uses[0].node->output() : data;
 }
 
-void unscale_weights(Tensors& outputs) {
-  constexpr std::string_view kNext = ".next";
-  for (auto& [name, tensor] : outputs) {
-    if (!name.ends_with(kNext)) continue;
-    const auto scaling = outputs.find(name.substr(0, name.size() - kNext.size()) + ".scaling.next");
-    if (scaling != outputs.end())
-      tensor = ScaledTensor{tensor, Scaling::of(scaling->second)}.real();
+void unscale_weights(const Graph& graph, Tensors& outputs) {
+  const StateTable& table = graph.header().state;
+  for (const auto& [name, entry] : table) {
+    if (entry.role != StateRole::weight_scaling || !table.contains(entry.owner)) continue;
+    const auto weight = outputs.find(table.at(entry.owner).next);
+    const auto scaling = outputs.find(entry.next);
+    if (weight != outputs.end() && scaling != outputs.end())
+      weight->second = ScaledTensor{weight->second, Scaling::of(scaling->second)}.real();
   }
 }
 

@@ -200,9 +200,12 @@ size_t byte_size(DType dtype, std::span<const int64_t> sizes) {
 }
 
 Tensor::Tensor(DType dtype, Ints sizes) {
-  limits::require_memory(solder::byte_size(dtype, sizes));
-  std::string zeros(solder::byte_size(dtype, sizes), '\0');
-  *this = Tensor(dtype, std::move(sizes), std::move(zeros));
+  const size_t count = solder::byte_size(dtype, sizes);
+  limits::require_memory(count);
+  // Its pages take no memory until they are written, as an optimizer's first state never is.
+  const std::shared_ptr<char> zeros(static_cast<char*>(std::calloc(count + 1, 1)), std::free);
+  if (!zeros) throw std::bad_alloc();
+  *this = Tensor(dtype, std::move(sizes), zeros, count);
 }
 
 Tensor::Tensor(DType dtype, Ints sizes, std::string bytes) {
@@ -214,6 +217,13 @@ Tensor::Tensor(DType dtype, Ints sizes, std::shared_ptr<char> bytes, size_t coun
     : dtype_(dtype), sizes_(std::move(sizes)), bytes_(std::move(bytes)), byte_size_(count) {
   if (const size_t needed = solder::byte_size(dtype, sizes_); needed != count)
     fail("{}{} needs {} bytes, but has {}", dtype, list_text(sizes_), needed, count);
+}
+
+Tensor Tensor::as(DType dtype) const {
+  if (dtype == dtype_) return *this;
+  Tensor converted(dtype, sizes_);
+  for (int64_t i = 0, count = size(); i < count; ++i) converted.set(i, at(i));
+  return converted;
 }
 
 Tensor Tensor::of(DType dtype, Ints sizes, const std::vector<double>& values) {

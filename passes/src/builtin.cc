@@ -14,6 +14,7 @@ Registry& pass_registry() {
     using namespace passes;
     for (const auto make : {dead_code,
                             fold_constants,
+                            unpack_sequences,
                             identities,
                             inference_dropout,
                             resolve_shapes,
@@ -84,6 +85,7 @@ std::vector<Pass> default_passes(const std::vector<Pass>& own) {
   std::vector<Pass> list;
   for (const char* name : {"dead_code",
                            "fold_constants",
+                           "unpack_sequences",
                            "identities",
                            "inference_dropout",
                            "resolve_shapes",

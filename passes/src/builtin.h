@@ -6,6 +6,7 @@ namespace solder::passes {
 
 Pass dead_code();
 Pass fold_constants();
+Pass unpack_sequences();
 Pass identities();
 Pass inference_dropout();
 Pass resolve_shapes();

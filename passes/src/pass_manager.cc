@@ -3,6 +3,7 @@
 #include <set>
 
 #include "solder/passes/pass.h"
+#include "training/findings.h"
 
 namespace solder {
 namespace {
@@ -30,6 +31,7 @@ PassManager& PassManager::skip(const std::string& name) {
 
 std::vector<PassReport> PassManager::apply(Graph& graph, const Hooks& hooks) const {
   graph.verify();
+  const passes::RecordsAtRisk records(graph);
   std::vector<PassReport> reports;
   std::set<std::string> begun;
   const std::function<void(const Pass&)> run = [&](const Pass& pass) {
@@ -61,6 +63,10 @@ std::vector<PassReport> PassManager::apply(Graph& graph, const Hooks& hooks) con
     idle = 0;
     if (hooks.after) hooks.after(again);
   }
+  const auto has_rewritten = [](const PassReport& x) {
+    return x.rewrites > 0 && x.pass != "dead_code";
+  };
+  if (std::ranges::any_of(reports, has_rewritten)) records.note_losses(graph);
   return reports;
 }
 

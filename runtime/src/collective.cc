@@ -8,11 +8,22 @@
 namespace solder {
 namespace {
 
-bool has_peers() {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
-    if (const char* size = std::getenv(name)) return std::string_view(size) != "1";
+/// What a launcher says of the job's size.
+struct Launch {
+  const char* variable;
+  int64_t processes;
+};
+
+/// Those of Open MPI, MPICH, MVAPICH, srun and torchrun. Empty for a process that is alone.
+std::optional<Launch> launch_with_peers() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE",
+                           "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"}) {
+    if (const char* text = std::getenv(name)) {
+      const Launch launch{name, std::strtoll(text, nullptr, 10)};
+      return launch.processes > 1 ? std::optional(launch) : std::nullopt;
+    }
   }
-  return false;
+  return std::nullopt;
 }
 
 }  // namespace
@@ -50,7 +61,8 @@ Kernel Collective::all_reduce(Device& device, KernelContext& context) {
 
 std::shared_ptr<Collective> mpi_world() {
   static const auto kWorld = []() -> std::shared_ptr<Collective> {
-    if (!has_peers()) return nullptr;
+    const std::optional<Launch> launch = launch_with_peers();
+    if (!launch) return nullptr;
     // MPI's own plugins look for its symbols among the global ones.
     void* entry = load_entry({.library = "libsolder_mpi.so",
                               .variable = "SOLDER_MPI_BACKEND",
@@ -58,8 +70,15 @@ std::shared_ptr<Collective> mpi_world() {
                               .title = "MPI",
                               .needs = "an MPI library",
                               .is_global = true});
-    return {std::shared_ptr<void>(),
-            reinterpret_cast<Collective* (*)(const char*)>(entry)(build_version())};
+    Collective* world = reinterpret_cast<Collective* (*)(const char*)>(entry)(build_version());
+    if (world->size() != launch->processes) {
+      fail(
+          "{} says that this job has {} processes, but MPI has joined {}, so each would train "
+          "alone and write the same files; start it with Open MPI's mpirun, or unset that for "
+          "separate jobs",
+          launch->variable, launch->processes, world->size());
+    }
+    return {std::shared_ptr<void>(), world};
   }();
   return kWorld;
 }

@@ -291,7 +291,11 @@ std::vector<std::string> convert_inputs(Tensors& inputs, const Graph& graph) {
 }
 
 void save_outputs(const Tensors& outputs, const fs::path& path, const Graph& graph) {
-  if (has_extension(path, ".npz")) return write_file(path, serialize_npz(outputs));
+  if (has_extension(path, ".npz")) {
+    PendingFile file(path);
+    write_npz(file, outputs);
+    return file.commit();
+  }
   std::error_code error;
   fs::create_directories(path, error);
   if (error) fail("cannot create the folder {}: {}", path.string(), error.message());

@@ -5,6 +5,7 @@
 
 #include "inputs.h"
 #include "plan.h"
+#include "solder/ir/state.h"
 #include "solder/passes/training.h"
 
 namespace solder {
@@ -17,14 +18,18 @@ class Executor::State {
         pool_(device_, options.initial_pool_bytes, options.memory_limit_bytes),
         collective_(options.collective),
         settings_{options.most_trips, collective_.get()},
+        before_update_(options.before_update),
         inputs_(graph_.inputs().size()) {
     remove_dead_code(graph_);
     std::unordered_map<const Value*, size_t> next;
     if (options.carry_state) {
+      if (graph_.header().state.empty()) graph_.header().state = state_by_names(graph_);
       for (const auto& [input, output] : state_of(graph_)) next[input] = output;
     }
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (next.contains(graph_.inputs()[i])) inputs_[i].next = next[graph_.inputs()[i]];
+      if (!next.contains(graph_.inputs()[i])) continue;
+      inputs_[i].next = next[graph_.inputs()[i]];
+      carried_[graph_.inputs()[i]->name()] = i;
     }
     const RandomState random{options.seed, options.first_step};
     random_ = device_->allocate(sizeof random);
@@ -62,6 +67,25 @@ class Executor::State {
     find_plan();
     std::exchange(plan_, nullptr)->move_inputs(places);
     plan_ = kept_.front().plan.get();
+  }
+
+  void set_state(std::string_view name, const Tensor& tensor) {
+    const size_t index = index_of_state(name);
+    const Value& state = *graph_.inputs()[index];
+    if (contradict(state.type(), Type::of(tensor)))
+      fail("{} is {}, not {}", state, state.type(), Type::of(tensor));
+    upload(inputs_[index], tensor);
+    inputs_[index].can_stay = true;
+    has_run_ = false;
+  }
+
+  Tensor state_in_place(std::string_view name) {
+    const size_t index = index_of_state(name);
+    const Input& input = inputs_[index];
+    if (!input.can_stay) set_state(name, *graph_.inputs()[index]->stored());
+    const Type& type = input.argument.type;
+    return {type.dtype, type.sizes(), std::static_pointer_cast<char>(input.memory),
+            byte_size(type.dtype, type.sizes())};
   }
 
   void set_shard(Shard shard) {
@@ -115,6 +139,12 @@ class Executor::State {
     Shard shard;
     std::unique_ptr<Plan> plan;
   };
+
+  size_t index_of_state(std::string_view name) const {
+    const auto found = carried_.find(name);
+    if (found == carried_.end()) fail("'{}' is no carried state", name);
+    return found->second;
+  }
 
   void drop_plans() {
     kept_.clear();
@@ -195,7 +225,7 @@ class Executor::State {
     try {
       kept_.push_front({inputs_, settings_.shard,
                         std::make_unique<Plan>(graph_, arguments, ports, random_.get(), *device_,
-                                               pool_, settings_)});
+                                               pool_, settings_, before_update_)});
     } catch (const Pool::Exhausted&) {
       if (kept_.empty()) throw;
       drop_plans();
@@ -209,7 +239,9 @@ class Executor::State {
   Pool pool_;
   std::shared_ptr<Collective> collective_;
   Lowered::Settings settings_;
+  std::function<void()> before_update_;
   std::vector<Input> inputs_;
+  std::map<std::string, size_t, std::less<>> carried_;  // Among those.
   Memory random_;
   std::list<Kept> kept_;  // The last used first.
   Plan* plan_ = nullptr;
@@ -224,6 +256,12 @@ Executor::~Executor() = default;
 
 void Executor::set_inputs(const Tensors& inputs, const Tensors& lent) {
   state_->set_inputs(inputs, lent);
+}
+void Executor::set_state(std::string_view name, const Tensor& tensor) {
+  state_->set_state(name, tensor);
+}
+Tensor Executor::state_in_place(std::string_view name) const {
+  return state_->state_in_place(name);
 }
 void Executor::set_shard(Shard shard) { state_->set_shard(shard); }
 Memory Executor::allocate(size_t bytes) { return state_->allocate(bytes); }

@@ -226,22 +226,6 @@ class Frame {
 
 }  // namespace
 
-Expr Item::as_tensor() const {
-  if (!tensor)
-    fail("{} is not supported where a tensor is needed", sequence ? "a sequence" : "nothing");
-  return tensor;
-}
-
-const Exprs& Item::as_sequence() const {
-  if (!sequence) fail("it needs a sequence");
-  return *sequence;
-}
-
-const Tensor& known_value(Expr x) {
-  if (!x->constant()) throw ValueNeeded{x.value()};
-  return *x->constant();
-}
-
 Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments,
                   int64_t most_trips) {
   Budget budget{most_trips};

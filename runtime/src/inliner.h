@@ -1,35 +1,11 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "solder/ir/builder.h"
+#include "solder/passes/sequences.h"
 
 namespace solder {
-
-/// A tensor, or a sequence of them. With neither, an absent operand.
-struct Item {
-  Expr tensor;
-  std::shared_ptr<const Exprs> sequence;
-
-  /// These throw if it is the other kind.
-  Expr as_tensor() const;
-  const Exprs& as_sequence() const;
-};
-using Items = std::vector<Item>;
-
-/// Thrown where planning needs a value that only the graph's inputs can tell.
-struct ValueNeeded {
-  const Value* value;
-};
-/// Throws `ValueNeeded` unless `x` is a constant.
-const Tensor& known_value(Expr x);
 
 /// Copies a graph as straight-line code. It inlines functions, takes the branch of each If, unrolls
 /// loops, and resolves sequences, so `builder` must fold constants.
 Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments, int64_t most_trips);
-
-/// The results of a standard op on sequences. Empty if `node` is not one.
-std::optional<Items> run_sequence_op(Builder& builder, const Node& node, const Items& x);
 
 }  // namespace solder

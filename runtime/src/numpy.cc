@@ -6,7 +6,6 @@
 #include <array>
 #include <charconv>
 #include <cstring>
-#include <deque>
 #include <utility>
 
 #include "solder/ir/error.h"
@@ -65,8 +64,8 @@ struct Freer {
 using Archive = std::unique_ptr<zip_t, Freer<zip_discard>>;
 using Source = std::unique_ptr<zip_source_t, Freer<zip_source_free>>;
 
-Archive open_archive(const Source& source, int flags) {
-  Archive archive(source ? zip_open_from_source(source.get(), flags, nullptr) : nullptr);
+Archive open_archive(const Source& source) {
+  Archive archive(source ? zip_open_from_source(source.get(), ZIP_RDONLY, nullptr) : nullptr);
   if (!archive) fail("it is not an .npz archive, or it is truncated");
   zip_source_keep(source.get());
   return archive;
@@ -142,7 +141,7 @@ Tensor parse_npy(std::string_view bytes) {
   return tensor;
 }
 
-std::string serialize_npy(const Tensor& tensor) {
+std::string npy_header(const Tensor& tensor) {
   const auto* known = std::ranges::find(kCodes, tensor.dtype(), &Code::second);
   if (known == kCodes.end()) fail("NumPy has no type {}; write a folder instead", tensor.dtype());
   std::string sizes;
@@ -154,14 +153,15 @@ std::string serialize_npy(const Tensor& tensor) {
   header.append(kAlignment - 1 - (kPrefix + header.size()) % kAlignment, ' ').push_back('\n');
   std::string bytes(kMagic);
   bytes += {1, 0, static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
-  return bytes.append(header).append(tensor.bytes());
+  return bytes.append(header);
 }
 
 Tensors parse_npz(std::string_view bytes,
-                  const std::function<bool(const std::string&)>& may_be_spare) {
+                  const std::function<bool(const std::string&)>& may_be_spare,
+                  const std::function<void()>& after_each) {
   refuse_lookalikes(bytes);
   const Source source(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr));
-  const Archive archive = open_archive(source, ZIP_RDONLY);
+  const Archive archive = open_archive(source);
   Tensors tensors;
   size_t total = 0;
   for (zip_int64_t i = 0; i < zip_get_num_entries(archive.get(), 0); ++i) {
@@ -188,28 +188,13 @@ Tensors parse_npz(std::string_view bytes,
         fail("array '{}': {}", name, error.what());
       tensors.emplace(name, Tensor());
     }
+    if (after_each) after_each();
   }
   return tensors;
 }
 
-std::string serialize_npz(const Tensors& tensors) {
-  const Source source(zip_source_buffer_create(nullptr, 0, 0, nullptr));
-  std::deque<std::string> members;
-  Archive archive = open_archive(source, ZIP_TRUNCATE);
-  for (const auto& [name, tensor] : tensors) {
-    const std::string& bytes = members.emplace_back(serialize_npy(tensor));
-    zip_source_t* member = zip_source_buffer(archive.get(), bytes.data(), bytes.size(), 0);
-    const zip_int64_t index =
-        zip_file_add(archive.get(), (name + ".npy").c_str(), member, ZIP_FL_ENC_UTF_8);
-    if (index < 0) zip_source_free(member);
-    if (index < 0 || zip_set_file_compression(archive.get(), index, ZIP_CM_STORE, 0) != 0) {
-      fail("cannot store '{}': {}", name, zip_strerror(archive.get()));
-    }
-  }
-  zip_t* closing = archive.release();
-  if (zip_close(closing) != 0) archive.reset(closing);
-  if (archive || zip_source_open(source.get()) != 0) fail("cannot build the .npz archive");
-  return read_all([&](char* to, size_t count) { return zip_source_read(source.get(), to, count); });
+Tensors read_npz(const MappedFile& file) {
+  return parse_npz({file.bytes.get(), file.size}, {}, [&] { file.forget(0, file.size); });
 }
 
 }  // namespace solder

@@ -5,9 +5,10 @@
 #include <string_view>
 
 #include "solder/ir/error.h"
+#include "solder/ir/file.h"
 #include "solder/ir/tensor.h"
 
-// NumPy's file formats, in memory.
+// NumPy's file formats.
 
 namespace solder {
 
@@ -27,10 +28,20 @@ struct NpyHeader {
 };
 
 Tensor parse_npy(std::string_view bytes);
-std::string serialize_npy(const Tensor& tensor);
+/// All of an `.npy` file that comes before the elements.
+std::string npy_header(const Tensor& tensor);
 /// An array that holds no numbers is an error, or if it `may_be_spare`, a tensor with no type.
 Tensors parse_npz(std::string_view bytes,
-                  const std::function<bool(const std::string&)>& may_be_spare = {});
-std::string serialize_npz(const Tensors& tensors);
+                  const std::function<bool(const std::string&)>& may_be_spare = {},
+                  const std::function<void()>& after_each = {});
+/// It lets go of the file's memory as it reads.
+Tensors read_npz(const MappedFile& file);
+
+/// Copies `count` bytes of the elements of the array of that name, from `offset` on.
+using ElementReader =
+    std::function<void(const std::string& name, void* host, size_t offset, size_t count)>;
+/// It holds little of the archive in memory at a time.
+void write_npz(PendingFile& file, const Tensors& tensors, const ElementReader& read);
+void write_npz(PendingFile& file, const Tensors& tensors);
 
 }  // namespace solder

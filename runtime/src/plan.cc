@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "arena.h"
 
@@ -29,8 +30,10 @@ const Value* storage_for(const Step& step, const Binding& binding, const Lowered
 
 Plan::Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
            const std::vector<Port>& ports, void* random, Device& device, Pool& pool,
-           const Lowered::Settings& settings)
-    : device_(device), lowered_(graph, arguments, device, settings) {
+           const Lowered::Settings& settings, std::function<void()> before_update)
+    : device_(device),
+      lowered_(graph, arguments, device, settings),
+      before_update_(std::move(before_update)) {
   std::vector<Carry> carries;
   addresses_[lowered_.random()] = random;
   for (size_t i = 0; i < ports.size(); ++i) {
@@ -112,6 +115,7 @@ void Plan::update_in_place(std::vector<Carry>& carries) {
         std::ranges::count_if(node.inputs(), reads_state) > 1)
       return false;
     addresses_[next] = addresses_.at(state);
+    first_update_ = std::min(first_update_, last->second);
     return true;
   });
 }
@@ -170,11 +174,16 @@ void* Plan::address_of(const Value* value) {
 }
 
 void Plan::record(const std::vector<Carry>& copies) {
+  const auto announce = [this] {
+    if (before_update_) before_update_();
+  };
   for (const Step& step : lowered_.steps()) {
     if (!step.kernel) continue;
     summary_.flops += step.context->flops();
-    kernels_.emplace_back([&step] {
+    const bool updates_first = std::cmp_equal(&step - lowered_.steps().data(), first_update_);
+    kernels_.emplace_back([&step, announce, updates_first] {
       try {
+        if (updates_first) announce();
         step.kernel();
       } catch (const DeviceFailure&) {
         throw;
@@ -186,7 +195,10 @@ void Plan::record(const std::vector<Carry>& copies) {
   summary_.kernels = kernels_.size();
   for (const auto& [state, next] : copies) {
     kernels_.emplace_back([&device = device_, to = address_of(state), from = address_of(next),
-                           bytes = bytes_of(state)] { device.copy(to, from, bytes); });
+                           bytes = bytes_of(state), announce] {
+      announce();
+      device.copy(to, from, bytes);
+    });
   }
   step_ = device_.record(kernels_);
 }

@@ -20,7 +20,7 @@ class Plan {
   /// `ports` has one entry for each input. `random` holds the `RandomState`.
   Plan(const Graph& graph, const std::vector<Lowered::Argument>& arguments,
        const std::vector<Port>& ports, void* random, Device& device, Pool& pool,
-       const Lowered::Settings& settings);
+       const Lowered::Settings& settings, std::function<void()> before_update);
 
   /// For inputs that are not carried state. A null address leaves that input where it is.
   void move_inputs(const std::vector<void*>& addresses);
@@ -43,6 +43,8 @@ class Plan {
 
   Device& device_;
   Lowered lowered_;
+  std::function<void()> before_update_;
+  size_t first_update_ = SIZE_MAX;  // The first step that overwrites carried state.
   std::unordered_map<const Value*, size_t> last_read_;  // By storage.
   std::unordered_map<const Value*, void*> addresses_;   // By storage.
   std::vector<Memory> memory_;

@@ -42,7 +42,8 @@ inline void rules(std::string_view bytes) {
 }
 
 inline void arrays(std::string_view bytes) {
-  serialize_npz(bytes.starts_with("PK") ? parse_npz(bytes) : Tensors{{"x", parse_npy(bytes)}});
+  PendingFile file;
+  write_npz(file, bytes.starts_with("PK") ? parse_npz(bytes) : Tensors{{"x", parse_npy(bytes)}});
 }
 
 using Target = void (*)(std::string_view);

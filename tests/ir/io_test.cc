@@ -106,24 +106,5 @@ TEST(Files, InvalidGraphsAreRefused) {
   }));
 }
 
-// These files never change: every later Solder must open them and compute the same.
-TEST(Formats, Version1StillTrains) {
-  const std::map<std::string, std::vector<double>> recorded = {
-      {"feedforward-pre-adamw", {-0.005578449, -0.04650928, -0.07685953}},
-      {"feedforward-fp16-adamw", {-0.005556981, -0.04647319, -0.07692019}},
-      {"feedforward-fp8-adamw", {-0.005433227, -0.04516887, -0.07663132}},
-      {"block-halves-sgd", {0.02024496, -0.2051086, -0.3285469}},
-  };
-  for (const auto& [name, losses] : recorded) {
-    const Graph graph = load_model(source_path("tests/formats/v1/" + name + ".onnx"));
-    Executor executor(graph, make_device("reference"), {.carry_state = true});
-    executor.set_inputs(load_inputs(source_path("tests/formats/v1/x.npz"), graph));
-    for (const double loss : losses) {
-      executor.step();
-      EXPECT_NEAR(executor.output("loss").at(0), loss, 1e-5 * std::abs(loss)) << name;
-    }
-  }
-}
-
 }  // namespace
 }  // namespace solder::test

@@ -38,6 +38,26 @@ TEST(Identities, StayWhereTheyDoSomething) {
   EXPECT_EQ(after("identities", {"float[3] x", "y = Identity(x)"}), "Identity");
 }
 
+TEST(Sequences, AreReadFromWhereTheirTensorsWereMade) {
+  EXPECT_EQ(after("unpack_sequences",
+                  {"float[B,5] x",
+                   "s = SplitToSequence<axis = 1>(x, two) a = SequenceAt(s, last) "
+                   "t = SequenceInsert(s, x) b = ConcatFromSequence<axis = 1>(t) y = Mul(a, b)",
+                   "int64 two = {2}, int64 last = {-1}"}),
+            "Split Identity Concat Identity Mul");
+}
+
+TEST(Sequences, StayWhereOnlyTheRunCanTell) {
+  Graph graph = parse({"float[B,4] x, int64 i",
+                       "s = SplitToSequence(x) a = SequenceAt(s, first) "
+                       "t = SplitToSequence<axis = 1>(x) b = SequenceAt(t, i) y = Add(a, b)",
+                       "int64 first = {0}"});
+  const std::string said = run_passes(graph, {"unpack_sequences"});
+  EXPECT_TRUE(contains(said, "into how many parts"));
+  EXPECT_TRUE(contains(said, "'i' is no constant"));
+  EXPECT_EQ(ops(graph), "SplitToSequence SequenceAt SplitToSequence SequenceAt Add");
+}
+
 TEST(InferenceDropout, GoesOnlyIfItCannotDropAndItsMaskIsUnread) {
   const std::string constants = "float r = {0.5}, float zero = {0}, bool on = {1}, bool off = {0}";
   const auto left = [&](const std::string& dropout, const char* outputs = "y") {

@@ -225,7 +225,8 @@ TEST(Verification, IgnoresAnAdamWStepOnlyWhereItsGradientIsNoise) {
     return Tensors{{"w.next", Tensor::of(DType::float32, {2}, {first, second})},
                    {"w.adamw.m.next", Tensor::of(DType::float32, {2}, {1e-9, 0.1})}};
   };
-  const Roles roles{.backward = {"w.next", "w.adamw.m.next"}, .first_moments = {"w.adamw.m.next"}};
+  const Roles roles{.backward = {"w.next", "w.adamw.m.next"},
+                    .first_moments = {{"w.next", "w.adamw.m.next"}}};
   EXPECT_TRUE(compare(state(1e-3, 1e-3), state(-1e-3, 1e-3), {}, roles).agrees());
   EXPECT_FALSE(compare(state(1e-3, 1e-3), state(1e-3, -1e-3), {}, roles).agrees());
   EXPECT_FALSE(agree(state(1e-3, 1e-3), state(-1e-3, 1e-3))) << "their names alone count";

@@ -75,7 +75,7 @@ TEST(Trainer, LearnsAndGivesTheModelBackWithItsWeights) {
   EXPECT_LT(after.loss, before.loss / 2);
   EXPECT_GT(after.accuracy.value_or(0), before.accuracy.value_or(1) + 0.3);
 
-  const Graph model = trainer.trained_model();
+  const Graph model = trainer.trained_model(true);
   EXPECT_EQ(to_string(model), to_string(classifier(0.05)));
   EXPECT_TRUE(*model.find("u")->constant() == trainer.state("u"));
   EXPECT_TRUE(*model.find("s")->constant() == *classifier().find("s")->constant());

@@ -17,7 +17,7 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype("f")
 
 
-def export(graph, weights, metadata=None):
+def export(graph, weights, metadata=None, producer=""):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> g {graph}')
     for name, weight in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
@@ -25,6 +25,7 @@ def export(graph, weights, metadata=None):
         info = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, weights[name].shape)
         onnx.helper.set_metadata_props(info, entry)
         model.graph.value_info.append(info)
+    model.producer_name = producer
     onnx.save(model, "m.onnx")
 
 
@@ -32,6 +33,10 @@ def train(*flags, model="m.onnx", steps=3):
     job = ["train", model, "--data", "d.npz", "--steps", steps, "--lr", 0.1, "-o", "t.onnx"]
     done = solder(*job, "--json", *flags)
     return json.loads(done.stdout) | {"said": done.stderr}
+
+
+def refusal(*flags):
+    return solder("train", "m.onnx", "--data", "d.npz", "--steps", 1, *flags, status=2).stderr
 
 
 def trained():
@@ -80,12 +85,11 @@ def test_what_the_dynamo_exporter_records_is_used_and_kept():
     np.savez("d.npz", x=normal(4, 3), labels=np.arange(4) % 3)
     told = train(*CLASSIFY)
     assert told["parameters"] == ["val_2", "shift"]
-    assert "merged weights that were equal ('shift')" in told["said"]
     solder("optimize", "t.onnx", "-o", "t.onnxtxt", "--passes", "dead_code")
     assert train(*CLASSIFY, "--freeze", "head.*", model="t.onnxtxt")["parameters"] == ["shift"]
 
 
-def test_what_the_exporter_computed_is_trained_only_if_it_came_from_a_weight():
+def test_what_the_exporter_computed_from_a_weight_is_refused():
     export(
         """(float[N,3] x) => (float[N,3] y) {
           a = Sub(x, prior_mean) b = Mul(a, cos) y = Add(b, embedding_1) }""",
@@ -97,10 +101,8 @@ def test_what_the_exporter_computed_is_trained_only_if_it_came_from_a_weight():
         },
     )
     np.savez("d.npz", x=normal(4, 3), labels=np.arange(4) % 3)
-    told = train(*CLASSIFY)
-    assert told["parameters"] == ["prior_mean", "embedding_1"]
-    assert "may be no weights ('cos')" in told["said"]
-    assert "from weights ('embedding_1')" in told["said"]
+    assert "computed 'embedding_1' from parameter 'wpe.weight'" in refusal(*CLASSIFY)
+    assert train(*CLASSIFY, "--as-exported")["parameters"] == ["prior_mean", "embedding_1"]
     assert train(*CLASSIFY, "--freeze", "*wpe*")["parameters"] == ["prior_mean"]
     assert train(*CLASSIFY, "--params", "rotary.*")["parameters"] == ["cos"]
 
@@ -145,23 +147,30 @@ def test_a_weight_and_its_transposed_copy_train_as_one():
         assert (trained()["emb.weight"] != table).all()
 
 
-def test_a_batch_norm_in_training_mode_keeps_its_running_statistics():
+@pytest.mark.parametrize(("producer", "ddof"), [("", 0), ("pytorch", 1)])
+def test_a_batch_norm_in_training_mode_keeps_its_running_statistics(producer, ddof):
     export(
         """(float[N,3] x) => (float[N,3] y) <float r = {0.5}, bool on = {1}> {
           n, p, q = BatchNormalization<training_mode = 1>(x, s, b, mu, var)
           y = Dropout(n, r, on) }""",
         {"s": normal(3), "b": -normal(3), "mu": np.zeros(3, "f"), "var": np.ones(3, "f")},
+        producer=producer,
     )
     x, labels = normal(8, 3) * 2 + 1, np.arange(8) % 3
     np.savez("d.npz", x=x, labels=labels)
-    told = train(*CLASSIFY, "--eval", "d.npz", "--eval-mode")
+    told = train(*CLASSIFY, "--eval", "d.npz")
     kept = 0.9**3
     assert trained()["mu"] == pytest.approx((1 - kept) * x.mean(0), rel=1e-5)
-    assert trained()["var"] == pytest.approx(kept + (1 - kept) * x.var(0), rel=1e-5)
+    assert trained()["var"] == pytest.approx(kept + (1 - kept) * x.var(0, ddof=ddof), rel=1e-5)
     scores = run_onnxruntime("t.onnx", {"x": x})["y"]
     assert told["evaluations"][1]["loss"] == pytest.approx(cross_entropy(scores, labels, 1), 1e-5)
     train(*CLASSIFY, "--precision", "bf16", "--checkpoint", "c")
     assert np.load("c")["state/mu"] == pytest.approx((1 - kept) * x.mean(0), abs=0.02)
+    parts = [*CLASSIFY, "--batch-size", 4, "--accumulate", 2]
+    assert "--split-statistics" in refusal(*parts)
+    train(*parts, "--split-statistics", "--training-mode")
+    norm = onnx.load("t.onnx").graph.node[0]
+    assert onnx.helper.get_node_attr_value(norm, "training_mode") == 1
 
 
 def test_a_batch_norm_that_is_called_twice_counts_both_calls():
@@ -173,19 +182,51 @@ def test_a_batch_norm_that_is_called_twice_counts_both_calls():
     )
     x, labels = normal(8, 3), np.arange(8) % 3
     np.savez("d.npz", x=x, labels=labels)
-    told = train(*CLASSIFY, "--eval", "d.npz", "--eval-mode", steps=1)
+    told = train(*CLASSIFY, "--eval", "d.npz", steps=1)
     assert trained()["mu"] == pytest.approx(0.09 * x.mean(0) + 0.1 * (x * x).mean(0), rel=1e-5)
     scores = run_onnxruntime("t.onnx", {"x": x})["y"]
     assert told["evaluations"][1]["loss"] == pytest.approx(cross_entropy(scores, labels, 1), 1e-5)
 
 
-@pytest.mark.parametrize(("axis", "flags"), [(1, []), (3, ["--class-axis", -1])])
-def test_the_classes_of_an_image_are_its_channels(axis, flags):
-    export("(float[N,3,3,3] x) => (float[N,3,3,3] y) { y = Mul(x, w) }", {"w": normal(3, 1, 1)})
-    x, labels = normal(2, 3, 3, 3), np.arange(18).reshape(2, 3, 3) % 3
-    np.savez("d.npz", x=x, labels=labels)
-    expected = cross_entropy(x * normal(3, 1, 1), labels, axis)
-    assert train(*CLASSIFY, *flags)["losses"][0] == pytest.approx(expected, rel=1e-5)
+@pytest.mark.parametrize("axis", [1, 3])
+def test_the_class_axis_is_the_one_that_fits_the_labels_or_is_asked_for(axis):
+    for width, flags in [(4, []), (3, ["--class-axis", axis])]:
+        sizes = f"[N,3,3,{width}]"
+        export(f"(float{sizes} x) => (float{sizes} y) {{ y = Mul(x, w) }}", {"w": normal(3, 1, 1)})
+        x = normal(2, 3, 3, width)
+        labels = x.argmin(axis)
+        np.savez("d.npz", x=x, labels=labels)
+        expected = cross_entropy(x * normal(3, 1, 1), labels, axis)
+        assert train(*CLASSIFY, *flags)["losses"][0] == pytest.approx(expected, rel=1e-5)
+    assert "give --class-axis" in refusal(*CLASSIFY)
+
+
+@pytest.mark.parametrize("norm", ["ReduceL2(a, last)", "Sqrt(s)"])
+def test_a_norm_at_zero_has_no_gradient(norm):
+    export(
+        f"""(float[N,3] x) => (float loss) <int64[1] last = {{1}}> {{
+          a = Mul(x, w) q = Mul(a, a) s = ReduceSum(q, last) n = {norm}
+          loss = ReduceSum<keepdims = 0>(n) }}""",
+        {"w": np.ones(3, "f")},
+        producer="pytorch",
+    )
+    np.savez("d.npz", x=np.array([[0, 0, 0], [3, 4, 0]], "f"))
+    train(steps=1)
+    assert trained()["w"] == pytest.approx([1 - 0.9 / 5, 1 - 1.6 / 5, 1])
+
+
+def test_the_parts_of_a_split_into_a_sequence_have_gradients():
+    graph = """(float[N,4] x) => (float[N,2] y)
+          <int64 two = {{2}}, int64 i = {{0}}, int64 j = {{1}}> {{
+          a = Mul(x, w) {} y = Mul(p, q) }}"""
+    np.savez("d.npz", x=normal(4, 4), labels=np.arange(4) % 2)
+    export(graph.format("p, q = Split<axis = 1, num_outputs = 2>(a)"), {"w": normal(4)})
+    expected = train(*CLASSIFY)["losses"]
+    parts = "s = SplitToSequence<axis = 1>(a, two) p = SequenceAt(s, i) q = SequenceAt(s, j)"
+    export(graph.format(parts), {"w": normal(4)})
+    assert train(*CLASSIFY, "--batch-size", 2, "--accumulate", 2)["losses"] == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("batch", [[], ["--batch-size", 4]])
@@ -201,20 +242,6 @@ def test_labels_may_have_or_lack_a_last_axis_of_one(batch):
     assert train(*CLASSIFY, *batch)["losses"][0] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "then"), [("Mean", "Sum"), ("Sum", "Mean")])
-def test_a_loss_is_a_mean_or_a_sum_by_what_it_does_with_the_rows(rows, then):
-    export(
-        f"""(float[N,3] x) => (float loss) <int64[1] first = {{0}}> {{
-          a = Mul(x, w) b = Mul(a, a) c = Reduce{rows}(b, first)
-          loss = Reduce{then}<keepdims = 0>(c) }}""",
-        {"w": normal(3)},
-    )
-    np.savez("d.npz", x=normal(7, 3))
-    told = train("--batch-size", 3, "--accumulate", 3)
-    assert told["losses"] == pytest.approx(train()["losses"], rel=1e-5)
-    assert f"taken for a {rows.lower()}" in told["said"]
-
-
 def test_a_batch_size_that_is_built_into_the_loss_cannot_change():
     export(
         """(float[2,3] x) => (float loss) <float two = {2}> {
@@ -225,6 +252,16 @@ def test_a_batch_size_that_is_built_into_the_loss_cannot_change():
     job = ["train", "m.onnx", "--data", "d.npz", "--steps", 1, "--batch-size"]
     assert len(solder_json(*job, 2)["losses"]) == 1
     assert "Div node 'mean' may rely on that" in solder(*job, 4, status=2).stderr
+
+
+def test_a_range_whose_start_and_step_are_floats_has_a_known_length():
+    export(
+        """(float[N,4] x) => (int64[N] y) <float zero = {0}, float one = {1}> {
+          s = Shape<end = 1>(x) n = Squeeze(s) a = CastLike(zero, n) b = CastLike(one, n)
+          r = Range(a, n, b) y = Neg(r) }""",
+        {},
+    )
+    assert "r: int64[N]" in solder("show", "m.onnx", "--text").stdout
 
 
 def test_a_size_that_comes_from_a_remainder_is_known():

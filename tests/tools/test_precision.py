@@ -87,9 +87,13 @@ def test_onnxruntime_optimizes_and_runs_scaled_master_weights():
     assert theirs["loss"] == pytest.approx(run_solder("out.onnx", inputs)["loss"], rel=5e-3)
 
 
-def test_training_16_bit_parameters_warns():
+def test_16_bit_parameters_train_on_float32_masters():
     solder("optimize", MLM / "model.onnx", "-o", "half.onnx", "--precision", "bf16")
-    assert "lose small updates" in solder("grad", "half.onnx", "-o", "step.onnx").stderr
+    data = ["--data", MLM / "test_data_set_0"]
+    solder("train", "half.onnx", *data, "--steps", 1, "--checkpoint", "c", "-o", "t.onnx")
+    assert {x.dtype.name for name, x in np.load("c").items() if "state/" in name} == {"float32"}
+    before, after = (onnx.load(name).graph.initializer for name in ("half.onnx", "t.onnx"))
+    assert {w.name: w.data_type for w in after} == {w.name: w.data_type for w in before}
 
 
 def test_training_resumes_from_a_saved_fp8_graph():

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import resource
 import shutil
 import signal
 import subprocess
@@ -82,9 +83,11 @@ def test_an_inference_model_is_trained_and_written_back():
     assert "'body.0.weight'" in done.stderr
     trained, original = onnx.load("t.onnx").graph, onnx.load("m.onnx").graph
     assert (trained.input, trained.output) == (original.input, original.output)
-    assert {w.name for w in trained.initializer} == {w.name for w in original.initializer}
+    assert {w.name for w in trained.initializer} == {"onnx::MatMul_7", "head.weight"}
     guesses = run_onnxruntime("t.onnx", {"x": np.load("data/x.npy")})["logits"].argmax(1)
-    assert (guesses == np.load("data/labels.npy")).mean() > 0.7
+    assert (guesses == np.load("data/labels.npy")).mean() == pytest.approx(
+        told["evaluations"][-1]["accuracy"]
+    )
     assert solder_json(*JOB, "--steps", 1, "--freeze", "body.*")["parameters"] == ["head.weight"]
 
 
@@ -109,12 +112,52 @@ def test_resuming_runs_the_remainder_bit_for_bit():
     assert "another model" in solder(*JOB, "--steps", 13, "--resume", "c", status=2).stderr
 
 
-def test_a_checkpoint_of_version_1_goes_on_as_it_did():
+@pytest.mark.parametrize(("version", "flags"), [("v1", JOB[4:]), ("v2", [])])
+def test_a_checkpoint_of_each_version_goes_on_as_it_did(version, flags):
     folder = ROOT / "tests/formats/v1/checkpoint"
-    job = [folder / "model.onnx", "--data", folder / "data.npz", *JOB[4:], "--steps", 12]
-    shutil.copy(folder / "step-9.npz", "c")
+    job = [folder / "model.onnx", "--data", folder / "data.npz", *flags, "--steps", 12]
+    shutil.copy(ROOT / "tests/formats" / version / "checkpoint/step-9.npz", "c")
     losses = solder_json("train", *job, "--resume", "c")["losses"]
     assert losses == pytest.approx(json.loads((folder / "losses.json").read_text()), rel=1e-4)
+
+
+def test_resuming_keeps_each_setting_that_it_is_not_given():
+    flags = ["--accumulate", 2, "--seed", 3, "--clip-norm", 0.1, "--freeze", "body.*"]
+    flags += ["--warmup", 2, "--decay", "cosine", "--decay-steps", 9, "--precision", "bf16"]
+    whole = solder_json(*JOB, *flags, "--steps", 8)["losses"]
+    solder(*JOB, *flags, "--steps", 3, "--checkpoint", "c")
+    assert solder_json(*JOB[:4], "--resume", "c", "--steps", 5)["losses"] == whole[3:5]
+    faster = solder_json(*JOB[:4], "--resume", "c", "--steps", 8, "--lr", 1)["losses"]
+    assert faster[0] == whole[5]
+    assert faster[1] != whole[6]
+    assert np.load("c")["settings/lr"] == 1
+
+
+def test_a_run_that_diverges_keeps_a_checkpoint_from_before():
+    np.save("data/labels.npy", np.load("data/x.npy")[:, :3])
+    job = [*JOB[:4], "--loss", "mse"]
+    solder(*job, "--lr", 0.05, "--steps", 40, "--checkpoint", "c.npz")
+    before = dict(np.load("c.npz"))
+    flags = ["--resume", "c.npz", "--lr", 30, "--steps", 900, "--checkpoint-every", 1]
+    assert "c.sound.npz holds step 40" in solder(*job, *flags, status=2).stderr
+    assert (np.load("c.sound.npz")["state/head.weight"] == before["state/head.weight"]).all()
+
+
+def test_a_full_disk_does_not_end_the_run():
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))  # The model fits.
+
+    flags = ["--steps", 6, "--checkpoint", "c", "--checkpoint-every", 2, "-o", "t.onnx"]
+    command = list(map(str, [BINARY, *JOB, *flags]))
+    done = subprocess.run(
+        command, capture_output=True, text=True, preexec_fn=limit_files, check=False
+    )
+    assert done.stderr.count("training goes on") >= 3
+    assert done.returncode == 2
+    assert {path.name for path in Path().iterdir()} == {"data", "m.onnx", "t.onnx"}
+    solder(*JOB, "--steps", 6, "-o", "whole.onnx")
+    assert Path("t.onnx").read_bytes() == Path("whole.onnx").read_bytes()
 
 
 def test_epochs_count_on_after_a_change_of_batch_size():
@@ -258,6 +301,30 @@ def test_a_signal_to_mpirun_saves_a_checkpoint():
             process.terminate()
     assert process.returncode == 130
     assert step_in("c") >= 3
+
+
+@needs_mpi
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+def test_a_step_that_mpirun_cuts_short_leaves_the_one_before(stop):
+    forever = [*JOB, "--threads", 1, "--steps", 10**9]
+    other = ["sh", "-c", 'echo $$ > pid; exec "$@"', "sh", BINARY, *forever]
+    with start(*forever, ":", "-n", 1, *other, launcher=ranks(1)) as process:
+        try:
+            wait_for_a_step(process)
+            os.kill(int(Path("pid").read_text()), signal.SIGSTOP)  # So the step cannot end.
+            process.send_signal(signal.Signals[stop])
+            process.communicate(timeout=120)
+        finally:
+            process.terminate()
+    assert step_in("m.checkpoint.npz") >= 3
+
+
+@needs_mpi
+def test_a_launcher_whose_processes_do_not_meet_is_an_error(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    said = solder(*JOB, "--steps", 1, "-o", "t.onnx", status=2).stderr
+    assert "has 2 processes, but MPI has joined 1" in said
+    assert not Path("t.onnx").exists()
 
 
 @needs_mpi

@@ -18,7 +18,7 @@ int main(int argc, char** argv) {
   const auto device = make_device(argv[4], {.threads = std::stoi(argv[5])});
   Executor executor(graph, device, {.carry_state = true});
   Tensors outputs = executor.run(load_inputs(argv[2], graph));
-  std::erase_if(outputs, [](const auto& output) { return output.first.ends_with(".next"); });
+  for (const auto& [name, entry] : graph.header().state) outputs.erase(entry.next);
   save_outputs(std::exchange(outputs, {}), argv[3], graph);
   std::cout << executor.plan_summary().arena_bytes << '\n' << std::flush;
   for (std::string line; std::getline(std::cin, line); std::cout << '\n' << std::flush) {

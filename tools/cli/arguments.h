@@ -5,25 +5,21 @@
 #include <string>
 #include <vector>
 
+#include "solder/runtime/settings.h"
+
 namespace solder::cli {
 
 /// Every command's arguments, as parsed. A command reads those that it declares.
-struct Arguments {
+struct Arguments : Settings {
   std::string model;
   std::string other_model;
   std::string output;
   std::string data;
   bool json = false;
 
-  std::string device = "cpu";
   int threads = 0;
-  bool tf32 = false;
-  uint64_t seed = 0;
   std::vector<std::string> shapes;
 
-  std::vector<std::string> passes;
-  std::vector<std::string> skip;
-  std::vector<std::string> options;
   std::vector<std::string> plugins;
   std::vector<std::string> rules;
   std::vector<std::string> plugin_passes;  ///< What the plugins added, once they are loaded.
@@ -31,52 +27,19 @@ struct Arguments {
   int opset = 0;
   bool no_verify = false;
   bool repro_inputs = false;
-  bool no_optimize = false;
-  std::vector<std::string> keep;
-  bool freeze_weights = false;
   bool explain = false;
   std::string report;
   std::string dump;
 
-  std::string precision = "fp32";
-  std::optional<int> fp8_window;
-  std::optional<int> fp8_margin;
-  bool fp8_power_of_two = false;
-  std::vector<std::string> fp8_exclude;
-  std::string fp8_master;
+  int verified_steps = 1;
 
-  std::string loss;
-  std::vector<std::string> parameters;
-  std::string optimizer;
-  std::optional<double> learning_rate;
-  int steps = 1;
-  std::string loss_output;
-  std::string labels;
-  std::optional<int64_t> ignore_index;
-  std::optional<int64_t> class_axis;
-  std::vector<std::string> frozen;
-  std::optional<double> momentum;
-  std::optional<double> weight_decay;
-  std::optional<double> clip_norm;
-
-  int train_steps = 0;
-  int epochs = 0;
-  int batch_size = 0;
-  int accumulate = 1;
-  bool no_shuffle = false;
-  int warmup_steps = 0;
-  std::string decay = "none";
-  int decay_steps = 0;
   std::string eval;
-  int eval_every = 0;
   std::string checkpoint;
-  int checkpoint_every = 0;
   std::string resume;
-  bool eval_mode = false;
 
   std::optional<double> rtol;
   std::optional<double> atol;
-  int warmup = 3;
+  int untimed_runs = 3;
   int repeat = 20;
   bool profile = false;
   std::string trace;

@@ -1,65 +1,11 @@
 // From the arguments to the passes that run.
 #include <algorithm>
-#include <charconv>
-#include <ranges>
 
 #include "common.h"
 #include "solder/ir/file.h"
-#include "solder/passes/precision.h"
 #include "solder/passes/rule.h"
 
 namespace solder::cli {
-namespace {
-
-template <class T>
-std::optional<T> number_in(std::string_view text) {
-  T number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
-                                                                  : std::nullopt;
-}
-
-template <class T>
-Attribute list_value(const std::string& text) {
-  std::vector<T> numbers;
-  for (const auto part : std::views::split(text, ',')) {
-    const std::optional<T> number = number_in<T>({part.begin(), part.end()});
-    if (!number) return text;
-    numbers.push_back(*number);
-  }
-  return numbers;
-}
-
-/// In the type of `usual`, which may be null, if it can be read so.
-Attribute option_value(const std::string& text, const Attribute* usual) {
-  if (usual && std::holds_alternative<std::string>(usual->value)) return text;
-  if (usual && std::holds_alternative<Ints>(usual->value)) return list_value<int64_t>(text);
-  if (usual && std::holds_alternative<std::vector<float>>(usual->value))
-    return list_value<float>(text);
-  if (text == "true" || text == "false") return text == "true";
-  if (const auto integer = number_in<int64_t>(text)) return *integer;
-  if (const auto real = number_in<float>(text)) return *real;
-  return text;
-}
-
-void set_options(std::vector<Pass>& passes, const std::vector<std::string>& settings) {
-  std::map<std::string, Attributes> chosen;
-  for (const std::string& text : settings) {
-    const size_t equals = text.find('=');
-    const size_t dot = text.rfind('.', equals);
-    if (equals == std::string::npos || dot == std::string::npos)
-      fail("--option takes PASS.NAME=VALUE, not '{}'", text);
-    const Pass pass = new_pass(text.substr(0, dot));
-    const std::string name = text.substr(dot + 1, equals - dot - 1);
-    chosen[pass.name].set(name, option_value(text.substr(equals + 1), pass.options.find(name)));
-  }
-  for (const auto& [name, options] : chosen) {
-    const Pass configured = new_pass(name, options);
-    if (std::ranges::count(passes, name, &Pass::name) == 0)
-      fail("pass '{}' has an --option, but does not run; name it in --passes", name);
-    std::ranges::replace(passes, name, configured, &Pass::name);
-  }
-}
 
 std::vector<Pass> own_passes(const Arguments& a) {
   std::vector<Pass> own;
@@ -75,31 +21,16 @@ std::vector<Pass> own_passes(const Arguments& a) {
   return own;
 }
 
-std::vector<Pass> conversions_of(const Arguments& a) {
-  if (!a.precision.ends_with("fp8") && (a.fp8_window || a.fp8_margin || a.fp8_power_of_two ||
-                                        !a.fp8_exclude.empty() || !a.fp8_master.empty()))
-    fail("the --fp8 options need --precision fp8");
-  const ScalingRecipe usual;
-  return precision_passes(a.precision, {{a.fp8_window.value_or(usual.window),
-                                         a.fp8_margin.value_or(usual.margin), a.fp8_power_of_two},
-                                        a.fp8_exclude,
-                                        a.fp8_master == "fp16"});
-}
-
-}  // namespace
-
 OptimizeOptions options_of(const Arguments& a) {
-  const std::vector<Pass> own = own_passes(a);
-  std::vector<Pass> passes = a.passes.empty() ? default_passes(own) : std::vector<Pass>();
-  for (const std::string& name : a.passes) {
-    const auto found = std::ranges::find(own, name, &Pass::name);
-    passes.push_back(found != own.end() ? *found : new_pass(name));
-  }
-  set_options(passes, a.options);
-  if (a.no_optimize) passes.clear();
-  return {passes,  conversions_of(a), a.skip, target_named(a.target),
-          a.opset, nullptr,           a.seed, a.rtol,
-          a.atol};
+  return {.passes = a.chosen_passes(own_passes(a)),
+          .conversions = a.conversions(),
+          .skipped = a.skip,
+          .target = target_named(a.target),
+          .opset = a.opset,
+          .device = nullptr,
+          .seed = a.random_seed(),
+          .rtol = a.rtol,
+          .atol = a.atol};
 }
 
 }  // namespace solder::cli

@@ -61,17 +61,8 @@ void spare_weights(const Graph& graph, const std::string& written) {
   }
 }
 
-std::string unused_path(const std::string& beside, const char* kind, const char* extension) {
-  std::error_code none;
-  for (int count = 1;; ++count) {
-    const std::filesystem::path path = std::filesystem::path(beside).replace_extension(
-        str(".{}{}{}", kind, count == 1 ? "" : std::to_string(count), extension));
-    if (!std::filesystem::exists(std::filesystem::symlink_status(path, none))) return path;
-  }
-}
-
 void prepare(Graph& graph, const Arguments& arguments) {
-  if (arguments.freeze_weights) {
+  if (arguments.freeze_weights == true) {
     freeze_defaults(graph);
   } else if (const size_t count = weights_listed_as_inputs(graph).size()) {
     note(
@@ -83,8 +74,7 @@ void prepare(Graph& graph, const Arguments& arguments) {
 }
 
 std::shared_ptr<Device> device_of(const Arguments& arguments) {
-  if (arguments.tf32 && arguments.device != "cuda") fail("--tf32 needs --device cuda");
-  return make_device(arguments.device, {arguments.threads, arguments.tf32, warn});
+  return arguments.chosen_device({.threads = arguments.threads, .warn = warn});
 }
 
 InputSizes sizes_of(const Arguments& arguments) {

@@ -38,8 +38,6 @@ void note(const std::string& text);
 
 /// Throws if `written` is a file that `graph` was loaded from.
 void spare_weights(const Graph& graph, const std::string& written);
-/// `beside` with `.KIND.EXTENSION` for its extension, and a number if a file has that name.
-std::string unused_path(const std::string& beside, const char* kind, const char* extension);
 /// Applies `--freeze-weights` and `--keep`.
 void prepare(Graph& graph, const Arguments& arguments);
 
@@ -48,13 +46,10 @@ InputSizes sizes_of(const Arguments& arguments);
 /// Empty if no data was named.
 Tensors data_of(const Arguments& arguments, const Graph& graph);
 
+/// Those of `--plugin` and `--rules`.
+std::vector<Pass> own_passes(const Arguments& arguments);
 /// The passes that the arguments choose: by default, the usual ones. It has no device.
 OptimizeOptions options_of(const Arguments& arguments);
-
-/// `--loss`, if it names one to append.
-std::optional<AppendedLoss> appended_loss_of(const Arguments& arguments, const Graph& graph);
-/// Empty if no flag speaks of one.
-std::optional<Optimizer> optimizer_of(const Arguments& arguments);
 
 double median_of(std::vector<double> values);
 /// Times `repeat` more steps kernel by kernel, and prints a row for each op.

@@ -58,7 +58,7 @@ Exit example_command(const Arguments& arguments) {
     fail("--dropout must be in [0, 1), not {}", arguments.dropout);
   models::FeedForward model = found == variants.end() ? models::FeedForward() : *found;
   model.ratio = arguments.dropout;
-  model.seed = arguments.seed;
+  model.seed = arguments.random_seed();
   for (const auto& [name, sizes] : sizes_of(arguments)) {
     if (name != "x" || sizes.empty()) fail("the example has one input, so --shape takes x=SIZES");
     model.input = sizes;

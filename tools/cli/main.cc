@@ -63,6 +63,9 @@ class Grammar {
   void flag(const char* name, bool& value, const char* summary) {
     current_->add_flag(name, value, summary);
   }
+  CLI::Option* flag(const char* name, Settings::Flag& value, const char* summary, bool to = true) {
+    return current_->add_flag_callback(name, [&value, to] { value = to; }, summary);
+  }
   void list(const char* name, std::vector<std::string>& values, const char* type,
             const char* summary) {
     option(name, values, type, summary)->delimiter(',')->allow_extra_args(false);
@@ -72,8 +75,9 @@ class Grammar {
         ->check(CLI::Range(least, INT32_MAX).description(""))
         ->capture_default_str();
   }
-  CLI::Option* positive(const char* name, int& value, const char* summary) {
-    return option(name, value, "N", summary)->check(CLI::Range(1, INT32_MAX).description(""));
+  CLI::Option* positive(const char* name, Settings::Integer& value, const char* summary,
+                        int least = 1) {
+    return option(name, value, "N", summary)->check(CLI::Range(least, INT32_MAX).description(""));
   }
   void model() { option("MODEL", a_.model, "", "The model")->required(); }
   CLI::Option* output(const char* summary) {
@@ -83,11 +87,14 @@ class Grammar {
     list("--shape", a_.shapes, "NAME=AxB", "The sizes of an input that is generated");
   }
   void seed() {
-    option("--seed", a_.seed, "N", "Seeds dropout masks and generated values")
-        ->capture_default_str();
+    const auto set = [this](uint64_t seed) { a_.seed = static_cast<int64_t>(seed); };
+    current_
+        ->add_option_function<uint64_t>("--seed", set,
+                                        "Seeds dropout masks and generated values (default: 0)")
+        ->type_name("N");
   }
   void device() {
-    option("--device", a_.device, "NAME", "cpu, cuda or reference")->capture_default_str();
+    option("--device", a_.device, "NAME", "cpu (default), cuda or reference");
     flag("--tf32", a_.tf32, "On cuda, let products round their operands to TF32");
     option("--threads", a_.threads, "N", "Threads on the cpu device (default: one for each core)")
         ->check(CLI::Range(1, 1024).description(""));
@@ -98,14 +105,13 @@ class Grammar {
     list("--skip", a_.skip, "A,B", "Leave these passes out");
     list("--keep", a_.keep, "GLOB,...", "Nodes that no rewrite may touch, by name or by output");
     flag("--freeze-weights", a_.freeze_weights, "Make constants of inputs that have a default");
-    option("--option", a_.options, "PASS.NAME=VALUE", "Set an option of a pass")
+    option("--option", a_.option, "PASS.NAME=VALUE", "Set an option of a pass")
         ->allow_extra_args(false);
     option("--rules", a_.rules, "FILE", "Pairs of ONNX functions: a source and its replacement")
         ->allow_extra_args(false);
     option("--precision", a_.precision, "NAME",
            "Convert a float32 model: fp16, bf16, fp8 for its linear layers, or bf16+fp8")
-        ->check(CLI::IsMember({"fp32", "fp16", "bf16", "fp8", "bf16+fp8"}).description(""))
-        ->capture_default_str();
+        ->check(CLI::IsMember({"fp32", "fp16", "bf16", "fp8", "bf16+fp8"}).description(""));
     option("--fp8-window", a_.fp8_window, "N", "Steps of amax history (default: 16)");
     option("--fp8-margin", a_.fp8_margin, "N", "Powers of two of headroom (default: 0)");
     flag("--fp8-power-of-two", a_.fp8_power_of_two, "Round each scale down to a power of two");
@@ -131,13 +137,17 @@ class Grammar {
     option("--labels", a_.labels, "NAME", "The array that it is compared with (default: labels)");
     option("--ignore-index", a_.ignore_index, "N", "A label that does not count (default: -100)");
     option("--class-axis", a_.class_axis, "N",
-           "Of that output (default: the last, or 1 if it has four or more)");
-    list("--params", a_.parameters, "GLOB,...",
+           "Of that output (default: 1 or the last, whichever fits the labels)");
+    list("--params", a_.params, "GLOB,...",
          "What to train (default: the weights that the loss depends on)");
-    list("--freeze", a_.frozen, "GLOB,...", "What not to train");
+    list("--freeze", a_.freeze, "GLOB,...", "What not to train");
+    list("--padding-row", a_.padding_row, "NAME=INDEX|none",
+         "The row of an embedding that gets no gradient");
+    flag("--as-exported", a_.as_exported,
+         "Train the graph as it is, even where PyTorch would train its module otherwise");
     option("--optimizer", a_.optimizer, "NAME", optimizer_summary)
         ->check(CLI::IsMember({"sgd", "adamw"}));
-    option("--lr", a_.learning_rate, "R", "The learning rate (default: 0.001)");
+    option("--lr", a_.lr, "R", "The learning rate (default: 0.001)");
     option("--momentum", a_.momentum, "M", "For sgd (default: 0)");
     option("--weight-decay", a_.weight_decay, "D", "For adamw (default: 0.01)");
     option("--clip-norm", a_.clip_norm, "C", "Scale the gradients down to this global norm");
@@ -168,7 +178,7 @@ class Grammar {
     option("A", a_.model, "", "The model that gives the expected values")->required();
     option("B", a_.other_model, "", "The model to check")->required();
     option("--inputs", a_.data, "DATA", "Inputs; any that are missing are generated");
-    count("--steps", a_.steps, 1, "Steps to compare; a graph with an optimizer trains");
+    count("--steps", a_.verified_steps, 1, "Steps to compare; a graph with an optimizer trains");
     tolerances();
     shapes();
     device();
@@ -184,28 +194,34 @@ class Grammar {
     model();
     option("--data", a_.data, "DATA", "The model's inputs, and any labels")->required();
     CLI::Option* steps =
-        positive("--steps", a_.train_steps, "Where to stop, counted from the start of training");
+        positive("--steps", a_.steps, "Where to stop, counted from the start of training");
     positive("--epochs", a_.epochs, "The same, in passes over the data")->excludes(steps);
     positive("--batch-size", a_.batch_size,
              "Rows in a batch, of all processes (default: all of DATA)");
     positive("--accumulate", a_.accumulate, "Batches in a step");
-    flag("--no-shuffle", a_.no_shuffle, "Take the rows in order");
-    count("--warmup", a_.warmup_steps, 0, "Steps over which the rate rises");
-    option("--decay", a_.decay, "NAME", "How it then falls to 0: none, linear or cosine")
-        ->capture_default_str();
+    flag("--split-statistics", a_.split_statistics,
+         "Let a batch norm see only its part of a batch that is taken in parts");
+    flag("--no-shuffle", a_.shuffle, "Take the rows in order", false);
+    positive("--warmup", a_.warmup, "Steps over which the rate rises", 0);
+    option("--decay", a_.decay, "NAME", "How it then falls to 0: none (default), linear or cosine");
     positive("--decay-steps", a_.decay_steps, "The step by which it has (default: the last)");
     CLI::Option* eval =
         option("--eval", a_.eval, "DATA", "Report loss and accuracy on this, before and after");
     positive("--eval-every", a_.eval_every, "Also every N steps")->needs(eval);
     option("--checkpoint", a_.checkpoint, "FILE", "Save all state here at the end, or on Ctrl-C");
-    positive("--checkpoint-every", a_.checkpoint_every, "Also every N steps");
-    option("--resume", a_.resume, "FILE", "Go on from this checkpoint");
+    positive("--checkpoint-every", a_.checkpoint_every,
+             "Also every N steps (default: every ten minutes)");
+    option("--resume", a_.resume, "FILE",
+           "Go on from this checkpoint, with each setting that is not given");
     option("--report", a_.report, "FILE.html", "Write a page with the loss curve");
     gradient("The optimizer (default: sgd)");
     output("Where to write MODEL with the trained weights");
-    flag("--eval-mode", a_.eval_mode,
-         "Write it with dropout off, and batch norms on their running statistics");
-    flag("--no-optimize", a_.no_optimize, "Train the graph unfused");
+    CLI::Option* eval_mode = flag(
+        "--eval-mode", a_.training_mode,
+        "Write it with dropout off, and batch norms on their running statistics (default)", false);
+    flag("--training-mode", a_.training_mode, "Write it in the mode that it trained in")
+        ->excludes(eval_mode);
+    flag("--no-optimize", a_.optimize, "Train the graph unfused", false);
     passes();
     device();
   }
@@ -215,14 +231,14 @@ class Grammar {
     model();
     option("--inputs", a_.data, "DATA", "The model's inputs")->required();
     output("An .npz file, or else a folder for output_K.pb files")->required();
-    flag("--no-optimize", a_.no_optimize, "Run the graph unfused");
+    flag("--no-optimize", a_.optimize, "Run the graph unfused", false);
     passes();
     device();
 
     command("bench", "Time a model, optimized and as it is", bench_command);
     model();
     option("--inputs", a_.data, "DATA", "Inputs; any that are missing are generated");
-    count("--warmup", a_.warmup, 0, "Untimed runs");
+    count("--warmup", a_.untimed_runs, 0, "Untimed runs");
     count("--repeat", a_.repeat, 1, "Timed runs");
     flag("--profile", a_.profile, "Also time each op of the optimized graph");
     option("--trace", a_.trace, "FILE", "Write both graphs' kernels as a Chrome or Perfetto trace");

@@ -119,7 +119,9 @@ void report_culprit(Console& console, const Culprit& culprit, const Arguments& a
 const char* way_out(const OptimizeReport& report, const Arguments& arguments) {
   if (report.verdict.kind == Verdict::Kind::unverified)
     return ": a change of precision must be verified, unless --no-verify is given";
-  return arguments.precision == "fp32" ? "" : "; --rtol allows a larger loss of precision";
+  return arguments.precision.value_or("fp32") == "fp32"
+             ? ""
+             : "; --rtol allows a larger loss of precision";
 }
 
 constexpr std::string_view kDumpMark = "# solder --dump: ";
@@ -206,8 +208,8 @@ Exit verify_command(const Arguments& arguments) {
   const Graph b = second.load();
   const VerifyOptions options{.inputs = data_of(arguments, a),
                               .sizes = sizes_of(arguments),
-                              .seed = arguments.seed,
-                              .steps = arguments.steps,
+                              .seed = arguments.random_seed(),
+                              .steps = arguments.verified_steps,
                               .tolerance = Tolerance::of(a, b, arguments.rtol, arguments.atol),
                               .original_file = first,
                               .changed_file = second};

@@ -78,7 +78,7 @@ Exit run_command(const Arguments& arguments) {
   const Tensors inputs = data_of(arguments, graph);
   const TensorNames own_halves = half_tensors(graph);
   optimize(graph, options_of(arguments));
-  const ExecutorOptions options{arguments.seed};
+  const ExecutorOptions options{arguments.random_seed()};
   OverflowCheck overflow(graph, own_halves, device, options);
   Executor executor(overflow.graph(), device, options);
   const Tensors outputs = executor.run(inputs);
@@ -98,14 +98,15 @@ Exit bench_command(const Arguments& arguments) {
   Graph original = load_model(arguments.model);
   spare_weights(original, arguments.trace);
   prepare(original, arguments);
-  const Tensors inputs =
-      generate_inputs(original, sizes_of(arguments), arguments.seed, data_of(arguments, original));
+  const Tensors inputs = generate_inputs(original, sizes_of(arguments), arguments.random_seed(),
+                                         data_of(arguments, original));
   Graph optimized = original;
   const OptimizeOptions passes = options_of(arguments);
   optimize(optimized, passes);
   if (!passes.conversions.empty()) PassManager(passes.conversions).apply(original);
 
-  const ExecutorOptions options{arguments.seed, true};
+  const ExecutorOptions options{.seed = arguments.random_seed(),
+                                .carry_state = !state_of(original).empty()};
   std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, options)},
                                             {"optimized", Executor(optimized, device, options)}}};
   for (Contestant& contestant : contestants) contestant.executor.set_inputs(inputs);
@@ -115,7 +116,7 @@ Exit bench_command(const Arguments& arguments) {
   std::vector<double> peaks;
   std::vector<double> speedups;
   double since_peak = kMillisecondsPerPeak;
-  for (int round = -arguments.warmup; round < arguments.repeat; ++round) {
+  for (int round = -arguments.untimed_runs; round < arguments.repeat; ++round) {
     const std::array times = {contestants[0].time_step(), contestants[1].time_step()};
     if (round < 0) continue;
     for (size_t i = 0; i < times.size(); ++i) contestants[i].milliseconds.push_back(times[i]);

@@ -2,201 +2,128 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <cstdio>
+#include <iostream>
 
 #include "progress.h"
 #include "report.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
 #include "solder/runtime/data.h"
+#include "solder/runtime/training_job.h"
 
 namespace solder::cli {
 namespace {
 
-volatile std::sig_atomic_t is_interrupted = 0;
+bool leads() { return !mpi_world() || mpi_world()->rank() == 0; }
 
-/// The step in hand is finished and saved. A second Ctrl-C ends the process at once.
-void stop_on_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int) { is_interrupted = 1; };
-  action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGTERM, SIGUSR1, SIGHUP, SIGPIPE}) {
-    struct sigaction before{};
-    sigaction(signal, nullptr, &before);
-    if (before.sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);  // As under nohup.
-  }
-  action.sa_flags |= static_cast<int>(SA_RESETHAND);
-  sigaction(SIGINT, &action, nullptr);
-}
-
-/// One that fails does not cost the others. Throws the first failure.
-void each_in_turn(std::initializer_list<std::function<void()>> actions) {
-  std::exception_ptr failure;
-  for (const auto& action : actions) {
-    try {
-      action();
-    } catch (const Error&) {
-      if (!failure) failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
-}
-
-TrainOptions training_options_of(const Arguments& a, const Graph& model) {
-  const OptimizeOptions chosen = options_of(a);
-  return {.gradient = {a.loss, a.parameters, a.frozen},
-          .appended = appended_loss_of(a, model),
-          .optimizer = optimizer_of(a),
-          .batch_size = a.batch_size,
-          .accumulate = a.accumulate,
-          .shuffles = !a.no_shuffle,
-          .seed = a.seed,
-          .device = device_of(a),
-          .passes = chosen.passes,
-          .conversions = chosen.conversions,
-          .skipped = chosen.skipped,
-          .collective = mpi_world()};
-}
-
+/// Tells what a job does.
 class Training {
  public:
   Training(const Arguments& arguments, const Graph& model)
       : a_(arguments),
         console_(arguments, !leads()),
-        trainer_(model, load_inputs(a_.data, model), training_options_of(a_, model)),
-        checkpoint_(a_.checkpoint.empty() ? a_.resume : a_.checkpoint) {
+        job_(model, load_inputs(a_.data, model), a_, job_options()) {
+    if (job_.last_step() == 0 && !job_.settings().epochs) fail("--steps or --epochs is required");
     if (!a_.eval.empty()) load_held_out(model);
-    if (a_.checkpoint_every > 0 && checkpoint_.empty())
-      fail("--checkpoint-every needs --checkpoint");
-    std::error_code none;
-    if (std::filesystem::exists(checkpoint_, none) && !is_same_file(checkpoint_, a_.resume))
-      fail("{} exists; --resume from it, or remove it to start again", checkpoint_);
-    if (!a_.resume.empty()) trainer_.resume(a_.resume);
-    last_ = a_.epochs > 0 ? trainer_.step_ending_epoch(a_.epochs) : a_.train_steps;
-    trainer_.set_schedule({a_.warmup_steps, Schedule::decay_named(a_.decay),
-                           a_.decay_steps > 0 ? a_.decay_steps : last_});
-    // Better now than after hours of training.
-    for (const std::string& path : {a_.output, a_.report, checkpoint_}) {
-      if (leads() && !path.empty() && !std::filesystem::is_fifo(path, none))
-        const PendingFile trial(path);
-    }
+    if (std::error_code none;
+        leads() && !a_.report.empty() && !std::filesystem::is_fifo(a_.report, none))
+      const PendingFile trial(a_.report);
   }
 
   Exit run() {
     introduce();
-    bool stops = false;
+    const bool is_terminal = leads() && isatty(STDERR_FILENO) && (a_.json || isatty(STDOUT_FILENO));
+    bar_.emplace(console_, is_terminal, job_.trainer().steps_done(), job_.last_step());
+    bool is_done = false;
     try {
-      stops = take_steps();
-    } catch (const Error& error) {
+      is_done = job_.run(held_out_ ? &*held_out_ : nullptr);
+    } catch (const Error&) {
       write_page();
-      fail("{}; {} done, and {}", error.what(), counted(trainer_.steps_done(), "step"),
-           saved_ ? str("{} holds step {}", checkpoint_, *saved_) : "nothing was written");
+      throw;
     }
-    if (stops && checkpoint_.empty()) checkpoint_ = free_name();
-    each_in_turn({[&] { save_last(); },
-                  [&] {
-                    if (!stops) write_model();
-                  },
-                  [&] { write_page(); }});
-    if (!stops) return console_.finish();
-    console_.say("interrupted; go on with --resume {}", checkpoint_);
+    std::signal(SIGPIPE, SIG_IGN);  // A closed pipe may be what has stopped it.
+    bar_.reset();
+    const auto checkpoint = job_.last_checkpoint();
+    if (checkpoint) {
+      console_.say("{} holds step {}", checkpoint->first.string(), checkpoint->second);
+      console_["checkpoint"] = checkpoint->first.string();
+    }
+    report_loss_scale();
+    write_page();
+    if (is_done) return console_.finish();
+    if (checkpoint) console_.say("interrupted; go on with --resume {}", checkpoint->first.string());
     const Exit status = console_.finish(Exit::interrupted);
     // The first process to exit with that status ends the others, which may still be writing.
-    std::fflush(stdout);
+    std::cout.flush();
     if (mpi_world()) mpi_world()->any(false);
     return status;
   }
 
  private:
-  static bool leads() { return !mpi_world() || mpi_world()->rank() == 0; }
+  JobOptions job_options() {
+    const auto warn_below_bar = [this](const std::string& text) {
+      if (bar_) bar_->end_line();
+      warn(text);
+    };
+    return {.checkpoint = a_.checkpoint,
+            .resume = a_.resume,
+            .output = a_.output,
+            .own_passes = own_passes(a_),
+            .device = {.threads = a_.threads, .warn = warn_below_bar},
+            .collective = mpi_world(),
+            .stepped = [this](int64_t step, double loss) { show_step(step, loss); },
+            .evaluated = [this](int64_t step, const Evaluation& x) { show_evaluation(step, x); },
+            .wrote = [this](const std::filesystem::path& path) { say("wrote " + path.string()); }};
+  }
 
   void load_held_out(Graph model) {
-    held_out_ = load_inputs(a_.eval, model);
-    if (const auto appended = appended_loss_of(a_, model)) add_loss(model, *appended);
-    for (const std::string& text : drop_spare_arrays(held_out_, model)) {
+    Tensors& arrays = held_out_.emplace(load_inputs(a_.eval, model));
+    if (const auto appended = job_.settings().appended_loss(model))
+      model.add_input(appended->labels, {DType::float32});
+    for (const std::string& text : drop_spare_arrays(arrays, model)) {
       if (leads()) note(str("{}: {}", a_.eval, text));
     }
   }
 
   void introduce() {
-    if (const std::vector<std::string>& names = trainer_.parameters(); !names.empty()) {
+    const Trainer& trainer = job_.trainer();
+    if (const std::vector<std::string>& names = trainer.parameters(); !names.empty()) {
       constexpr size_t kMostNamed = 12;
       console_["parameters"] = names;
       console_.say(
           "{}: {}", counted(names.size(), "parameter"),
           names.size() <= kMostNamed ? join(names) : str("{} ... {}", names.front(), names.back()));
     }
-    for (const std::string& text : trainer_.notes()) {
+    for (const std::string& text : job_.notes()) {
       if (leads()) note(text);
     }
-    console_["first_step"] = trainer_.steps_done() + 1;
+    console_["first_step"] = trainer.steps_done() + 1;
     console_["losses"] = Json::array();
-    if (a_.resume.empty()) return;
-    console_.say("resuming after step {}", trainer_.steps_done());
-    if (is_same_file(checkpoint_, a_.resume)) saved_ = trainer_.steps_done();
+    if (!a_.resume.empty()) console_.say("resuming after step {}", trainer.steps_done());
   }
 
-  /// Returns whether it was interrupted.
-  bool take_steps() {
-    stop_on_signals();
-    evaluate();
-    const bool is_terminal = leads() && isatty(STDERR_FILENO) && (a_.json || isatty(STDOUT_FILENO));
-    ProgressBar bar(console_, is_terminal, trainer_.steps_done(), last_);
-    while (trainer_.steps_done() < last_) {
-      if (mpi_world() ? mpi_world()->any(is_interrupted) : is_interrupted) return true;
-      const double loss = trainer_.step();
-      const int64_t step = trainer_.steps_done();
-      if (a_.json || !a_.report.empty()) console_["losses"].push_back(loss);
-      if (a_.checkpoint_every > 0 && step % a_.checkpoint_every == 0) save();
-      bar.show(step, loss);
-      if (step != last_ && (a_.eval_every == 0 || step % a_.eval_every != 0)) continue;
-      bar.end_line();
-      evaluate();
-    }
-    return false;
+  void say(const std::string& line) {
+    if (bar_) bar_->end_line();
+    console_.say("{}", line);
   }
 
-  void evaluate() {
-    if (a_.eval.empty()) return;
-    const auto [loss, accuracy] = trainer_.evaluate(held_out_);
-    Json entry = {{"step", trainer_.steps_done()}, {"loss", loss}};
+  void show_step(int64_t step, double loss) {
+    if (a_.json || !a_.report.empty()) console_["losses"].push_back(loss);
+    if (bar_) bar_->show(step, loss);
+  }
+
+  void show_evaluation(int64_t step, const Evaluation& evaluation) {
+    const auto& [loss, accuracy] = evaluation;
+    Json entry = {{"step", step}, {"loss", loss}};
     if (accuracy) entry["accuracy"] = *accuracy;
     console_["evaluations"].push_back(entry);
-    console_.say("held out, after {}: loss {:.5g}{}", counted(trainer_.steps_done(), "step"), loss,
-                 accuracy ? str(", accuracy {:.1f}%", 100 * *accuracy) : "");
-  }
-
-  void save() {
-    if (!leads() || checkpoint_.empty() || saved_ == trainer_.steps_done()) return;
-    trainer_.save_checkpoint(checkpoint_);
-    saved_ = trainer_.steps_done();
-  }
-
-  void save_last() {
-    save();
-    if (saved_) console_.say("{} holds step {}", checkpoint_, *saved_);
-    if (saved_) console_["checkpoint"] = checkpoint_;
-    report_loss_scale();
-  }
-
-  void write_model() {
-    if (!leads() || a_.output.empty()) return;
-    Graph model = trainer_.trained_model();
-    if (a_.eval_mode) set_evaluation_mode(model);
-    save_model(model, a_.output);
-    console_.say("wrote {}", a_.output);
-  }
-
-  /// Beside the output, or else here.
-  std::string free_name() const {
-    return unused_path(
-        a_.output.empty() ? std::filesystem::path(a_.model).filename().string() : a_.output,
-        "checkpoint", ".npz");
+    say(str("held out, after {}: loss {:.5g}{}", counted(step, "step"), loss,
+            accuracy ? str(", accuracy {:.1f}%", 100 * *accuracy) : ""));
   }
 
   void report_loss_scale() {
-    const std::optional<Tensor> scale = trainer_.state("loss_scale.value");
-    const std::optional<Tensor> skipped = trainer_.state("loss_scale.skipped_steps");
+    const std::optional<Tensor> scale = job_.trainer().state(StateRole::loss_scale);
+    const std::optional<Tensor> skipped = job_.trainer().state(StateRole::skipped_steps);
     if (!scale || !skipped) return;
     console_["loss_scale"] = scale->at(0);
     console_["skipped_steps"] = skipped->int_at(0);
@@ -204,26 +131,27 @@ class Training {
                  counted(skipped->int_at(0), "step"));
   }
 
-  void write_page() const {
+  void write_page() {
+    bar_.reset();
     if (leads() && !a_.report.empty()) write_report(console_, a_, console_.json());
   }
 
   const Arguments& a_;
   Console console_;
-  Trainer trainer_;
-  int64_t last_ = 0;
-  std::string checkpoint_;
-  std::optional<int64_t> saved_;  // The step that it holds.
-  Tensors held_out_;
+  std::optional<ProgressBar> bar_;
+  TrainingJob job_;
+  std::optional<Tensors> held_out_;
 };
 
 }  // namespace
 
 Exit train_command(const Arguments& arguments) {
-  if (arguments.train_steps == 0 && arguments.epochs == 0) fail("--steps or --epochs is required");
-  Graph model = load_model(arguments.model);
+  // MPI takes stdio's lock in a fork, so a full pipe would hold up the saving of a checkpoint.
+  std::ios::sync_with_stdio(false);
+  if (!arguments.steps && !arguments.epochs && arguments.resume.empty())
+    fail("--steps or --epochs is required");
+  const Graph model = load_model(arguments.model);
   spare_weights(model, arguments.report);
-  prepare(model, arguments);
   return Training(arguments, model).run();
 }
 

@@ -70,8 +70,14 @@ Dim select_entry(const Shape& x) {
   return x[0] == 0 ? x[2] : x[1];
 }
 
-Types cast_type(const Type& x, DType to) {
-  return {with_contents({to, x.shape}, to == DType::boolean ? std::nullopt : x.contents)};
+Types cast_type(const Signature& call, DType to) {
+  std::optional<Shape> contents = call[0].contents;
+  // The dynamo exporter spells a range's start and step as floats.
+  const std::optional<double> number =
+      is_float(call[0].dtype) ? call.value(0)->scalar() : std::nullopt;
+  if (number && std::abs(*number) <= INT32_MAX && *number == std::trunc(*number))
+    contents = Shape{static_cast<int64_t>(*number)};
+  return {with_contents({to, call[0].shape}, to == DType::boolean ? std::nullopt : contents)};
 }
 
 /// The gradient of a broadcasting op, from that for input `i` at the result's shape.
@@ -240,6 +246,10 @@ void register_elementwise(Registry& registry) {
                       },
                   .gradient = partials([](const GradCall& c, Expr dy, size_t i) {
                     const Expr unchanged = emit("Equal", {c.x[0], c.y[0]});
+                    // As in PyTorch, none passes at a bound.
+                    for (const Expr& bound : i == 0 ? Exprs{c.x[1], c.x[2]} : Exprs()) {
+                      if (bound) dy = where(equal(c.x[0], bound), dy.scalar(0), dy);
+                    }
                     if (i == 0) return only_where(unchanged, dy);
                     const Expr on_bound = emit("Equal", {c.x[i], c.y[0]});
                     return only_where(emit("And", {on_bound, emit("Not", {unchanged})}), dy);
@@ -256,7 +266,7 @@ void register_elementwise(Registry& registry) {
               [](const Signature& call) {
                 const int64_t to = call.attributes.integer("to");
                 if (!std::in_range<uint8_t>(to)) fail("{} is not an element type", to);
-                return cast_type(call[0], static_cast<DType>(to));
+                return cast_type(call, static_cast<DType>(to));
               },
           .gradient = [](const GradCall& c) { return Exprs{cast(c.dy[0], c.x[0]->dtype())}; },
       });
@@ -266,7 +276,7 @@ void register_elementwise(Registry& registry) {
                   .since = 15,
                   .inputs = {"x", "like"},
                   .defaults = rounding,
-                  .infer = [](const Signature& call) { return cast_type(call[0], call[1].dtype); },
+                  .infer = [](const Signature& call) { return cast_type(call, call[1].dtype); },
                   .decompose =
                       [](const Call& c) {
                         Attributes attributes = c.attributes;

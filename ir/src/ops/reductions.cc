@@ -73,6 +73,12 @@ Exprs product_gradient(const GradCall& c) {
   return {with_kept_axes(c, c.dy[0]) * others};
 }
 
+// At zero it is 0, as in PyTorch.
+Exprs length_gradient(const GradCall& c) {
+  const Expr y = with_kept_axes(c, c.y[0]);
+  return {c.x[0] / where(equal(y, y.scalar(0)), y.scalar(1), y) * with_kept_axes(c, c.dy[0])};
+}
+
 Expr sum_of(const Call& c, Expr x) { return emit("ReduceSum", {x, c.x[1]}, c.attributes); }
 
 Expr log_sum_exp(const Call& c, Expr x) {
@@ -101,13 +107,17 @@ void register_reductions(Registry& registry) {
   reduction("ReduceMin", {.gradient = extremum_gradient});
   reduction("ReduceProd", {.gradient = product_gradient});
 
-  const auto composite = [&](const char* name, Expr (*formula)(const Call&, Expr)) {
-    reduction(name, {.decompose = [formula](const Call& c) {
-                return Exprs{cast(formula(c, widened(c.x[0])), c.x[0]->dtype())};
-              }});
+  const auto composite = [&](const char* name, Expr (*formula)(const Call&, Expr),
+                             Exprs (*gradient)(const GradCall&) = nullptr) {
+    const auto decompose = [formula](const Call& c) {
+      return Exprs{cast(formula(c, widened(c.x[0])), c.x[0]->dtype())};
+    };
+    reduction(name, {.decompose = decompose, .gradient = gradient});
   };
   composite("ReduceL1", [](const Call& c, Expr x) { return sum_of(c, emit("Abs", {x})); });
-  composite("ReduceL2", [](const Call& c, Expr x) { return emit("Sqrt", {sum_of(c, x * x)}); });
+  composite(
+      "ReduceL2", [](const Call& c, Expr x) { return emit("Sqrt", {sum_of(c, x * x)}); },
+      length_gradient);
   composite("ReduceSumSquare", [](const Call& c, Expr x) { return sum_of(c, x * x); });
   composite("ReduceLogSum", [](const Call& c, Expr x) { return emit("Log", {sum_of(c, x)}); });
   composite("ReduceLogSumExp", log_sum_exp);

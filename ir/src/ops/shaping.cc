@@ -168,6 +168,20 @@ Dim range_length(const Signature& call) {
   return static_cast<int64_t>(std::max(length, 0.0));
 }
 
+Types infer_range(const Signature& call) {
+  const Dim length = range_length(call);
+  const Type type{common_dtype(call), Shape{length}};
+  const std::optional<Ints> start = call[0].ints();
+  const std::optional<Ints> delta = call[2].ints();
+  if (!length.is_static() || length.value() > Type::kMaxContents || !start || !delta ||
+      start->size() != 1 || delta->size() != 1)
+    return {type};
+  Shape contents;
+  for (int64_t i = 0; i < length.value(); ++i)
+    contents.push_back(Dim(start->front()) + Dim(delta->front()) * i);
+  return {with_contents(type, contents)};
+}
+
 Types infer_transpose(const Signature& call) {
   if (!call[0].shape) return {{call[0].dtype}};
   Shape shape;
@@ -190,6 +204,12 @@ Exprs transpose_gradient(const GradCall& c) {
 void register_shaping(Registry& registry) {
   register_view(registry, {.name = "Identity"},
                 [](const Signature& call) { return call[0].shape; });
+  register_op(registry, {.name = "Detach",
+                         .since = OpDef::kNotStandard,
+                         .infer = like_input,
+                         .decompose = [](const Call& c) { return Exprs{emit("Identity", c.x)}; },
+                         .differentiable = false,
+                         .stops_gradient = true});
   register_view(registry,
                 {.name = "Reshape", .inputs = {"x", "shape"}, .defaults = {{"allowzero", 0}}},
                 reshaped);
@@ -209,10 +229,7 @@ void register_shaping(Registry& registry) {
   register_op(registry, {.name = "Range",
                          .inputs = {"start", "limit", "delta"},
                          .defaults = {{"stash_type", 1}},
-                         .infer =
-                             [](const Signature& call) {
-                               return Types{{common_dtype(call), Shape{range_length(call)}}};
-                             },
+                         .infer = infer_range,
                          .static_inputs = {0, 1, 2}});
   register_op(registry,
               {.name = "Expand",

@@ -6,6 +6,7 @@
 
 #include "grad_op.h"
 #include "proto/proto.h"
+#include "state_file.h"
 
 namespace solder::proto {
 namespace {
@@ -400,6 +401,11 @@ onnx::ModelProto export_model(const Graph& graph, Detached* weights) {
   const Graph::Header& header = graph.header();
   auto model = parsed<onnx::ModelProto>(header.carried);
   if (header.carried.empty()) model.set_producer_name("solder");
+  if (std::optional<std::string> table = print_state(graph)) {
+    onnx::StringStringEntryProto& entry = *model.add_metadata_props();
+    entry.set_key(kStateKey);
+    entry.set_value(*std::move(table));
+  }
   onnx::GraphProto& proto = *model.mutable_graph();
   proto.set_name(header.name);
   for (const Value* input : graph.inputs()) {

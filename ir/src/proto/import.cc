@@ -8,6 +8,7 @@
 #include "grad_op.h"
 #include "proto/proto.h"
 #include "size_proofs.h"
+#include "state_file.h"
 #include "symbol.h"
 
 namespace solder::proto {
@@ -101,6 +102,7 @@ class Importer {
     for (const auto& info : proto_.output()) declarations_[info.name()] = &info;
     for (const onnx::NodeProto& node : proto_.node()) read_node(node);
     read_outputs();
+    read_state();
     prove_sizes(graph_);
 
     proto_.clear_node();
@@ -353,6 +355,14 @@ class Importer {
     }
   }
 
+  void read_state() {
+    auto& entries = *model_.mutable_metadata_props();
+    const auto table = std::ranges::find(entries, kStateKey, &onnx::StringStringEntryProto::key);
+    const bool has_table = table != entries.end();
+    graph_.header().state = has_table ? parse_state(table->value()) : migrated_state(graph_);
+    if (has_table) entries.erase(table);
+  }
+
   Value* define(const std::string& name, Value* value) {
     if (name.empty()) fail("a value has no name");
     if (!values_.emplace(name, value).second) fail("'{}' is defined twice", name);
@@ -381,8 +391,11 @@ Graph import_model(onnx::ModelProto model, const Registry& registry, const Detac
   const PlainNumbers numbers;
   check_nesting(model);
   sort_nodes(model);
+  const int opset = standard_opset(model);
   accept_opset(model);
-  return Importer(std::move(model), registry, weights).run();
+  Graph graph = Importer(std::move(model), registry, weights).run();
+  graph.header().loaded_opset = opset;
+  return graph;
 }
 
 }  // namespace solder::proto

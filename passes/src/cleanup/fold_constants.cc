@@ -9,6 +9,7 @@
 #include "solder/kernels/reference.h"
 #include "solder/kernels/widening.h"
 #include "solder/passes/folding.h"
+#include "training/records.h"
 
 namespace solder {
 
@@ -127,6 +128,7 @@ bool fold(Graph& graph, Node& node) {
     const Tensor& tensor = (*tensors)[output->slot()];
     Value* constant = from_weight ? graph.add_initializer("", tensor) : graph.add_literal(tensor);
     graph.rename(constant, output->name());
+    if (from_weight && is_float(tensor.dtype())) record_fold(graph, node, constant);
     graph.replace_all_uses(output, constant);
     replaced.emplace_back(output, constant);
   }

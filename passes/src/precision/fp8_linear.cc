@@ -165,14 +165,14 @@ class Fp8Conversion {
   std::string new_name(const std::vector<std::string>& names) const {
     const std::string stem = names.empty() ? "linear" : names[0];
     std::string name = stem;
-    for (int count = 2; graph_.find(name + ".fp8.input"); ++count) name = str("{}_{}", stem, count);
+    for (int count = 2; find_state(graph_, StateRole::fp8_input, name); ++count)
+      name = str("{}_{}", stem, count);
     return name;
   }
 
   /// An input that is only a default must keep its type, since a caller may set it.
   bool is_graphs_own(const Value* weight) const {
-    return weight->constant() || graph_.has_output(weight->name() + ".next") ||
-           graph_.has_output(weight->name() + ".grad");
+    return weight->constant() || graph_.header().state.contains(weight->name());
   }
 
   bool is_exempt(const Value* weight) const {
@@ -193,10 +193,9 @@ class Fp8Conversion {
     const Expr real = emit("Unscale", {builder_(weight), scaling});
     for (const Use& use : readers) std::ignore = graph_.redirect(use, real.value());
 
-    if (!graph_.has_output(weight->name() + ".next")) return;
-    const Expr updated = builder_(graph_.find(weight->name() + ".next"));
+    const Expr updated = builder_(next_of(graph_, *weight));
+    if (!updated) return;
     graph_.rename(updated.value(), "");
-    graph_.remove_output(weight->name() + ".next");
     passes::add_next(builder_(weight), updated);
   }
 

@@ -18,7 +18,6 @@ constexpr double kFirstScale = 1024;
 constexpr double kStepsToDouble = 200;
 constexpr double kLeastScale = 0x1p-14;
 constexpr double kMostScale = 0x1p24;
-constexpr const char* kSkipped = "loss_scale.skipped_steps";
 
 void redirect(Graph& graph, Use use, Expr value) {
   if (!graph.redirect(use, value.value())) fail("a gradient depends on an optimizer's update");
@@ -55,8 +54,8 @@ Values scale_gradients(Graph& graph, const std::vector<Node*>& nodes, Expr scale
 
 void adapt(Expr scale, Expr is_finite) {
   Builder& builder = scale.builder();
-  const Expr good = add_state(builder, "loss_scale.good_steps", Tensor(DType::int64, {}));
-  const Expr skipped = add_state(builder, kSkipped, Tensor(DType::int64, {}));
+  const Expr good = new_state(builder, StateRole::good_steps, Tensor(DType::int64, {}));
+  const Expr skipped = new_state(builder, StateRole::skipped_steps, Tensor(DType::int64, {}));
   const Expr run = where(is_finite, good + 1, good.scalar(0));
   const Expr grows = emit("GreaterOrEqual", {run, run.scalar(kStepsToDouble)});
   const Expr next = where(grows, scale * 2, where(is_finite, scale, scale / 2));
@@ -71,8 +70,9 @@ void scale_loss(Graph& graph) {
   const std::vector<Node*> nodes = graph.nodes();
   const bool has_grad_ops =
       std::ranges::any_of(nodes, [](const Node* node) { return is_grad(*node); });
-  if (graph.find(kSkipped) || (!has_grad_ops && !is_training_graph(graph))) return;
-  if (graph.find("accumulation.ends") || graph.find("data_parallel.share"))
+  if (find_state(graph, StateRole::loss_scale) || (!has_grad_ops && !is_training_graph(graph)))
+    return;
+  if (find_state(graph, StateRole::ends_step) || find_state(graph, StateRole::share))
     fail(
         "float16 gradients may overflow, so they cannot add up over batches or processes; use "
         "bfloat16");
@@ -82,7 +82,7 @@ void scale_loss(Graph& graph) {
         "convert it before it is written for a target, or use bfloat16");
   Builder builder(graph);
   const Expr scale =
-      add_state(builder, "loss_scale.value", Tensor::scalar(DType::float32, kFirstScale));
+      new_state(builder, StateRole::loss_scale, Tensor::scalar(DType::float32, kFirstScale));
   const Expr inverse = 1 / scale;
   Exprs totals = {scale.scalar(0)};
   for (Value* gradient : scale_gradients(graph, nodes, scale)) {
@@ -99,9 +99,9 @@ void scale_loss(Graph& graph) {
 
 void skip_overflowing_steps(Graph& graph) {
   Builder builder(graph);
-  const Expr skipped = builder(graph.find(kSkipped));
+  const Expr skipped = builder(find_state(graph, StateRole::skipped_steps));
   if (!skipped) return;
-  const Expr applies = emit("Equal", {skipped, builder(graph.find(skipped->name() + ".next"))});
+  const Expr applies = emit("Equal", {skipped, builder(next_of(graph, *skipped.value()))});
   for (Node* node : graph.nodes()) {
     if ((!node->is("SGD") && !node->is("AdamW")) ||
         node->inputs().size() == node->def()->inputs.size())
@@ -114,10 +114,11 @@ void skip_overflowing_steps(Graph& graph) {
     }
     graph.erase(node);
   }
-  if (const auto step = graph.output_index("adamw.step.next"))
-    redirect(
-        graph, {nullptr, *step},
-        where(applies, builder(graph.outputs()[*step].value), builder(graph.find("adamw.step"))));
+  for (const StateRow& row : state_rows(graph)) {
+    if (row.role != StateRole::step_count || !row.next) continue;
+    const Expr next = builder(graph.outputs()[*row.next].value);
+    redirect(graph, {nullptr, *row.next}, where(applies, next, builder(row.input)));
+  }
   remove_dead_code(graph);
 }
 

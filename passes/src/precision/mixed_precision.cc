@@ -66,8 +66,7 @@ class Narrowing {
     if (result) return result;
     const Tensor* constant = value->constant();
     if (!constant) return result = cast(builder_(value), half_).value();
-    Tensor tensor(half_, constant->sizes());
-    for (int64_t i = 0, count = tensor.size(); i < count; ++i) tensor.set(i, constant->at(i));
+    const Tensor tensor = constant->as(half_);
     return result = value->origin() == Origin::literal
                         ? graph_.add_literal(tensor)
                         : graph_.add_initializer(value->name(), tensor);

@@ -3,7 +3,6 @@
 #include <unordered_map>
 
 #include "solder/ir/gradient.h"
-#include "solder/ir/scaling.h"
 #include "solder/passes/training.h"
 #include "training/state.h"
 
@@ -26,9 +25,11 @@ Use output_named(const Graph& graph, const std::string& name) {
 /// In the order in which they are ready.
 std::vector<Gradient> gradients_in(const Graph& graph) {
   std::vector<Gradient> all;
-  for (const Value* parameter : differentiated_inputs(graph)) {
-    const Use use = output_named(graph, parameter->name() + ".grad");
-    all.push_back({graph.outputs()[use.index].value, use, parameter->stored()->byte_size()});
+  for (const StateRow& row : state_rows(graph)) {
+    if (row.gradient && row.input->stored()) {
+      all.push_back({graph.outputs()[*row.gradient].value, Use{nullptr, *row.gradient},
+                     row.input->stored()->byte_size()});
+    }
   }
   std::unordered_map<const Node*, size_t> places{{nullptr, 0}};
   for (Node* node : graph.nodes()) {
@@ -50,8 +51,8 @@ std::vector<Gradient> gradients_in(const Graph& graph) {
 
 void all_reduce(Graph& graph, const std::string& requested, size_t bucket_bytes,
                 PassReport& report) {
-  for (const Value* input : graph.inputs()) {
-    if (is_fp8_state(input->name()) || input->name().starts_with("loss_scale."))
+  for (const StateRow& row : state_rows(graph)) {
+    if (is_fp8(row.role) || row.role == StateRole::loss_scale)
       fail("each process would scale float16 or FP8 in its own way; use bfloat16");
   }
   std::vector<Gradient> pending = gradients_in(graph);
@@ -60,7 +61,7 @@ void all_reduce(Graph& graph, const std::string& requested, size_t bucket_bytes,
 
   Builder builder(graph);
   const Expr share =
-      passes::add_state(builder, "data_parallel.share", Tensor::scalar(DType::float32, 1));
+      passes::new_state(builder, StateRole::share, Tensor::scalar(DType::float32, 1));
   const Expr own_weight = builder(add_loss_divisor(graph, loss));
   const Expr weight = own_weight ? own_weight * share : share;
   const auto redirect = [&](Use use, Expr value) {

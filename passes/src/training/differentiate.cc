@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "solder/ir/gradient.h"
 #include "solder/ir/scaling.h"
@@ -19,10 +20,13 @@ bool can_be_loss(const Value& value) {
 }  // namespace
 
 std::string find_loss(const Graph& graph, const std::string& requested) {
+  std::set<std::string_view> of_state;
+  for (const auto& [name, entry] : graph.header().state)
+    of_state.insert({entry.gradient, entry.next});
   std::vector<std::string> candidates;
   for (const auto& output : graph.outputs()) {
-    const bool is_state = output.name.ends_with(".next") || output.name.ends_with(".grad");
-    if (!is_state && can_be_loss(*output.value)) candidates.push_back(output.name);
+    if (!of_state.contains(output.name) && can_be_loss(*output.value))
+      candidates.push_back(output.name);
   }
   if (requested.empty()) {
     if (std::ranges::count(candidates, "loss") > 0) return "loss";
@@ -43,9 +47,9 @@ std::vector<std::string> differentiate(Graph& graph, const GradOptions& options)
   }
   Graph result = graph;
   const std::string loss_name = find_loss(result, options.loss);
-  Value* loss = result.find(loss_name);
-  if (!result.has_output(loss_name)) result.add_output(loss_name, loss);
+  if (!result.has_output(loss_name)) result.add_output(loss_name, result.find(loss_name));
   const Values parameters = passes::mark(result, options);
+  const Value* loss = result.find(loss_name);
   result.header().opset = std::max(result.header().opset, kTrainingOpset);
 
   Builder builder(result);
@@ -59,10 +63,8 @@ std::vector<std::string> differentiate(Graph& graph, const GradOptions& options)
       passes::add_next(builder(input), terms[input][0]);
   }
   for (Value* parameter : parameters) {
-    const std::string name = parameter->name() + ".grad";
-    if (result.has_output(name)) fail("the model has an output '{}' already", name);
     Value* source = unscaled(parameter);
-    result.add_output(name, sum_terms(terms[source], builder(source)).value());
+    add_gradient(result, *parameter, sum_terms(terms[source], builder(source)).value());
   }
   result.verify();
   std::vector<std::string> names = passes::names_of(parameters);

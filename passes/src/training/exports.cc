@@ -1,251 +1,217 @@
 // What exporters do to a model's weights.
-#include "training/exports.h"
-
 #include <algorithm>
-#include <array>
-#include <cstring>
-#include <sstream>
 
 #include "solder/ir/io.h"
-#include "solder/passes/training.h"
+#include "solder/ir/state.h"
+#include "training/findings.h"
+#include "training/weights.h"
 
 namespace solder {
+namespace passes {
 namespace {
 
-// What PyTorch's dynamo exporter records. The last two are Python lists of names.
-constexpr const char* kExportedAs = "pkg.torch.export.graph_signature.InputSpec.kind";
-constexpr const char* kFoldedFrom = "pkg.onnxscript.optimizer.folded_from";
-constexpr const char* kScopes = "pkg.torch.onnx.name_scopes";
+constexpr const char* kLostRecordsKey = "solder.lost_records";
 
-bool is_anonymous(const Value& weight) {
-  const std::string& name = weight.name();
-  return name.starts_with("onnx::") || name.starts_with("val_") ||
-         name.find_first_not_of("0123456789") == std::string::npos;
-}
+bool is_from_pytorch(const Graph& graph) { return producer_of(graph) == "pytorch"; }
 
-/// The named tensors that the exporter computed it from.
-std::vector<std::string> sources_of(const Value& value) {
-  std::istringstream list(metadata_of(value, kFoldedFrom));
-  std::vector<std::string> names;
-  for (std::string name; std::getline(list, name, '\'') && std::getline(list, name, '\'');) {
-    if (!name.starts_with("val_")) names.push_back(name);
+/// An exporter stores a language model's head as a transposed copy of its embedding.
+void find_transposed_copies(const Graph& graph, Findings& findings) {
+  Values matrices = graph.sources();
+  std::erase_if(matrices, [](const Value* x) {
+    return !may_be_weight(*x) || x->stored()->sizes().size() != 2;
+  });
+  for (Value* copy : matrices) {
+    if (!is_anonymous(*copy) || !copy->constant() ||
+        std::ranges::count(findings.ties, copy, &TiedWeight::copy) > 0)
+      continue;
+    const auto weight = std::ranges::find_if(matrices, [&](const Value* x) {
+      // Equal bytes would be chance, as between matrices of zeros.
+      return !is_anonymous(*x) && is_transpose_of(*copy->stored(), *x->stored()) &&
+             copy->stored()->bytes() != x->stored()->bytes();
+    });
+    if (weight != matrices.end()) findings.ties.push_back({*weight, copy});
   }
-  return names;
 }
 
-/// Whether the exporter did more than transpose one tensor to make it.
-bool is_computed(const Value& value) {
-  const std::string sources = metadata_of(value, kFoldedFrom);
-  return !sources.empty() && (sources.find(',') != std::string::npos || sources_of(value).empty());
-}
-
-bool is_matrix(const Value& value) {
-  return is_float(value.dtype()) && value.origin() != Origin::literal && value.stored() &&
-         value.stored()->sizes().size() == 2;
-}
-
-const Node* reader_of(const Value& value, std::string_view op) {
-  for (const Use& use : value.uses()) {
-    if (use.node && use.node->is(op)) return use.node;
+/// Of those that no record speaks for.
+void find_statistics_and_masks(const Graph& graph, Findings& findings) {
+  for (Value* value : graph.sources()) {
+    if (!may_be_weight(*value) || findings.parameters.contains(value) ||
+        findings.constants.contains(value))
+      continue;
+    const bool is_statistic = is_read_as_statistic(*value);
+    if (!is_statistic && !hides_scores(*value)) continue;
+    if (is_statistic || variety_of(*value->stored(), 3) < 3) {
+      findings.constants.insert(value);
+      continue;
+    }
+    findings.obstacles.push_back(
+        {.values = {value},
+         .message = str("{} hides some scores as a mask does, but has other values too; --freeze "
+                        "it, or train it with --params '*'",
+                        *value),
+         .remedy = Obstacle::Remedy::choosing});
   }
-  return nullptr;
 }
 
-/// `query.weight`, if the product is added to `query.bias`.
-std::string named_after_bias(const Value& weight) {
-  const Node* product = reader_of(weight, "MatMul");
-  const Node* sum = product ? reader_of(*product->output(), "Add") : nullptr;
-  for (const Value* term : sum ? sum->inputs() : Values()) {
-    const std::string& name = term->name();
-    if (term->stored() && name.ends_with("bias"))
-      return name.substr(0, name.size() - std::strlen("bias")) + "weight";
+void find_solders_changes(const Graph& graph, Findings& findings) {
+  constexpr const char* kAdvice = "train the model from before it was optimized";
+  Values weights = graph.sources();
+  std::erase_if(weights, [](const Value* x) { return !may_be_weight(*x); });
+  for (Value* weight : weights) {
+    // Older files have only the name that the writer gave it.
+    if (stem_of(weight->name()) == "constant" && weight->type().rank() > 2 &&
+        !is_folded_by_solder(*weight) &&
+        (reader_of(*weight, "Conv") || reader_of(*weight, "FusedConvolution"))) {
+      findings.obstacles.push_back(
+          {.values = {weight},
+           .message = str("{} seems to have a batch norm folded into it; {}", *weight, kAdvice)});
+    }
+    if (!is_computed_by_solder(*weight)) continue;
+    findings.obstacles.push_back(
+        {.values = {weight},
+         .message = str("Solder computed {} from {}, and it would not train as those do; {}",
+                        *weight, join(folded_from(*weight)), kAdvice)});
+  }
+  if (const std::string name = metadata_of(graph, kLostRecordsKey); !name.empty()) {
+    findings.obstacles.push_back(
+        {.values = weights,
+         .message = str("optimizing has lost what it takes to train '{}' as PyTorch does; {}", name,
+                        kAdvice)});
+  }
+}
+
+/// Both exporters leave attention's dropout without the operand that turns it on.
+void find_idle_dropouts(const Graph& graph, Findings& findings) {
+  for (Node* node : graph.nodes()) {
+    if (!node->is("Dropout") || !node->input(1) || node->input(2) ||
+        !is_attention_weights(*node->input(0)))
+      continue;
+    if (const double ratio = node->input(1)->scalar().value_or(0); ratio > 0)
+      findings.dropouts.push_back({{node, 0}, ratio});
+  }
+}
+
+/// A tensor that could not be trained rightly without the records. Empty if there is none.
+std::string first_in_need(const Findings& found) {
+  const auto read_by = [](const Use& use) { return use.node->input(use.index)->name(); };
+  if (!found.splits.empty()) return read_by(found.splits[0].use);
+  if (!found.biases.empty()) return found.biases[0].name;
+  if (!found.training_norms.empty()) return read_by({found.training_norms[0], 1});
+  if (!found.dropouts.empty()) return read_by(found.dropouts[0].reader);
+  if (!found.detached.empty()) return read_by(found.detached[0]);
+  if (!found.ties.empty()) return found.ties[0].weight->name();
+  for (const Obstacle& obstacle : found.obstacles) {
+    if (obstacle.remedy == Obstacle::Remedy::padding_row) continue;
+    if (!obstacle.values.empty()) return obstacle.values[0]->name();
+    return obstacle.lost.empty() ? "the model" : obstacle.lost[0];
   }
   return "";
 }
 
-/// `/body/body.0/query/MatMul` is in `body.0.query`: a container's children repeat its name.
-std::string named_after_reader(const Value& weight) {
-  if (weight.uses().empty() || !weight.uses()[0].node) return "";
-  const auto [node, slot] = weight.uses()[0];
-  std::string_view path = node->name();
-  if (!path.starts_with('/')) return "";
-  path.remove_prefix(1);
-  std::string alias;
-  for (size_t end = path.find('/'); end != std::string_view::npos; end = path.find('/')) {
-    const std::string scope = std::string(path.substr(0, end)) + '.';
-    path.remove_prefix(end + 1);
-    if (!path.starts_with(scope)) alias += scope;
-  }
-  return alias + (slot == 2 ? "bias" : "weight");
-}
-
-/// An input, perhaps scaled or with its axes in another order.
-bool is_raw_data(const Value& value) {
-  const Node* node = value.producer();
-  if (!node) return !value.stored();
-  return std::ranges::any_of(std::array{"Cast", "Div", "Mul", "Sub", "Transpose"},
-                             [&](const char* op) { return node->is(op); }) &&
-         is_raw_data(*node->input(0));
-}
-
-bool is_read_as_statistic(const Value& value) {
-  return std::ranges::any_of(value.uses(), [&](const Use& use) {
-    const Node* node = use.node;
-    if (!node) return false;
-    if (node->is("Identity")) return is_read_as_statistic(*node->output());
-    if (node->is("BatchNormalization")) return use.index >= 3;
-    if (node->is("SoftmaxCrossEntropyLoss")) return use.index == 2;
-    const bool normalizes = (node->is("Sub") && value.name().ends_with("mean")) ||
-                            (node->is("Div") && value.name().ends_with("std"));
-    return normalizes && is_raw_data(*node->input(0)) &&
-           metadata_of(value, kExportedAs) != "PARAMETER";
-  });
-}
-
-bool is_mask(const Value& value) {
-  if (!reader_of(value, "Add") && !reader_of(value, "Where")) return false;
-  constexpr double kHidden = -1e4;
-  const Tensor& tensor = *value.stored();
-  for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
-    if (tensor.at(i) <= kHidden) return true;
-  }
-  return false;
-}
-
-bool is_exported_as_constant(const Value& value) {
-  if (const std::string kind = metadata_of(value, kExportedAs); !kind.empty())
-    return kind == "BUFFER" || kind == "CONSTANT_TENSOR";
-  // Nothing says whether its sources were buffers, and a rotary table must not move.
-  return is_computed(value) && std::ranges::none_of(sources_of(value), [](const std::string& name) {
-           return name.ends_with("weight") || name.ends_with("bias");
-         });
-}
-
-bool is_transpose_of(const Tensor& copy, const Tensor& matrix) {
-  const int64_t rows = matrix.sizes()[0];
-  const int64_t columns = matrix.sizes()[1];
-  // Equal bytes would be chance, as between matrices of zeros.
-  if (copy.dtype() != matrix.dtype() || copy.sizes() != Ints{columns, rows} ||
-      copy.bytes() == matrix.bytes())
-    return false;
-  for (int64_t i = 0; i < rows * columns; ++i) {
-    if (matrix.at(i) != copy.at(i % columns * rows + i / columns)) return false;
-  }
-  return true;
-}
-
-/// One exporter leaves an Identity for each further layer, and the other no trace but the sharing.
-bool is_merged(const Value& weight) {
-  if (reader_of(weight, "Identity")) return true;
-  const Tensor* tensor = weight.stored();
-  if (!tensor || weight.uses().size() < 2) return false;
-  for (int64_t i = 1, count = tensor->size(); i < count; ++i) {
-    if (tensor->at(i) != tensor->at(0)) return false;
-  }
-  return tensor->size() > 1;
-}
-
-bool is_folded(const Value& weight) {
-  const Node* conv = reader_of(weight, "Conv");
-  return conv && weight.type().rank() > 1 &&
-         (is_anonymous(weight) ||
-          metadata_of(*conv, kScopes).find("batch_norm") != std::string::npos);
-}
-
-std::string which(const Values& all) {
+std::string first_of(const Values& all) {
   return all.size() == 1 ? to_string(*all[0]) : str("{} and {} more", *all[0], all.size() - 1);
 }
 
 }  // namespace
 
-std::vector<std::string> passes::aliases_of(const Value& weight) {
-  if (!weight.stored()) return {};
-  if (std::vector<std::string> sources = sources_of(weight); !sources.empty()) return sources;
-  if (!is_anonymous(weight)) return {};
-  for (const auto name_of : {named_after_reader, named_after_bias}) {
-    if (std::string alias = name_of(weight); !alias.empty()) return {std::move(alias)};
+Findings examine_export(const Graph& graph, bool as_exported) {
+  Findings findings;
+  const ModuleSignature module(graph);
+  if (!as_exported) find_solders_changes(graph, findings);
+  examine_dynamo_weights(graph, module, findings);
+  if (as_exported) {
+    findings.ties.clear();
+  } else if (module.is_recorded()) {
+    examine_dynamo_calls(graph, module, findings);
+    examine_dynamo_arguments(graph, findings);
   }
-  return {};
+  if (!as_exported && is_from_pytorch(graph)) find_idle_dropouts(graph, findings);
+  find_statistics_and_masks(graph, findings);
+  if (as_exported || !module.is_recorded()) find_transposed_copies(graph, findings);
+  if (as_exported) {
+    findings.obstacles.clear();
+  } else if (!module.is_recorded() && is_from_pytorch(graph)) {
+    examine_torchscript(graph, findings);
+  }
+  return findings;
 }
 
-Values passes::non_weights(const Graph& graph) {
-  Values values = graph.sources();
-  std::erase_if(values, [](const Value* x) {
-    return !x->stored() || !is_float(x->dtype()) || x->origin() == Origin::literal ||
-           x->stored()->sizes().empty() ||
-           !(is_read_as_statistic(*x) || is_exported_as_constant(*x) || is_mask(*x));
-  });
-  return values;
+bool is_attention_weights(const Value& value) {
+  const Node* node = value.producer();
+  if (!node || node->is("Softmax")) return node != nullptr;
+  if (node->is("Where")) return is_attention_weights(*node->input(2));
+  return (node->is("Cast") || node->is("CastLike")) && is_attention_weights(*node->input(0));
 }
 
-std::vector<TiedWeight> tied_weights(const Graph& graph) {
-  Values matrices = graph.sources();
-  std::erase_if(matrices, [](const Value* x) { return !is_matrix(*x); });
-  std::vector<TiedWeight> ties;
-  for (Value* copy : matrices) {
-    if (!is_anonymous(*copy) || !copy->constant()) continue;
-    const auto weight = std::ranges::find_if(matrices, [&](const Value* x) {
-      return !is_anonymous(*x) && is_transpose_of(*copy->stored(), *x->stored());
-    });
-    if (weight != matrices.end()) ties.push_back({*weight, copy});
+RecordsAtRisk::RecordsAtRisk(const Graph& before) {
+  if (!before.header().state.empty() || !is_from_pytorch(before) ||
+      !metadata_of(before, kLostRecordsKey).empty())
+    return;
+  const Findings found = examine_export(before, false);
+  in_need_ = first_in_need(found);
+  for (const Value* value : before.sources()) {
+    if (may_be_weight(*value) && value->stored()->size() == 1 && !value->uses().empty() &&
+        (found.parameters.contains(value) ||
+         (!found.constants.contains(value) && !is_anonymous(*value) &&
+          !value->name().starts_with('/'))))
+      readers_[value->name()] = value->uses().size();
   }
-  return ties;
+}
+
+void RecordsAtRisk::note_losses(Graph& rewritten) const {
+  std::string lost = in_need_;
+  for (const auto& [name, readers] : readers_) {
+    const Value* weight = rewritten.find(name);
+    if (lost.empty() && (!weight || weight->uses().size() < readers)) lost = name;
+  }
+  if (!lost.empty()) set_metadata(rewritten, kLostRecordsKey, lost);
+}
+
+}  // namespace passes
+
+std::vector<TiedWeight> tied_weights(const Graph& graph, bool as_exported) {
+  return passes::examine_export(graph, as_exported).ties;
 }
 
 std::vector<std::string> export_notes(const Graph& graph,
-                                      const std::vector<std::string>& parameters) {
+                                      const std::vector<std::string>& parameters,
+                                      bool as_exported) {
+  using namespace passes;
   const auto is_trained = [&](const Value* x) {
     return std::ranges::count(parameters, x->name()) > 0;
   };
-  const std::vector<TiedWeight> ties = tied_weights(graph);
-  const Values fixed = passes::non_weights(graph);
+  const Findings found = examine_export(graph, as_exported);
   std::vector<std::string> notes;
-  for (const auto& [weight, copy] : ties) {
-    if (is_trained(weight))
-      notes.push_back(
-          str("{} is a transposed copy of {}, so the two train as one", *copy, *weight));
+  for (const TiedWeight& tie : found.ties) {
+    if (!is_trained(tie.weight)) continue;
+    notes.push_back(str("{} is a {}copy of {}, so the two train as one", *tie.copy,
+                        tie.is_transposed ? "transposed " : "", *tie.weight));
   }
-  const auto those = [&](const auto& holds) {
-    Values values = graph.sources();
-    std::erase_if(values, [&](const Value* x) { return !holds(x); });
-    return values;
-  };
-  const auto note = [&](const char* finding, const Values& values, const std::string& meaning) {
-    if (!values.empty()) notes.push_back(str("{} ({}): {}", finding, which(values), meaning));
-  };
-  const auto is_left = [&](const Value* x) {
-    return !is_trained(x) && std::ranges::count(fixed, x) > 0;
-  };
-
-  note("some initializers seem to be statistics, masks or buffers",
-       those([&](const Value* x) { return is_left(x) && !is_computed(*x); }),
-       "they are not trained, unless chosen by name");
-  note("the exporter computed initializers from what may be no weights",
-       those([&](const Value* x) { return is_left(x) && is_computed(*x); }),
-       "they are not trained, unless chosen by name");
-  note("the exporter computed initializers from weights",
-       those([&](const Value* x) { return is_trained(x) && is_computed(*x); }),
-       "they train in place of those, to other results; export with optimize=False to avoid that");
-  // A glob may have been meant for a matrix that it cannot reach.
-  const Values renamed = those([&](const Value* x) {
-    return is_anonymous(*x) && !reader_of(*x, "Conv") && !is_computed(*x) &&
-           std::ranges::count(ties, x, &TiedWeight::copy) == 0 &&
-           (is_trained(x) || (is_matrix(*x) && !is_left(x) && passes::aliases_of(*x).empty()));
-  });
-  const auto aliases =
-      renamed.empty() ? std::vector<std::string>() : passes::aliases_of(*renamed[0]);
-  note("the exporter renamed weights, and most likely transposed them", renamed,
-       aliases.empty() ? "only those names choose them"
-                       : str("globs also know them by names like '{}'", aliases[0]));
-  note("the exporter seems to have folded batch norms into convolutions",
-       those([&](const Value* x) { return is_trained(x) && is_folded(*x); }),
-       "each pair trains as one layer, with fixed statistics");
-  note("the exporter may have merged weights that were equal",
-       those([&](const Value* x) { return is_trained(x) && is_merged(*x); }),
-       "each trains as one, tied; make them differ before exporting to keep them apart");
-  note("some parameters have 16 bits",
-       those([&](const Value* x) { return is_trained(x) && is_half(x->dtype()); }),
-       "they lose small updates; train the float32 model with --precision");
+  Values left;
+  Values renamed;
+  for (Value* x : graph.sources()) {
+    if (!may_be_weight(*x) || x->stored()->sizes().empty()) continue;
+    if (found.constants.contains(x) && !is_trained(x)) {
+      if (!is_anonymous(*x)) left.push_back(x);
+    } else if (is_anonymous(*x) && std::ranges::count(found.ties, x, &TiedWeight::copy) == 0 &&
+               (is_trained(x) || aliases_of(*x).empty())) {
+      renamed.push_back(x);  // A glob may have been meant for one that it cannot reach.
+    }
+  }
+  if (!left.empty()) {
+    notes.push_back(
+        str("some initializers are statistics, masks or buffers ({}): they are not "
+            "trained, unless chosen by name",
+            first_of(left)));
+  }
+  if (!renamed.empty()) {
+    const std::vector<std::string> aliases = aliases_of(*renamed[0]);
+    notes.push_back(str(
+        "the exporter renamed weights, and most likely transposed them ({}): {}", first_of(renamed),
+        aliases.empty() ? "only those names choose them"
+                        : str("globs also know them by names like '{}'", aliases[0])));
+  }
   return notes;
 }
 

@@ -1,4 +1,6 @@
-// Losses: adding one, what it is a mean over, and measuring a model by it.
+// Losses: adding one, and measuring a model by it.
+#include "training/loss.h"
+
 #include <algorithm>
 #include <numeric>
 
@@ -19,7 +21,35 @@ const Graph::Output& predicted_output(const Graph& graph, const std::string& nam
   fail("the model has no output '{}'; it gives {}", name, join(names));
 }
 
-Expr total(Expr x) { return emit("ReduceSum", {cast(x, DType::float32)}, {{"keepdims", 0}}); }
+using passes::counted_labels;
+using passes::float_total;
+
+/// The last axis, as of a language model, or the second, as of a convolution.
+int64_t likeliest_class_axis(const Graph::Output& output, const std::string& labels_name,
+                             const Tensor* labels) {
+  const Type& type = output.value->type();
+  const int64_t last = type.rank() - 1;
+  if (last < 2) return last;
+  const auto places_without = [&](int64_t axis) {
+    Shape places = type.dims();
+    places.erase(places.begin() + axis);
+    return places;
+  };
+  // The number of classes is fixed.
+  const auto fits = [&](int64_t axis) {
+    if (!type.dim(axis).is_static()) return false;
+    if (!labels || std::ssize(labels->sizes()) != last) return true;
+    const Shape places = places_without(axis);
+    return std::ranges::equal(std::span(places).subspan(1), std::span(labels->sizes()).subspan(1),
+                              [](const Dim& a, int64_t b) { return !contradict(a, b); });
+  };
+  if (fits(1) != fits(last)) return fits(1) ? 1 : last;
+  const auto may_be_same = [](const Dim& a, const Dim& b) { return !contradict(a, b); };
+  if (fits(1) && std::ranges::equal(places_without(1), places_without(last), may_be_same))
+    fail("output '{}' is {}, so '{}' fits classes on axis 1 and on axis {}; give --class-axis",
+         output.name, type, labels_name, last);
+  return last >= 3 ? 1 : last;
+}
 
 bool reduces_rows(const Node& node) {
   if (!node.is("ReduceSum") && !node.is("ReduceMean")) return false;
@@ -50,22 +80,26 @@ const Node* cross_entropy_behind(const Value* loss) {
   return is_one ? node : nullptr;
 }
 
-/// For each label of a cross-entropy, whether it counts.
-Expr counted_in(Builder& builder, const Node& node) {
-  const Expr labels = builder(node.input(1));
-  const int64_t ignored = node.attributes().get_or<int64_t>("ignore_index", INT32_MIN);
+}  // namespace
+
+Expr passes::counted_labels(Builder& builder, const Node& cross_entropy) {
+  const Expr labels = builder(cross_entropy.input(1));
+  const int64_t ignored = cross_entropy.attributes().get_or<int64_t>("ignore_index", INT32_MIN);
   return emit("Not", {emit("Equal", {labels, labels.scalar(static_cast<double>(ignored))})});
 }
 
-Expr rows_of_batch(Builder& builder) {
-  for (Value* input : builder.graph().inputs()) {
-    if (!input->stored() && input->type().shape && input->type().rank() > 0)
-      return total(sizes_of(builder(input), 0, 1));
-  }
-  fail("the model has no input with rows");
+Expr passes::float_total(Expr x) {
+  return emit("ReduceSum", {cast(x, DType::float32)}, {{"keepdims", 0}});
 }
 
-}  // namespace
+Expr passes::weight_of_labels(Builder& builder, const Node& cross_entropy) {
+  const Expr labels = builder(cross_entropy.input(1));
+  const Expr counts = counted_labels(builder, cross_entropy);
+  const Expr classes = builder(cross_entropy.input(2));
+  if (!classes) return float_total(counts);
+  const Expr safe = where(counts, labels, labels.scalar(0));
+  return float_total(where(counts, emit("Gather", {classes, safe}), classes.scalar(0)));
+}
 
 std::optional<AppendedLoss::Kind> loss_kind_named(std::string_view name) {
   if (name == "cross-entropy" || name == "cross_entropy") return AppendedLoss::Kind::cross_entropy;
@@ -73,7 +107,7 @@ std::optional<AppendedLoss::Kind> loss_kind_named(std::string_view name) {
   return std::nullopt;
 }
 
-std::string add_loss(Graph& graph, const AppendedLoss& loss) {
+std::string add_loss(Graph& graph, const AppendedLoss& loss, const Tensor* given_labels) {
   const Graph::Output output = predicted_output(graph, loss.output);
   const Type type = output.value->type();
   if (!is_float(type.dtype) || !type.shape || type.rank() == 0)
@@ -90,7 +124,8 @@ std::string add_loss(Graph& graph, const AppendedLoss& loss) {
     graph.add_output(name, emit("ReduceMean", {error * error}, {{"keepdims", 0}}).value());
     return name;
   }
-  const int64_t axis = loss.class_axis.value_or(type.rank() >= 4 ? 1 : -1);
+  const int64_t axis =
+      loss.class_axis ? *loss.class_axis : likeliest_class_axis(output, loss.labels, given_labels);
   if (axis < -type.rank() || axis >= type.rank())
     fail("output '{}' is {}, so its classes cannot be axis {}", output.name, type, axis);
   Ints order(type.rank());
@@ -103,36 +138,11 @@ std::string add_loss(Graph& graph, const AppendedLoss& loss) {
   const Expr scores = emit("Flatten", {by_place}, {{"axis", -1}});
   const Expr sum = emit("SoftmaxCrossEntropyLoss", {scores, reshape(labels, {-1})},
                         {{"reduction", "sum"}, {"ignore_index", loss.ignore_index}});
-  const Expr count = total(counted_in(builder, *sum->producer()));
+  const Expr count = float_total(counted_labels(builder, *sum->producer()));
   // A batch with no label that counts teaches nothing, where a plain mean would be NaN.
   graph.add_output(name, (sum / emit("Max", {count, count.scalar(1)})).value());
   graph.add_output(name + ".divisor", count.value());
   return name;
-}
-
-Value* add_loss_divisor(Graph& graph, const std::string& loss) {
-  const std::string name = loss + ".divisor";
-  if (graph.has_output(name)) return graph.find(name);
-  const Node* node = reduction_behind(graph.find(loss));
-  const bool is_cross_entropy = node && node == cross_entropy_behind(graph.find(loss));
-  if (node && (node->is("ReduceSum") || (is_cross_entropy && node->attributes().get_or<std::string>(
-                                                                 "reduction", "") == "sum")))
-    return nullptr;
-  Builder builder(graph);
-  Expr weight;
-  if (is_cross_entropy) {
-    const Expr labels = builder(node->input(1));
-    Expr each = counted_in(builder, *node);
-    if (const Expr classes = builder(node->input(2))) {
-      const Expr safe = where(each, labels, labels.scalar(0));
-      each = where(each, emit("Gather", {classes, safe}), classes.scalar(0));
-    }
-    weight = total(each);
-  } else {
-    weight = rows_of_batch(builder);
-  }
-  graph.add_output(name, weight.value());
-  return weight.value();
 }
 
 bool add_accuracy(Graph& graph, const std::string& loss) {
@@ -140,11 +150,11 @@ bool add_accuracy(Graph& graph, const std::string& loss) {
   if (!node) return false;
   Builder builder(graph);
   const Expr labels = builder(node->input(1));
-  const Expr counted = counted_in(builder, *node);
+  const Expr counted = counted_labels(builder, *node);
   const Expr guess = emit("ArgMax", {builder(node->input(0))}, {{"axis", 1}, {"keepdims", 0}});
   const Expr is_right = emit("Equal", {cast(guess, labels->dtype()), labels});
-  graph.add_output(loss + ".correct", total(emit("And", {is_right, counted})).value());
-  graph.add_output(loss + ".counted", total(counted).value());
+  graph.add_output(loss + ".correct", float_total(emit("And", {is_right, counted})).value());
+  graph.add_output(loss + ".counted", float_total(counted).value());
   return true;
 }
 

@@ -1,5 +1,7 @@
 // Ops that act in one way while a model trains, and in another after.
+#include "solder/ir/io.h"
 #include "solder/ir/op.h"
+#include "solder/ir/state.h"
 #include "solder/passes/training.h"
 
 namespace solder {
@@ -15,6 +17,7 @@ std::optional<NodeSpec> in_evaluation_mode(const Node& node) {
   if (uses_batch_statistics(node)) {
     spec.attributes.set("training_mode", 0);
     spec.outputs = {true};
+    spec.carried.clear();  // An exporter's record would put it in training mode again.
     return spec;
   }
   if (!node.def() || stream_attributes(node).empty()) return std::nullopt;
@@ -27,6 +30,16 @@ std::optional<NodeSpec> in_evaluation_mode(const Node& node) {
     if (output) spec.outputs[output->slot()] = output->slot() == 0 || !output->uses().empty();
   }
   return spec;
+}
+
+/// ONNX's running variance takes the batch's own, and PyTorch's that times n / (n - 1).
+Expr unbiased(const Node& norm, Expr next) {
+  Builder& builder = next.builder();
+  const Expr kept = norm.attributes().real("momentum") * builder(norm.input(4));
+  const Expr n =
+      cast(emit("Size", {builder(norm.input(0))}) / emit("Size", {kept}), DType::float32);
+  const Expr gain = 1 / emit("Max", {n - 1, n.scalar(1)});
+  return next + (next - kept) * cast(gain, next->dtype());
 }
 
 }  // namespace
@@ -50,24 +63,25 @@ void set_evaluation_mode(Graph& graph) {
   graph.release_unused();
 }
 
-size_t track_batch_statistics(Graph& graph) {
+size_t track_batch_statistics(Graph& graph, bool as_exported) {
+  const bool is_unbiased = !as_exported && producer_of(graph) == "pytorch";
+  const StateTable before = graph.header().state;
+  Builder builder(graph);
   size_t count = 0;
   for (Node* node : graph.nodes()) {
     if (!uses_batch_statistics(*node)) continue;
     ++count;
     for (const size_t slot : {1, 2}) {
       Value* running = node->input(slot + 2);
-      const std::string next = running->name() + ".next";
       if (!running->stored() || running->origin() == Origin::literal ||
-          graph.has_output(running->name() + ".grad"))
+          before.contains(running->name()))
         continue;
       // A norm that is called again goes on from where the last call left them.
-      if (Value* last = graph.has_output(next) ? graph.find(next) : nullptr) {
-        if (last->producer() == node || !graph.redirect({node, slot + 2}, last)) continue;
-        graph.remove_output(next);
-      }
-      graph.make_input(running);
-      graph.add_output(next, graph.require_output(node, slot));
+      Value* last = next_of(graph, *running);
+      if (last && !graph.redirect({node, slot + 2}, last)) continue;
+      declare_state(graph, running, StateRole::statistic);
+      const Expr next = builder(graph.require_output(node, slot));
+      set_next(graph, *running, (slot == 2 && is_unbiased ? unbiased(*node, next) : next).value());
     }
   }
   return count;

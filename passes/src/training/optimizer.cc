@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "precision/loss_scaling.h"
 #include "solder/ir/builder.h"
@@ -10,18 +9,6 @@
 
 namespace solder {
 namespace {
-
-std::vector<std::pair<Value*, size_t>> inputs_with_output(const Graph& graph,
-                                                          const std::string& suffix) {
-  std::map<std::string_view, size_t> outputs;
-  for (size_t i = 0; i < graph.outputs().size(); ++i) outputs[graph.outputs()[i].name] = i;
-  std::vector<std::pair<Value*, size_t>> pairs;
-  for (Value* input : graph.inputs()) {
-    const auto output = outputs.find(input->name() + suffix);
-    if (output != outputs.end() && input->stored()) pairs.emplace_back(input, output->second);
-  }
-  return pairs;
-}
 
 void check(const Optimizer& optimizer) {
   for (const auto& [name, number] : {std::pair("learning rate", optimizer.learning_rate),
@@ -35,18 +22,31 @@ void check(const Optimizer& optimizer) {
     fail("momentum is for SGD; AdamW has its own");
 }
 
-Expr zeros_for(Builder& builder, const Value& parameter, const char* suffix, DType dtype) {
-  return passes::add_state(builder, parameter.name() + suffix,
-                           Tensor(dtype, parameter.stored()->sizes()));
+Expr zeros_for(Builder& builder, const Value& parameter, StateRole role, DType dtype) {
+  return passes::new_state(builder, role, Tensor(dtype, parameter.stored()->sizes()),
+                           parameter.name());
+}
+
+/// A 16-bit weight would lose small updates. It becomes float32, and its readers get it rounded.
+void keep_in_float32(Builder& builder, Value* parameter) {
+  Graph& graph = builder.graph();
+  const DType half = parameter->dtype();
+  const std::vector<Use> readers(parameter->uses().begin(), parameter->uses().end());
+  const Tensor master = parameter->stored()->as(DType::float32);
+  graph.set_type(parameter, Type::of(master));
+  graph.store(parameter, master);
+  graph.set_carried(parameter, {});
+  const Expr rounded = cast(builder(parameter), half);
+  for (const Use& use : readers) std::ignore = graph.redirect(use, rounded.value());
 }
 
 /// Makes each gradient that of all steps since the last that ended. Returns whether this one does.
 Expr accumulate(Builder& builder, const std::string& loss, const Values& parameters,
                 Exprs& gradients) {
   using namespace passes;
-  if (builder.graph().find("loss_scale.value"))
+  if (find_state(builder.graph(), StateRole::loss_scale))
     fail("an overflow of float16 would spoil the gradients that add up; use bfloat16");
-  const Expr ends = add_state(builder, "accumulation.ends", Tensor::scalar(DType::boolean, 1));
+  const Expr ends = new_state(builder, StateRole::ends_step, Tensor::scalar(DType::boolean, 1));
   const auto add_up = [&](Expr state, Expr term) {
     const Expr sum = state + term;
     add_next(state, where(ends, sum.scalar(0), sum));
@@ -56,14 +56,14 @@ Expr accumulate(Builder& builder, const std::string& loss, const Values& paramet
   const Expr counts = weight ? emit("Greater", {weight, weight.scalar(0)}) : Expr();
   Expr share;
   if (weight) {
-    const Expr all =
-        add_up(add_state(builder, "accumulation.weight", Tensor(DType::float32, {})), weight);
+    const Expr all = add_up(
+        new_state(builder, StateRole::accumulated_weight, Tensor(DType::float32, {})), weight);
     share = where(emit("Greater", {all, all.scalar(0)}), 1 / all, all.scalar(0));
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     Expr& g = gradients[i];
     if (weight) g = where(counts, g * cast(weight, g->dtype()), g.scalar(0));
-    g = add_up(zeros_for(builder, *parameters[i], ".accumulation", g->dtype()), g);
+    g = add_up(zeros_for(builder, *parameters[i], StateRole::accumulator, g->dtype()), g);
     if (weight) g = g * cast(share, g->dtype());
   }
   return ends;
@@ -82,21 +82,6 @@ void clip(Exprs& gradients, double most) {
 
 }  // namespace
 
-Values differentiated_inputs(const Graph& graph) {
-  Values inputs;
-  for (const auto& [input, output] : inputs_with_output(graph, ".grad")) inputs.push_back(input);
-  return inputs;
-}
-
-bool is_training_graph(const Graph& graph) {
-  const auto is_scaling = [](const auto& state) { return is_fp8_state(state.first->name()); };
-  return !differentiated_inputs(graph).empty() || !std::ranges::all_of(state_of(graph), is_scaling);
-}
-
-std::vector<std::pair<Value*, size_t>> state_of(const Graph& graph) {
-  return inputs_with_output(graph, ".next");
-}
-
 void add_optimizer(Graph& graph, const Optimizer& optimizer) {
   const Values parameters = differentiated_inputs(graph);
   if (parameters.empty())
@@ -105,36 +90,39 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
   using namespace passes;
   Builder builder(graph);
   Exprs gradients;
-  for (const Value* parameter : parameters)
-    gradients.push_back(builder(graph.find(parameter->name() + ".grad")));
+  for (const StateRow& row : state_rows(graph)) {
+    if (!row.gradient || !row.input->stored()) continue;
+    if (is_half(unscaled(row.input)->dtype())) keep_in_float32(builder, row.input);
+    gradients.push_back(
+        cast(builder(graph.outputs()[*row.gradient].value), unscaled(row.input)->dtype()));
+  }
   const Expr applies = optimizer.accumulated_loss.empty()
                            ? Expr()
                            : accumulate(builder, optimizer.accumulated_loss, parameters, gradients);
   if (optimizer.clip_norm > 0) clip(gradients, optimizer.clip_norm);
   const Expr given_rate = optimizer.takes_rate
-                              ? add_state(builder, "learning_rate",
+                              ? new_state(builder, StateRole::learning_rate,
                                           Tensor::scalar(DType::float32, optimizer.learning_rate))
                               : Expr();
   Expr step;
   if (optimizer.kind == Optimizer::Kind::adamw) {
-    const Expr steps_done = add_state(builder, "adamw.step", Tensor(DType::int64, {}));
+    const Expr steps_done = new_state(builder, StateRole::step_count, Tensor(DType::int64, {}));
     step = steps_done + 1;
     add_next(steps_done, applies ? where(applies, step, steps_done) : step);
   }
   for (size_t i = 0; i < parameters.size(); ++i) {
     Value* parameter = parameters[i];
-    const std::string& name = parameter->name();
     const Expr w = builder(unscaled(parameter));
     Expr g = gradients[i];
     const Expr rate = given_rate ? cast(given_rate, w->dtype()) : w.scalar(optimizer.learning_rate);
     if (optimizer.momentum != 0) {
       // μ·v + g, spelled as an update so that a step which is skipped leaves it alone too.
-      const Expr v = zeros_for(builder, *parameter, ".momentum", w->dtype());
+      const Expr v = zeros_for(builder, *parameter, StateRole::momentum, w->dtype());
       add_next(v, g = emit("SGD", {v, (1 - optimizer.momentum) * v - g, w.scalar(1), applies}));
     }
     if (step) {
-      const Expr m = zeros_for(builder, *parameter, ".adamw.m", w->dtype());
-      const Expr v = zeros_for(builder, *parameter, ".adamw.v", w->dtype());
+      const Expr m = zeros_for(builder, *parameter, StateRole::first_moment, w->dtype());
+      const Expr v = zeros_for(builder, *parameter, StateRole::second_moment, w->dtype());
       const Attributes settings = {{"beta1", optimizer.beta1},
                                    {"beta2", optimizer.beta2},
                                    {"epsilon", optimizer.epsilon},
@@ -147,7 +135,7 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
     } else {
       add_next(builder(parameter), emit("SGD", {w, g, rate, applies}));
     }
-    graph.remove_output(name + ".grad");
+    remove_gradient(graph, *parameter);
   }
   skip_overflowing_steps(graph);
   graph.verify();

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "solder/ir/builder.h"
+#include "solder/ir/state.h"
 
 namespace solder::passes {
 
-/// Adds an input with a default.
-Expr add_state(Builder& builder, const std::string& name, Tensor first);
-/// Adds the output `<state>.next`. For a scaled tensor, `next` is in float32, and is scaled anew.
+Expr new_state(Builder& builder, StateRole role, Tensor first, std::string owner = {});
+/// For a scaled tensor, `next` is in float32, and is scaled anew.
 void add_next(Expr state, Expr next);
 
 }  // namespace solder::passes

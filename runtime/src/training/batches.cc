@@ -12,26 +12,11 @@
 namespace solder {
 namespace {
 
-bool is_data(const Value* input) {
-  return !input->stored() && input->type().shape && input->type().rank() > 0;
-}
-
 bool leads_with(const Value* value, const Dim& batch) {
   if (!value || !value->type().shape || value->type().rank() == 0) return false;
   const Dim& first = value->type().dim(0);
   if (!batch.name().empty() && first.name() == batch.name()) return true;
   return !first.is_static() && first / batch * batch == first;
-}
-
-/// Whether it multiplies a sum over the batch by a constant, which is likely the batch's size.
-bool scales_a_sum(const Node& node, const Dim& batch) {
-  if (!node.is("Div") && !node.is("Mul")) return false;
-  const bool is_right = node.input(1)->constant() != nullptr;
-  const Node* sum = node.input(is_right ? 0 : 1)->producer();
-  return node.input(is_right ? 1 : 0)->constant() && sum &&
-         (sum->is("ReduceSum") ||
-          sum->attributes().get_or<std::string>("reduction", "") == "sum") &&
-         leads_with(sum->input(0), batch) && !leads_with(sum->output(), batch);
 }
 
 /// `sizes` with or without a last axis of 1, as `input` has: labels come both ways.
@@ -48,6 +33,15 @@ Tensor fitted(const Tensor& array, const Value& input) {
   return convert_for(input, sizes == array.sizes()
                                 ? array
                                 : Tensor(array.dtype(), sizes, std::string(array.bytes())));
+}
+
+bool has_rows(const Tensor& array, const Value& input, const Batching& batching) {
+  const Type& type = input.type();
+  if (array.sizes().empty() || !type.shape || type.rank() == 0)
+    return !array.sizes().empty() && !type.shape;
+  if (input.stored()) return !type.dim(0).is_static();
+  return std::ranges::count(batching.inputs, input.name()) > 0 ||
+         contradict(type.dim(0), array.sizes()[0]);
 }
 
 Tensor rows_of(const Tensor& array, std::span<const int64_t> rows) {
@@ -71,10 +65,11 @@ Dataset::Dataset(Tensors arrays, const Graph& graph, const Batching& batching)
   const std::string* first = nullptr;
   for (auto& [name, array] : arrays_) {
     const Value& input = input_named(graph, name);
-    if (!splits_ || array.sizes().empty()) {
+    if (!splits_ || !has_rows(array, input, batching)) {
       array = fitted(array, input);
       continue;
     }
+    batched_.insert(name);
     if (first && array.sizes()[0] != rows_)
       fail("array '{}' has {} rows, but '{}' has {}", *first, rows_, name, array.sizes()[0]);
     first = &name;
@@ -115,11 +110,17 @@ Ints Dataset::shard_sizes(int sharers) const {
   return counts;
 }
 
+Values Dataset::batched_in(const Graph& graph) const {
+  Values inputs = graph.inputs();
+  std::erase_if(inputs,
+                [&](const Value* x) { return !batched_.contains(x->name()) || !x->type().shape; });
+  return inputs;
+}
+
 Tensors Dataset::batch(std::span<const int64_t> rows, const Graph& graph) const {
   Tensors batch = arrays_;
   for (auto& [name, array] : batch) {
-    if (splits_ && !array.sizes().empty())
-      array = fitted(rows_of(array, rows), input_named(graph, name));
+    if (batched_.contains(name)) array = fitted(rows_of(array, rows), input_named(graph, name));
   }
   return batch;
 }
@@ -138,11 +139,10 @@ Shard shard_of(int64_t count, int rank, int size) {
           count / size + (rank < count % size ? 1 : 0)};
 }
 
-void free_batch_axis(Graph& graph) {
+void free_batch_axis(Graph& graph, const std::string& loss, const Values& batched) {
   const Dim batch = Dim::named("solder batch");
   std::string fixed;
-  for (Value* input : graph.inputs()) {
-    if (!is_data(input)) continue;
+  for (Value* input : batched) {
     Type type = input->type().without_contents();
     if (type.dim(0).is_static()) fixed = str("input {} is {}", *input, type);
     type.shape->front() = batch;
@@ -150,11 +150,12 @@ void free_batch_axis(Graph& graph) {
   }
   try {
     infer_types(graph);
+    if (const Node* node = find_built_in_divisor(graph, loss, batched))
+      fail("{} may rely on that", *node);
     for (const Node* node : graph.nodes()) {
-      if (scales_a_sum(*node, batch)) fail("{} may rely on that", *node);
       const auto is_batched = [&](const Value* value) { return leads_with(value, batch); };
       const bool sums = node->op().starts_with("Reduce") || node->op().ends_with("Loss");
-      if (sums || node->is("Shape") || is_grad(*node) ||
+      if (sums || node->is("Shape") || node->is("CastLike") || is_grad(*node) ||
           std::ranges::none_of(node->inputs(), is_batched) || is_batched(node->output()))
         continue;
       fail("{} may rely on that", *node);
@@ -165,11 +166,10 @@ void free_batch_axis(Graph& graph) {
   }
 }
 
-const Node* dropout_across_rows(const Graph& graph) {
-  const auto data = std::ranges::find_if(graph.inputs(), is_data);
+const Node* dropout_across_rows(const Graph& graph, const Values& batched) {
   for (const Node* node : graph.nodes()) {
-    if (data != graph.inputs().end() && node->def() && !is_grad(*node) &&
-        !stream_attributes(*node).empty() && !leads_with(node->output(), (*data)->type().dim(0)))
+    if (!batched.empty() && node->def() && !is_grad(*node) && !stream_attributes(*node).empty() &&
+        !leads_with(node->output(), batched[0]->type().dim(0)))
       return node;
   }
   return nullptr;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "solder/kernels/random.h"
 #include "solder/passes/training.h"
 
@@ -10,12 +12,13 @@ struct Batching {
   int64_t size = 0;  ///< Rows, of all processes together. With 0, all of the data.
   int rank = 0;
   int processes = 1;
+  std::vector<std::string> inputs;  ///< Those that have rows, if it splits the data.
 
   /// If not, the whole is one batch, and its arrays need not be of one length.
   bool splits() const { return size > 0 || processes > 1; }
 };
 
-/// Arrays for a graph's inputs. Those with axes have one row for each example.
+/// Arrays for a graph's inputs. Those that are batched have one row for each example.
 class Dataset {
  public:
   /// Throws if the arrays do not fit the graph.
@@ -29,6 +32,8 @@ class Dataset {
   int64_t batch_size() const { return batch_size_; }
   /// The numbers of rows that a graph will be given, if so many processes share each batch.
   Ints shard_sizes(int sharers) const;
+  /// The inputs that are cut into batches.
+  Values batched_in(const Graph& graph) const;
   /// A note for each array that is no input, or of another type than its input.
   const std::vector<std::string>& notes() const { return notes_; }
   /// Those rows of each array, in the types of the inputs.
@@ -37,6 +42,7 @@ class Dataset {
  private:
   Tensors arrays_;
   bool splits_;
+  std::set<std::string> batched_;
   int64_t rows_ = 1;
   int64_t batch_size_ = 1;
   std::vector<std::string> notes_;
@@ -49,8 +55,8 @@ Ints shuffled_rows(int64_t count, uint64_t seed, int64_t epoch);
 Shard shard_of(int64_t count, int rank, int size);
 
 /// Lets inputs whose first axis is fixed take any number of rows. Throws if a node relies on it.
-void free_batch_axis(Graph& graph);
+void free_batch_axis(Graph& graph, const std::string& loss, const Values& batched);
 /// A dropout that has not the batch as its first axis, or null.
-const Node* dropout_across_rows(const Graph& graph);
+const Node* dropout_across_rows(const Graph& graph, const Values& batched);
 
 }  // namespace solder

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "training/totals.h"
+
 namespace solder {
 namespace {
 
@@ -12,58 +14,60 @@ double everyones(Collective* collective, double own) {
   return number;
 }
 
+std::vector<Ints> own_batches(const Dataset& data, const Batching& batching) {
+  std::vector<Ints> batches;
+  const int64_t size = data.batch_size();
+  for (int64_t first = batching.rank * size; first < data.rows();
+       first += batching.processes * size) {
+    Ints& rows = batches.emplace_back(std::min(size, data.rows() - first));
+    std::iota(rows.begin(), rows.end(), first);
+  }
+  return batches;
+}
+
 }  // namespace
 
-LossTotal::LossTotal(const Graph& graph, std::string loss)
-    : loss_(std::move(loss)), is_mean_(graph.has_output(loss_ + ".divisor")) {}
-
-void LossTotal::add(const Executor& executor) {
-  const double weight = is_mean_ ? executor.output(loss_ + ".divisor").at(0) : 1;
-  if (weight > 0) sum_ += weight * executor.output(loss_).at(0);
-  weights_ += weight;
-}
-
-void LossTotal::gather(Collective& collective) {
-  sum_ = everyones(&collective, sum_);
-  weights_ = everyones(&collective, weights_);
-}
-
-Evaluation Evaluator::evaluate(const Tensors& arrays,
-                               const std::function<void(Graph&)>& store_state) {
+Evaluation Evaluator::evaluate(const Tensors& arrays, const Weights& weights) {
   Collective* const collective = options_.collective.get();
   if (collective) collective->any(false);
   const Dataset data(arrays, graphs_.forward, batching_);
   if (const auto labels = labels_of(graphs_.forward, graphs_.loss)) data.check(*labels);
-  if (const Ints sizes = data.shard_sizes(1); !optimized_ || sizes != optimized_for_) {
-    optimized_ = graphs_.for_evaluation(options_, sizes);
-    optimized_for_ = sizes;
+  if (const std::pair kind(data.shard_sizes(1), data.rows() > data.batch_size());
+      !optimized_ || kind != optimized_for_) {
+    optimized_ = graphs_.for_evaluation(options_, data);
+    optimized_for_ = kind;
   }
-  Graph graph = *optimized_;
-  store_state(graph);
+  const std::vector<Ints> batches = own_batches(data, batching_);
+  Tensors totals;
+  if (optimized_->counting) {
+    Totals counter(*optimized_->counting, options_.device);
+    for (const Ints& rows : batches) counter.add(data.batch(rows, counter.graph()));
+    totals = counter.take(collective,
+                          [&] { return data.batch(Ints(data.batch_size()), counter.graph()); });
+  }
+
+  Graph graph = optimized_->graph;
+  const Tensors lent = weights(graph);
   Executor executor(graph, options_.device);
-  const std::string& loss = graphs_.loss;
-  const bool classifies = graph.has_output(loss + ".correct");
-  LossTotal total(graph, loss);
+  const std::string& name = graphs_.loss;
+  const bool classifies = graph.has_output(name + ".correct");
+  double loss = 0;
   double correct = 0;
   double counted = 0;
-  const int64_t size = data.batch_size();
-  for (int64_t first = batching_.rank * size; first < data.rows();
-       first += batching_.processes * size) {
-    Ints rows(std::min(size, data.rows() - first));
-    std::iota(rows.begin(), rows.end(), first);
-    executor.set_inputs(data.batch(rows, graph));
+  for (const Ints& rows : batches) {
+    Tensors inputs = data.batch(rows, graph);
+    inputs.insert(totals.begin(), totals.end());
+    executor.set_inputs(inputs, lent);
     executor.step();
-    total.add(executor);
+    loss += executor.output(name).at(0);
     if (!classifies) continue;
-    correct += executor.output(loss + ".correct").at(0);
-    counted += executor.output(loss + ".counted").at(0);
+    correct += executor.output(name + ".correct").at(0);
+    counted += executor.output(name + ".counted").at(0);
   }
-  if (collective) total.gather(*collective);
-  correct = everyones(collective, correct);
-  counted = everyones(collective, counted);
-  if (total.is_empty() || (classifies && counted == 0))
+  for (double* sum : {&loss, &correct, &counted}) *sum = everyones(collective, *sum);
+  if (classifies && counted == 0)
     fail("every label of the held-out data is ignored, so there is nothing to measure");
-  return {total.value(), classifies ? std::optional(correct / counted) : std::nullopt};
+  return {loss, classifies ? std::optional(correct / counted) : std::nullopt};
 }
 
 }  // namespace solder

@@ -2,46 +2,28 @@
 
 #include <functional>
 
-#include "training/batches.h"
 #include "training/graphs.h"
 
 namespace solder {
 
-/// Losses of batches, which add up to that of the whole.
-class LossTotal {
- public:
-  /// Of `graph`'s output `loss`.
-  LossTotal(const Graph& graph, std::string loss);
-
-  void add(const Executor& executor);
-  /// Adds those of the other processes.
-  void gather(Collective& collective);
-  /// Whether it is a mean over nothing, as when every label is ignored. Its value is then 0.
-  bool is_empty() const { return is_mean_ && weights_ == 0; }
-  double value() const { return is_mean_ && !is_empty() ? sum_ / weights_ : sum_; }
-
- private:
-  std::string loss_;
-  bool is_mean_;
-  double sum_ = 0, weights_ = 0;
-};
-
 /// Measures a model on held-out data. Processes take whole batches in turn.
 class Evaluator {
  public:
-  /// The first two must outlive it.
-  Evaluator(const TrainingGraphs& graphs, const TrainOptions& options, const Batching& batching)
-      : graphs_(graphs), options_(options), batching_(batching) {}
+  /// Gives a graph the weights so far. It returns those that an executor is to read in place.
+  using Weights = std::function<Tensors(Graph&)>;
 
-  /// `store_state` gives a graph the weights so far.
-  Evaluation evaluate(const Tensors& arrays, const std::function<void(Graph&)>& store_state);
+  /// The first two must outlive it.
+  Evaluator(const TrainingGraphs& graphs, const TrainOptions& options, Batching batching)
+      : graphs_(graphs), options_(options), batching_(std::move(batching)) {}
+
+  Evaluation evaluate(const Tensors& arrays, const Weights& weights);
 
  private:
   const TrainingGraphs& graphs_;
   const TrainOptions& options_;
   Batching batching_;
-  std::optional<Graph> optimized_;
-  Ints optimized_for_;  // Those sizes of batch.
+  std::optional<PartGraph> optimized_;
+  std::pair<Ints, bool> optimized_for_;  // Those sizes of batch, and whether there are several.
 };
 
 }  // namespace solder

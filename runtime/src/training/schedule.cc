@@ -16,6 +16,12 @@ double Schedule::factor(int64_t steps_done) const {
   return decay == Decay::linear ? 1 - way : (1 + std::cos(std::numbers::pi * way)) / 2;
 }
 
+std::string to_string(Schedule::Decay decay) {
+  return decay == Schedule::Decay::none     ? "none"
+         : decay == Schedule::Decay::linear ? "linear"
+                                            : "cosine";
+}
+
 Schedule::Decay Schedule::decay_named(std::string_view name) {
   if (name == "none") return Decay::none;
   if (name == "linear") return Decay::linear;

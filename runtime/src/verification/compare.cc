@@ -121,18 +121,19 @@ Difference compare(const Tensors& expected, const Tensors& actual, const Toleran
     return tolerance.relative * scales[kind(name)] + tolerance.absolute + noise_in(name);
   };
   Tensors others = actual;
-  if (tolerance.across_precisions && roles.has_scaled_weights) unscale_weights(others);
+  if (tolerance.across_precisions && roles.with_scaled_weights)
+    unscale_weights(*roles.with_scaled_weights, others);
 
   Difference worst;
   for (const auto& [name, tensor] : expected) {
     const auto found = others.find(name);
     if (found == others.end()) return mismatch(name, "is missing");
     Moment moment;
-    const std::string first = name.substr(0, name.rfind('.')) + ".adamw.m.next";
     const bool is_backward = roles.backward.contains(name);
-    if (is_backward && roles.first_moments.contains(first) && expected.contains(first) &&
-        expected.at(first).sizes() == tensor.sizes())
-      moment = {&expected.at(first), allowed(first)};
+    if (const auto first = roles.first_moments.find(name);
+        first != roles.first_moments.end() && expected.contains(first->second) &&
+        expected.at(first->second).sizes() == tensor.sizes())
+      moment = {&expected.at(first->second), allowed(first->second)};
     Difference difference =
         compare_tensors(name, tensor, found->second, allowed(name), moment, is_backward);
     difference.noise = noise_in(name);

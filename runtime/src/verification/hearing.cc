@@ -114,7 +114,9 @@ Difference Hearing::compare_step(int step, const Tensors& expected, const Tensor
 const std::string* Hearing::find_drowned(const Tensors& expected, const Tensors& actual,
                                          const Noise& noise) const {
   constexpr double kMostNoise = 0.1;
-  const auto is_gradient = [&](const std::string& name) { return roles_.kind_of(name) == ".grad"; };
+  const auto is_gradient = [&](const std::string& name) {
+    return roles_.kind_of(name) == Roles::kGradient;
+  };
   double largest_gradient = 0;
   for (const auto& [name, tensor] : expected) {
     if (!noise.empty() && is_gradient(name))

@@ -5,7 +5,7 @@
 #include <unordered_set>
 
 #include "solder/ir/gradient.h"
-#include "solder/ir/scaling.h"
+#include "solder/ir/state.h"
 #include "solder/passes/training.h"
 #include "solder/runtime/verify.h"
 
@@ -54,33 +54,39 @@ struct NarrowTypes {
   }
 };
 
+void add_state_roles(const StateTable& table, Roles& roles) {
+  static const std::map<StateRole, const char*> kKinds = {
+      {StateRole::parameter, "a weight"},
+      {StateRole::momentum, "a momentum"},
+      {StateRole::first_moment, "a first moment"},
+      {StateRole::second_moment, "a second moment"},
+      {StateRole::accumulator, "a sum of gradients"}};
+  for (const auto& [name, entry] : table) {
+    if (roles.backward.contains(entry.gradient)) roles.kinds[entry.gradient] = Roles::kGradient;
+    if (!roles.backward.contains(entry.next)) continue;
+    if (kKinds.contains(entry.role)) roles.kinds[entry.next] = kKinds.at(entry.role);
+    if (entry.role == StateRole::first_moment && table.contains(entry.owner))
+      roles.first_moments[table.at(entry.owner).next] = entry.next;
+  }
+}
+
 }  // namespace
 
 Roles Roles::of(const Graph& original, const Graph& changed) {
   Roles roles;
   for (const Graph* graph : {&original, &changed}) {
     roles.backward.merge(outputs_after(*graph, is_grad));
-    for (const Graph::Output& output : graph->outputs()) {
-      const Node* producer = output.value->producer();
-      if (producer && producer->is("AdamW") && output.value->slot() == 1)
-        roles.first_moments.insert(output.name);
-    }
+    add_state_roles(graph->header().state, roles);
   }
-  for (const auto& [input, output] : state_of(changed))
-    roles.state.insert(changed.outputs()[output].name);
-  roles.has_scaled_weights = std::ranges::any_of(
-      changed.nodes(), [](const Node* node) { return node->is("ScaleToFloat16"); });
+  for (const StateRow& row : state_rows(changed)) {
+    if (row.next) roles.state.insert(changed.outputs()[*row.next].name);
+    if (row.role == StateRole::weight_scaling) roles.with_scaled_weights = &changed;
+  }
   return roles;
 }
 
 std::string Roles::kind_of(const std::string& output) const {
-  if (!backward.contains(output) || output.starts_with("loss_scale.") ||
-      output.ends_with(".scaling.next") || is_fp8_state(output))
-    return output;
-  for (const char* suffix : {".grad", ".adamw.m.next", ".adamw.v.next", ".next"}) {
-    if (output.ends_with(suffix)) return suffix;
-  }
-  return output;
+  return kinds.contains(output) ? kinds.at(output) : str("output {}", output);
 }
 
 bool gains_a_narrow_type(const Graph& original, const Graph& changed) {

@@ -15,7 +15,7 @@ class OwnRunner final : public Runner {
       : graph_(std::move(graph)),
         device_(std::move(device)),
         settings_{.seed = seed,
-                  .carry_state = true,
+                  .carry_state = !state_of(graph_).empty(),
                   .memory_limit_bytes = device_->name() == "cuda" ? 0 : limits::memory() / 3,
                   .most_trips = limits::kTripsWhileVerifying},
         remembers_(

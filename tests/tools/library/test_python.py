@@ -1,7 +1,12 @@
+import inspect
 import multiprocessing
+import os
+import re
+import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +16,7 @@ import onnx
 import pytest
 import solder
 from conftest import ROOT, assert_close, run_onnxruntime, tensors
+from conftest import solder as command
 
 MLM = ROOT / "models/bert-tiny-mlm/model.onnx"
 DATA = tensors(MLM.parent / "test_data_set_0", "input")
@@ -250,5 +256,65 @@ def test_a_trainer_takes_a_class_axis_and_exports_for_evaluation():
     data = {"x": np.ones((4, 2, 3), "f"), "labels": np.zeros((4, 3), int)}
     trainer = solder.Trainer(model, data, loss="cross-entropy", class_axis=1)
     assert trainer.evaluate(data).loss == pytest.approx(np.log(2))
-    exported = solder.Predictor(trainer.export(eval_mode=True))
+    exported = solder.Predictor(trainer.export())
     assert (exported.run({"x": data["x"]})["y"] == 1).all()
+
+
+def line_to_fit():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[N,2] x) => (float[N,1] y) <float[2,1] w = {0, 0}> { y = MatMul(x, w) }""")
+    x = np.random.default_rng(0).normal(size=(50, 2))
+    return model, {"x": x, "labels": x @ [[2], [-3]]}
+
+
+def test_a_trainer_has_a_keyword_for_each_flag():
+    flags = set(re.findall(r"^ +(?:-o, *)?--([a-z0-9-]+)", command("train", "--help").stdout, re.M))
+    names = {flag.removeprefix("no-").replace("-", "_") for flag in flags}
+    of_the_command = {"data", "eval", "eval_mode", "help", "json", "plugin", "report"}
+    assert len(names) > 40
+    assert names - of_the_command <= set(inspect.signature(solder.Trainer).parameters)
+
+
+def test_fit_evaluates_writes_and_resumes_with_its_settings():
+    model, data = line_to_fit()
+    settings = {"loss": "mse", "lr": 0.1, "batch_size": 8}
+    whole = solder.Trainer(model, data, **settings, epochs=3).fit()
+    first = solder.Trainer(model, data, **settings, epochs=1, checkpoint="c").fit()
+    with pytest.raises(solder.Error, match="exists"):
+        solder.Trainer(model, data, **settings, checkpoint="c")
+    with pytest.raises(solder.Error, match="exists"):
+        solder.Trainer(model, data, **settings).save_checkpoint("c")
+    trainer = solder.Trainer(model, data, resume="c", epochs=3, output="t.onnx")
+    assert first + trainer.fit(data) == whole
+    assert list(trainer.evaluations) == [7, 21]
+    error = solder.Predictor("t.onnx").run({"x": data["x"].astype("f")})["y"] - data["labels"]
+    assert (error**2).mean() == pytest.approx(trainer.evaluations[21].loss, rel=1e-3)
+
+
+def test_fit_saves_on_a_signal():
+    model, data = line_to_fit()
+    trainer = solder.Trainer(
+        model, data, loss="mse", steps=10**9, checkpoint="c", checkpoint_every=9
+    )
+
+    def interrupt():
+        while not Path("c").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt, match="resume='c'"):
+        trainer.fit()
+    assert np.load("c")["steps"] == trainer.steps_done
+
+
+def test_python_refuses_what_the_command_refuses():
+    case = ROOT / "tests/cases/training/padding-row-trained-torchscript"
+    model, data = case / "model.onnx", dict(np.load(case / "data.npz"))
+    with pytest.raises(solder.Error, match="--padding-row"):
+        solder.grad(model, loss="mse")
+    with pytest.raises(solder.Error, match="--padding-row"):
+        solder.Trainer(model, data, loss="mse")
+    rows = {"table.weight": 0}
+    losses = solder.Trainer(model, data, loss="mse", lr=0.2, steps=10, padding_row=rows).fit()
+    assert losses == pytest.approx(np.load(case / "expected.npz")["losses"], rel=1e-4)

@@ -34,6 +34,19 @@ def names(what: str, given: Sequence[str]) -> list[str]:
     return list(given)
 
 
+def settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments, as the flags of those names would have them."""
+    lists = given.keys() & {"params", "freeze", "passes", "option", "skip", "keep", "fp8_exclude"}
+    rows = given["padding_row"] or {}
+    if not isinstance(rows, Mapping):
+        raise TypeError("padding_row is a dict from a table's name to a row or None")
+    return {
+        **{key: x.item() if isinstance(x, np.generic) else x for key, x in given.items()},
+        **{key: names(key, given[key]) for key in lists},
+        "padding_row": [f"{name}={'none' if row is None else row}" for name, row in rows.items()],
+    }
+
+
 def by_name(given: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"inputs are given in a dict by name, not as {type(given).__name__}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _core
-from ._arguments import FilePath, Model, ModelProto, array, by_name, names, path_or_bytes
+from ._arguments import FilePath, Model, ModelProto, array, by_name, names, path_or_bytes, settings
 
 
 class VerificationError(_core.Error):
@@ -114,13 +114,24 @@ def grad(
     output: FilePath | None = None,
     *,
     loss: str | None = None,
+    loss_output: str | None = None,
+    labels: str | None = None,
+    ignore_index: int | None = None,
+    class_axis: int | None = None,
     params: Sequence[str] = (),
+    freeze: Sequence[str] = (),
+    padding_row: Mapping[str, int | None] | None = None,
+    as_exported: bool = False,
     optimizer: str | None = None,
     lr: float = 1e-3,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    clip_norm: float | None = None,
 ) -> Any:
     """The training graph. Each parameter has an output `W.grad`, or with an optimizer `W.next`."""
+    given = settings(locals()) | {"lr": lr if optimizer else None}
     graph = _load(model)
-    _core.grad(graph, loss or "", names("params", params), optimizer or "", lr)
+    _core.grad(graph, given)
     return _result(graph, model, output)
 
 

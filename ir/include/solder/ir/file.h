@@ -18,6 +18,10 @@ bool has_extension(const std::filesystem::path& path, std::string_view extension
 /// Whether both exist, and are one file.
 bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
 
+/// `beside` with `.KIND.EXTENSION` for its extension, and a number if a file has that name.
+std::filesystem::path unused_path(const std::filesystem::path& beside, const char* kind,
+                                  const char* extension);
+
 /// How much of a file tells its kind.
 inline constexpr size_t kHeadBytes = 512;
 /// Throws, saying what to do instead, if a file that starts so is one that people mistake for a
@@ -78,6 +82,8 @@ class PendingFile {
   ~PendingFile();
 
   void write(std::string_view bytes);
+  /// Later writes go on from there.
+  void write_at(int64_t offset, std::string_view bytes);
   /// Where it can be read until it is committed. See `descriptor_behind`.
   std::filesystem::path readable_path() const;
   /// Waits for the disk, which otherwise `commit` does. Another thread may read it meanwhile.

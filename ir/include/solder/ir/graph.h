@@ -9,6 +9,7 @@
 
 #include "solder/ir/attributes.h"
 #include "solder/ir/registry.h"
+#include "solder/ir/state_table.h"
 #include "solder/ir/type.h"
 
 namespace solder {
@@ -154,6 +155,8 @@ class Graph {
     std::string carried;             ///< The rest of the file: metadata, functions, other opsets.
     /// The model's file and then its data files, if it was loaded. Saving spares them.
     std::vector<std::string> files;
+    int loaded_opset = 0;  ///< The file's own, which loading may have raised.
+    StateTable state;
   };
 
   explicit Graph(const Registry& registry = default_registry());

@@ -35,6 +35,11 @@ std::string print_model(const Graph& graph);
 /// What the file's metadata says of it under that key. Empty if nothing.
 std::string metadata_of(const Value& value, std::string_view key);
 std::string metadata_of(const Node& node, std::string_view key);
+std::string metadata_of(const Graph& graph, std::string_view key);
+void set_metadata(Graph& graph, Value* value, const std::string& key, std::string text);
+void set_metadata(Graph& graph, const std::string& key, std::string text);
+/// The program that the file names as its maker, such as "pytorch".
+std::string producer_of(const Graph& graph);
 
 /// Reads a serialized TensorProto: its name, which may be empty, and its value.
 std::pair<std::string, Tensor> load_tensor(const std::filesystem::path& path);

@@ -83,6 +83,8 @@ struct OpDef {
   bool is_view = false;
   /// Set by `register_op` on the grad op.
   const OpDef* forward = nullptr;
+  /// To differentiating, its result is a constant.
+  bool stops_gradient = false;
 
   bool is_standard_in(int opset) const { return domain.empty() && since <= opset; }
   bool variadic_outputs() const { return outputs.back().ends_with("..."); }

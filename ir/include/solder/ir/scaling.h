@@ -11,11 +11,6 @@
 
 namespace solder {
 
-/// Whether an input or output of that name holds the scaling of an FP8 layer.
-inline bool is_fp8_state(std::string_view name) {
-  return name.find(".fp8.") != std::string_view::npos;
-}
-
 /// scale = largest value of the type / greatest amax of the last `window` steps / 2^margin.
 struct ScalingRecipe {
   int64_t window = 16;
@@ -84,7 +79,7 @@ Expr linear(const Operand& x, const Operand& w, Expr b, const std::optional<Fp8S
 
 /// The float32 value that a scaled tensor in a graph stands for. Any other value stands for itself.
 Value* unscaled(Value* data);
-/// Gives each `W.next` that comes with a `W.scaling.next` its float32 value.
-void unscale_weights(Tensors& outputs);
+/// In outputs of `graph`, gives the next value of each scaled weight as float32.
+void unscale_weights(const Graph& graph, Tensors& outputs);
 
 }  // namespace solder

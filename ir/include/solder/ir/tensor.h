@@ -59,6 +59,9 @@ class Tensor {
   int64_t int_at(int64_t index) const { return read_element<int64_t>(data(), dtype_, index); }
   void set(int64_t index, double value) { write_element(mutable_data(), dtype_, index, value); }
 
+  /// With each element converted, by way of a double.
+  Tensor as(DType dtype) const;
+
   /// Equal type, sizes and bits.
   bool operator==(const Tensor& other) const;
 

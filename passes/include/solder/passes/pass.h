@@ -63,6 +63,11 @@ std::vector<std::string> pass_names();
 /// What `solder optimize` runs. One's `own` passes come after the clean-up, and after what they
 /// need.
 std::vector<Pass> default_passes(const std::vector<Pass>& own = {});
+/// The passes of those names, which may be one's `own`, or with none the default ones. Each option
+/// is `PASS.NAME=VALUE`.
+std::vector<Pass> choose_passes(const std::vector<std::string>& names,
+                                const std::vector<std::string>& options,
+                                const std::vector<Pass>& own = {});
 /// Loads a shared library, which stays loaded, and calls its `solder_register` with the default
 /// registry. Returns the names of the passes that it added, in order.
 std::vector<std::string> load_plugin(const std::filesystem::path& library);

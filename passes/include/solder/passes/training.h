@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -7,7 +8,8 @@
 #include "solder/passes/pass.h"
 
 // A parameter or optimizer state `W` is an input with a stored default. Its gradient is the output
-// `W.grad`; with an optimizer, its next value is the output `W.next` instead.
+// `W.grad`; with an optimizer, its next value is the output `W.next` instead. The graph's table of
+// state, in `solder/ir/state.h`, says which these are.
 
 namespace solder {
 
@@ -15,11 +17,15 @@ struct GradOptions {
   /// A floating-point value of one element. By default the output named "loss", or else the only
   /// output that could be one.
   std::string loss;
-  /// Names or globs of initializers and inputs. By default the floating-point, non-scalar
-  /// initializers that the loss depends on, but for statistics, masks and buffers.
+  /// Names or globs of initializers and inputs. By default the weights that the loss depends on.
   std::vector<std::string> parameters;
   /// Globs of those that are not to be trained after all.
   std::vector<std::string> frozen;
+  /// For globs of embeddings' tables, the row that gets no gradient, if any.
+  std::map<std::string, std::optional<int64_t>> padding_rows;
+  /// Takes the graph at its word. Otherwise what an exporter changed is undone, and where that
+  /// cannot be done, choosing the parameters throws.
+  bool as_exported = false;
 };
 
 /// A loss for a model that has none.
@@ -31,18 +37,30 @@ struct AppendedLoss {
   std::string output;
   std::string labels = "labels";  ///< The name of the new input.
   int64_t ignore_index = -100;    ///< A label that counts for nothing.
-  /// For cross-entropy. By default the last, or the second if there are four or more.
+  /// For cross-entropy. By default the second or the last, whichever alone fits the labels.
   std::optional<int64_t> class_axis;
 };
 /// "cross-entropy" or "mse". Empty for any other name.
 std::optional<AppendedLoss::Kind> loss_kind_named(std::string_view name);
-/// Adds the labels' input, and the mean loss as an output. Returns that one's name.
-std::string add_loss(Graph& graph, const AppendedLoss& loss);
-/// Unless the loss is a sum, adds the output `<loss>.divisor`: what it is a mean over. That is the
-/// labels that count in a cross-entropy, and otherwise the rows of the batch. Returns it, or null.
-Value* add_loss_divisor(Graph& graph, const std::string& loss);
+/// Adds the labels' input, and the mean loss as an output. Returns that one's name. The labels, if
+/// they are at hand, help to tell the class axis.
+std::string add_loss(Graph& graph, const AppendedLoss& loss, const Tensor* given_labels = nullptr);
 /// Adds the outputs `<loss>.correct` and `<loss>.counted`, if the loss is a cross-entropy.
 bool add_accuracy(Graph& graph, const std::string& loss);
+
+/// The inputs whose first axis is the rows of a batch.
+Values batched_inputs(const Graph& graph, const std::string& loss);
+/// Unless the loss is a sum over the rows, adds the output `<loss>.divisor`: what it is a mean
+/// over. Returns it, or null. Throws if the loss is neither.
+Value* add_loss_divisor(Graph& graph, const std::string& loss);
+/// Makes the losses of a batch's parts, and so their gradients, add up to the whole's. For that the
+/// graph, which must have no grad ops, gains an input for each count over the whole batch, such as
+/// that of its labels. Returns a graph with an output of each such name: one part's count.
+/// Throws if the loss compares rows with each other.
+Graph make_loss_additive(Graph& graph, const std::string& loss, const Values& batched);
+/// A node that scales a sum over the rows by a constant, which may be the batch's size; or null.
+const Node* find_built_in_divisor(const Graph& graph, const std::string& loss,
+                                  const Values& batched);
 
 /// The input that holds a cross-entropy's labels, and what they may be.
 struct Labels {
@@ -56,25 +74,33 @@ std::optional<Labels> labels_of(const Graph& graph, const std::string& loss);
 /// Turns every dropout off, and has each batch norm use its running statistics.
 void set_evaluation_mode(Graph& graph);
 /// Makes state of the running statistics of each batch norm that is in training mode. Returns the
-/// number of such norms.
-size_t track_batch_statistics(Graph& graph);
+/// number of such norms. A PyTorch export's variance is unbiased, unless it is taken `as_exported`.
+size_t track_batch_statistics(Graph& graph, bool as_exported = false);
 
-/// A weight that two layers share, with the transposed copy that an exporter stored for one.
+/// Undoes what a PyTorch exporter did to its module: weights that it merged for being equal come
+/// apart, and what it dropped comes back: a bias of zeros, label smoothing, attention's dropout,
+/// and a batch norm's training mode.
+void restore_export(Graph& graph);
+
+/// A weight that two layers share, with the copy that an exporter stored for one.
 struct TiedWeight {
   Value* weight;
   Value* copy;
+  bool is_transposed = true;  ///< If not, it is only reshaped.
 };
-std::vector<TiedWeight> tied_weights(const Graph& graph);
-/// What it means for training these that the exporter renamed, merged, copied, folded or narrowed
-/// some. `graph` is the model before they were marked.
+std::vector<TiedWeight> tied_weights(const Graph& graph, bool as_exported = false);
+/// Which weights the exporter renamed or copied, and which are no parameters. `graph` is the model
+/// before they were marked.
 std::vector<std::string> export_notes(const Graph& graph,
-                                      const std::vector<std::string>& parameters);
+                                      const std::vector<std::string>& parameters,
+                                      bool as_exported = false);
 
 /// The name of the loss that `requested`, which may be empty, stands for.
 std::string find_loss(const Graph& graph, const std::string& requested);
 
-/// Turns the parameters into inputs, so that no pass folds or merges them, and puts a Transpose in
-/// place of each one's tied copy. Returns their names.
+/// Restores the export, and turns the parameters into inputs, so that no pass folds or merges them.
+/// It computes each one's tied copy from it, and stops gradients where PyTorch does. Returns their
+/// names. Throws, saying what settles it, if the file lacks what it takes to train as PyTorch does.
 std::vector<std::string> mark_parameters(Graph& graph, const GradOptions& options = {});
 
 /// Marks the parameters, adds the grad ops and an output `W.grad` for each, and raises the opset to
@@ -101,7 +127,8 @@ struct Optimizer {
   std::string accumulated_loss;
 };
 
-/// Replaces each output `W.grad` by `W.next`, and adds the optimizer's state.
+/// Replaces each output `W.grad` by `W.next`, and adds the optimizer's state. A 16-bit weight
+/// becomes float32, and is rounded for its readers.
 void add_optimizer(Graph& graph, const Optimizer& optimizer);
 
 /// Makes the loss, which may be empty for the usual one, and the gradients those of all processes,
@@ -118,9 +145,9 @@ size_t freeze_defaults(Graph& graph);
 
 /// Whether it gives gradients, or updated weights.
 bool is_training_graph(const Graph& graph);
-/// The inputs `W` that have an output `W.grad`.
+/// The stored parameters that have a gradient.
 Values differentiated_inputs(const Graph& graph);
-/// Each input `W` that has an output `W.next`, with that output's index.
+/// Each state that has a next value, with that output's index.
 std::vector<std::pair<Value*, size_t>> state_of(const Graph& graph);
 
 }  // namespace solder

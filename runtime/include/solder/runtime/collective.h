@@ -25,7 +25,8 @@ class Collective {
 };
 
 /// The processes that `mpirun` started, or null if it did not start this one with others. Only then
-/// is MPI loaded. A process that exits with an error ends them all.
+/// is MPI loaded. A process that exits with an error ends them all. Throws if a launcher has
+/// started several processes that MPI does not join.
 std::shared_ptr<Collective> mpi_world();
 
 }  // namespace solder

@@ -14,7 +14,8 @@ std::shared_ptr<Device> make_device(std::string_view name, const DeviceOptions& 
 
 struct ExecutorOptions {
   uint64_t seed = 0;  ///< Of every dropout mask.
-  /// After each step, each output `W.next` becomes the input `W`: the graph trains.
+  /// After each step, each state takes its next value: the graph trains. In a graph with no table
+  /// of state, each output `W.next` becomes the input `W`.
   bool carry_state = false;
   /// For inputs and arenas, but not weights: memory taken at the start, and a limit, where 0 is
   /// none.
@@ -25,6 +26,9 @@ struct ExecutorOptions {
   uint64_t first_step = 0;  ///< For dropout masks: how many steps count as taken already.
   /// Runs `AllReduce` nodes. With null, this process is the only one.
   std::shared_ptr<Collective> collective;
+  /// On a device that computes in the host's memory, each step calls it before it changes any
+  /// carried state. May be empty.
+  std::function<void()> before_update;
 };
 
 struct PlanSummary {
@@ -60,6 +64,10 @@ class Executor {
   /// The elements of a `lent` tensor are in the device's memory, on a boundary that suits it. Steps
   /// read them in place, until this is called again. Carried state cannot be lent.
   void set_inputs(const Tensors& inputs, const Tensors& lent = {});
+  /// Replaces a carried state. `set_inputs` must come before the next step.
+  void set_state(std::string_view name, const Tensor& tensor);
+  /// A carried state as it is now. Its elements are the executor's, in the device's memory.
+  Tensor state_in_place(std::string_view name) const;
   /// Before `set_inputs`: those are these rows of a batch, and get those rows' dropout masks.
   void set_shard(Shard shard);
   /// Device memory from the executor's pool.

@@ -4,6 +4,7 @@
 
 #include "solder/passes/training.h"
 #include "solder/runtime/optimize.h"
+#include "solder/runtime/settings.h"
 
 namespace solder {
 
@@ -20,6 +21,8 @@ struct Schedule {
   /// "none", "linear" or "cosine".
   static Decay decay_named(std::string_view name);
 };
+
+std::string to_string(Schedule::Decay decay);
 
 struct TrainOptions {
   GradOptions gradient;                  ///< The loss, and what is trained.
@@ -38,6 +41,11 @@ struct TrainOptions {
   std::vector<Pass> conversions;  ///< From `precision_passes`.
   std::vector<std::string> skipped;
   std::shared_ptr<Collective> collective;  ///< Such as `mpi_world()`. May be null.
+  /// Lets a batch norm in training mode see only a part of each batch, where that is taken in
+  /// parts.
+  bool splits_statistics = false;
+  /// What checkpoints record, if not `Settings::of` these options.
+  std::optional<Settings> settings;
 };
 
 struct Evaluation {
@@ -50,7 +58,8 @@ struct Evaluation {
 class Trainer {
  public:
   /// `model` is an inference graph or a training graph. `data` may be mapped files, of which it
-  /// reads a batch at a time, in types that convert to the model's.
+  /// reads a batch at a time, in types that convert to the model's. Throws, saying what settles it,
+  /// if the model lacks what it takes to train as PyTorch does.
   Trainer(Graph model, Tensors data, TrainOptions options = {});
   Trainer(Trainer&&) noexcept;
   Trainer& operator=(Trainer&&) noexcept;
@@ -71,16 +80,20 @@ class Trainer {
 
   /// With the weights so far, in evaluation mode. Throws if no label counts.
   Evaluation evaluate(const Tensors& data);
-  /// The model that was given, with the weights so far.
-  Graph trained_model() const;
+  /// The model that was given, with the weights so far. Unless it is a training graph, it is in
+  /// evaluation mode by default.
+  Graph trained_model(bool keeps_training_mode = false) const;
   /// A weight, or any other state, by name. Empty if there is none.
   std::optional<Tensor> state(const std::string& name) const;
+  /// The same for a state that belongs to no parameter.
+  std::optional<Tensor> state(StateRole role) const;
 
   /// The file is the old checkpoint or the new, whole. Throws, leaving it, if a weight is not
   /// finite.
   void save_checkpoint(const std::filesystem::path& path) const;
   /// Later steps give the bits that they would have given where the checkpoint was saved. Throws,
-  /// changing nothing, if that was another model, optimizer, data set size or seed.
+  /// changing nothing, if that was another model, optimizer, data set size or seed. The options
+  /// stay as they were given; a `TrainingJob` takes those that it lacks from the checkpoint.
   void resume(const std::filesystem::path& path);
 
   /// Those that it chose. Empty if the model was a training graph.
@@ -89,6 +102,7 @@ class Trainer {
   const std::vector<std::string>& notes() const;
 
  private:
+  friend class TrainingJob;
   class State;
   std::unique_ptr<State> state_;
 };

@@ -1,7 +1,6 @@
-// Sequences exist only while planning, as lists of tensors.
-#include <algorithm>
+#include "solder/passes/sequences.h"
 
-#include "inliner.h"
+#include <algorithm>
 
 namespace solder {
 namespace {
@@ -23,7 +22,6 @@ Exprs::iterator place_in(Exprs& list, const Items& x, size_t i, bool may_be_end 
 Exprs split_to_sequence(const Attributes& attributes, const Items& x) {
   const Expr whole = x[0].as_tensor();
   const auto axis = attributes.get_or<int64_t>("axis", 0);
-  const int64_t length = whole.type().dim(axis).value();
   const bool is_given = x.size() > 1 && x[1].tensor;
   const Tensor given = is_given ? known_value(x[1].tensor) : Tensor::scalar(DType::int64, 1);
   Ints sizes;
@@ -31,7 +29,9 @@ Exprs split_to_sequence(const Attributes& attributes, const Items& x) {
     for (int64_t i = 0; i < given.size(); ++i) sizes.push_back(given.int_at(i));
   } else {
     if (given.int_at(0) < 1) fail("it cannot split into parts of {}", given.int_at(0));
-    for (int64_t left = length; left > 0; left -= sizes.back())
+    const Dim& length = whole.type().dim(axis);
+    if (!length.is_static()) fail("only the run can tell into how many parts it splits");
+    for (int64_t left = length.value(); left > 0; left -= sizes.back())
       sizes.push_back(std::min(left, given.int_at(0)));
   }
   Exprs parts = sizes.empty() ? Exprs() : split(whole, axis, sizes);
@@ -41,6 +41,22 @@ Exprs split_to_sequence(const Attributes& attributes, const Items& x) {
 }
 
 }  // namespace
+
+Expr Item::as_tensor() const {
+  if (!tensor)
+    fail("{} is not supported where a tensor is needed", sequence ? "a sequence" : "nothing");
+  return tensor;
+}
+
+const Exprs& Item::as_sequence() const {
+  if (!sequence) fail("it needs a sequence");
+  return *sequence;
+}
+
+const Tensor& known_value(Expr x) {
+  if (!x->constant()) throw ValueNeeded{x.value()};
+  return *x->constant();
+}
 
 std::optional<Items> run_sequence_op(Builder& builder, const Node& node, const Items& x) {
   const std::string& op = node.op();

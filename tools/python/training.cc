@@ -1,0 +1,128 @@
+// Training, for the Python package.
+#include "bindings.h"
+#include "solder/ir/file.h"
+#include "solder/passes/rule.h"
+#include "solder/runtime/training_job.h"
+
+namespace solder::python {
+namespace {
+
+using Path = std::filesystem::path;
+
+/// The caller keeps the arrays alive, and may have mapped them.
+Tensors views_of(const Arrays& arrays) {
+  Tensors tensors;
+  for (const auto& [name, array] : arrays) {
+    const ExternalData external = external_of(array.first, array.second);
+    if (external.device != "cpu")
+      fail("data must be on cpu, but '{}' is on {}", name, external.device);
+    const std::shared_ptr<char> bytes(std::shared_ptr<void>(),
+                                      static_cast<char*>(const_cast<void*>(external.data)));
+    tensors[name] = {external.dtype, external.sizes, bytes,
+                     byte_size(external.dtype, external.sizes)};
+  }
+  return tensors;
+}
+
+/// One that is missing or None is not given.
+Settings settings_of(const nb::dict& given) {
+  Settings settings;
+  Settings::for_each([&]<class T>(const char* name, T Settings::* member) {
+    if (!given.contains(name) || given[name].is_none()) return;
+    const bool is_mistaken_text =
+        !std::is_same_v<T, Settings::Text> && nb::isinstance<nb::str>(given[name]);
+    if (is_mistaken_text || !nb::try_cast(given[name], settings.*member))
+      throw nb::type_error(str("{} has the wrong type", name).c_str());
+  });
+  return settings;
+}
+
+/// A job, with what it has had to tell since that was last fetched.
+struct Job {
+  struct Told {
+    Names warnings;
+    std::vector<double> losses;
+    std::vector<std::tuple<int64_t, double, std::optional<double>>> evaluations;
+  };
+  std::shared_ptr<Told> told;
+  TrainingJob job;
+};
+
+Job create_job(const Graph& model, const Arrays& data, const nb::dict& given) {
+  const auto get = [&]<class T>(const char* name, T& value) {
+    if (!given[name].is_none() && !nb::try_cast(given[name], value))
+      throw nb::type_error(str("{} has the wrong type", name).c_str());
+  };
+  const auto told = std::make_shared<Job::Told>();
+  JobOptions options{
+      .device = {.warn = [told](const std::string& text) { told->warnings.push_back(text); }},
+      .collective = mpi_world(),
+      .stepped = [told](int64_t, double loss) { told->losses.push_back(loss); },
+      .evaluated =
+          [told](int64_t step, const Evaluation& x) {
+            told->evaluations.emplace_back(step, x.loss, x.accuracy);
+          }};
+  Path rules;
+  get("checkpoint", options.checkpoint);
+  get("resume", options.resume);
+  get("output", options.output);
+  get("rules", rules);
+  get("threads", options.device.threads);
+  get("device_id", options.device.id);
+  if (!rules.empty()) options.own_passes = parse_rules(read_file(rules));
+  Settings settings = settings_of(given);
+  const nb::gil_scoped_release released;
+  return {told, TrainingJob(model, views_of(data), std::move(settings), std::move(options))};
+}
+
+}  // namespace
+
+void bind_training(nb::module_& m) {
+  nb::class_<Job>(m, "Job")
+      .def(
+          "step", [](Job& x) { return x.job.step(); }, Released())
+      .def(
+          "run",
+          [](Job& x, const std::optional<Arrays>& held_out) {
+            const Tensors tensors = views_of(held_out.value_or(Arrays()));
+            return x.job.run(held_out ? &tensors : nullptr);
+          },
+          nb::arg().none(), Released())
+      .def(
+          "evaluate",
+          [](Job& x, const Arrays& data) {
+            const auto [loss, accuracy] = x.job.trainer().evaluate(views_of(data));
+            return std::pair(loss, accuracy);
+          },
+          Released())
+      .def(
+          "trained_model",
+          [](Job& x, std::optional<bool> keeps_mode) {
+            return x.job.trainer().trained_model(
+                keeps_mode.value_or(x.job.settings().training_mode.value_or(false)));
+          },
+          nb::arg().none(), Released())
+      .def(
+          "save_checkpoint", [](Job& x, const Path& path) { x.job.save_checkpoint(path); },
+          Released())
+      .def(
+          "resume", [](Job& x, const Path& path) { x.job.resume(path); }, Released())
+      .def("last_checkpoint", [](const Job& x) { return x.job.last_checkpoint(); })
+      .def("steps_done", [](Job& x) { return x.job.trainer().steps_done(); })
+      .def("steps_per_epoch", [](Job& x) { return x.job.trainer().steps_per_epoch(); })
+      .def("next_rows", [](Job& x) { return x.job.trainer().next_rows(); })
+      .def("parameters", [](Job& x) { return x.job.trainer().parameters(); })
+      .def("notes", [](const Job& x) { return x.job.notes(); })
+      .def("take_warnings", [](Job& x) { return std::exchange(x.told->warnings, {}); })
+      .def("take_losses", [](Job& x) { return std::exchange(x.told->losses, {}); })
+      .def("take_evaluations", [](Job& x) { return std::exchange(x.told->evaluations, {}); });
+  m.def("create_job", create_job);
+  m.def("grad", [](Graph& graph, const nb::dict& given) {
+    const Settings settings = settings_of(given);
+    const nb::gil_scoped_release released;
+    make_training_graph(graph, settings);
+  });
+  m.def("rank", [] { return mpi_world() ? mpi_world()->rank() : 0; });
+}
+
+}  // namespace solder::python
