@@ -47,12 +47,28 @@ target_compile_features(solder_library PUBLIC cxx_std_20)
 target_link_options(solder_library PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 
 # A layer sees only the headers of the layers that it links, so an upward include does not compile.
-function(solder_layer name)
+function(solder_layer_in folder name)
   add_library(solder_${name} OBJECT ${ARGN})
   add_library(solder::${name} ALIAS solder_${name})
-  target_include_directories(solder_${name} PUBLIC include PRIVATE src)
+  target_include_directories(solder_${name} PUBLIC ${folder}/include PRIVATE ${folder}/src)
   target_link_libraries(solder_library PRIVATE solder_${name})
-  target_include_directories(solder_library INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  target_include_directories(solder_library INTERFACE $<BUILD_INTERFACE:${folder}/include>)
+endfunction()
+
+function(solder_layer name)
+  solder_layer_in(${CMAKE_CURRENT_SOURCE_DIR} ${name} ${ARGN})
+endfunction()
+
+# A layer in the folder of its name, which links `ARGN`. Those that link `solder::<name>_sources`
+# see its private headers too.
+function(solder_room name)
+  set(folder ${CMAKE_CURRENT_SOURCE_DIR}/${name})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/src/*.cc)
+  solder_layer_in(${folder} ${name} ${sources})
+  target_link_libraries(solder_${name} ${ARGN})
+  add_library(solder_${name}_sources INTERFACE)
+  add_library(solder::${name}_sources ALIAS solder_${name}_sources)
+  target_include_directories(solder_${name}_sources INTERFACE ${folder}/src)
 endfunction()
 
 add_subdirectory(ir)

@@ -15,6 +15,7 @@ dependencies:
   - onednn 3.13.* omp*
   - libzip 1.*
   - zlib
+  - simdutf 8.*
   - cli11 2.*
   - nlohmann_json 3.*
   - openmpi 5.*

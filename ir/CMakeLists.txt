@@ -1,11 +1,18 @@
 find_package(ONNX 1.22 CONFIG REQUIRED)
+find_package(simdutf CONFIG REQUIRED)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
-solder_layer(ir ${sources})
-target_link_libraries(solder_ir PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+solder_room(base PRIVATE simdutf::simdutf)
+solder_room(core PUBLIC solder::base)
+solder_room(ops PUBLIC solder::core PRIVATE solder::core_sources)
+solder_room(onnx PUBLIC solder::core
+  PRIVATE solder::core_sources ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+
+add_library(solder_ir INTERFACE)
+add_library(solder::ir ALIAS solder_ir)
+target_link_libraries(solder_ir INTERFACE solder::ops solder::onnx)
 
 # Abseil, under Protobuf, would change its ABI when sanitized, and GCC's null checks stop one of its
 # constant expressions from compiling.
-target_compile_definitions(solder_ir PRIVATE NDEBUG_SANITIZER)
-set_source_files_properties(src/proto/text.cc PROPERTIES
+target_compile_definitions(solder_onnx PRIVATE NDEBUG_SANITIZER)
+set_source_files_properties(onnx/src/text.cc PROPERTIES
   COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)

@@ -1,11 +1,12 @@
 find_package(libzip CONFIG REQUIRED)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
-solder_layer(runtime ${sources})
-target_link_libraries(solder_runtime
-  PUBLIC solder::passes solder::kernels
-  PRIVATE solder::reference solder::cpu libzip::zip ${CMAKE_DL_LIBS})
-target_include_directories(solder_runtime PRIVATE judge)
+solder_room(data PUBLIC solder::ir PRIVATE libzip::zip)
+solder_room(plan PUBLIC solder::data solder::passes solder::kernels
+  PRIVATE solder::data_sources solder::reference solder::cpu ${CMAKE_DL_LIBS})
+solder_room(predictor PUBLIC solder::plan)
+solder_room(verification PUBLIC solder::plan PRIVATE solder::data_sources solder::plan_sources)
+target_include_directories(solder_verification PRIVATE judge)
+solder_room(training PUBLIC solder::verification PRIVATE solder::data_sources)
 add_subdirectory(judge)
 
 set(MPI_CXX_SKIP_MPICXX ON)

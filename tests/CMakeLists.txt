@@ -8,8 +8,8 @@ target_compile_options(solder_test_support PUBLIC -O0)
 file(GLOB sources CONFIGURE_DEPENDS fuzz/*_test.cc ir/*.cc kernels/*.cc passes/*.cc runtime/*.cc)
 list(FILTER sources EXCLUDE REGEX "allocation_test|threads_test")
 add_executable(solder_tests ${sources})
-target_link_libraries(solder_tests PRIVATE solder_test_support)
-target_include_directories(solder_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
+target_link_libraries(solder_tests PRIVATE
+  solder_test_support solder::data_sources solder::verification_sources)
 
 add_executable(solder_property_tests properties/properties_test.cc properties/random_graph.cc)
 target_link_libraries(solder_property_tests PRIVATE solder_test_support)
@@ -32,8 +32,8 @@ target_link_options(solder_batch PRIVATE LINKER:--wrap=main)
 
 # The fuzz preset links this with libFuzzer. Otherwise it is here for the linter.
 add_library(solder_fuzz_entry OBJECT EXCLUDE_FROM_ALL fuzz/main.cc)
-target_include_directories(solder_fuzz_entry PRIVATE . ${PROJECT_SOURCE_DIR}/runtime/src)
-target_link_libraries(solder_fuzz_entry PUBLIC solder::solder)
+target_include_directories(solder_fuzz_entry PRIVATE .)
+target_link_libraries(solder_fuzz_entry PUBLIC solder::solder PRIVATE solder::data_sources)
 if(CMAKE_CXX_FLAGS_DEBUG MATCHES fuzzer)
   add_executable(solder_fuzz)
   target_link_libraries(solder_fuzz PRIVATE solder_fuzz_entry)

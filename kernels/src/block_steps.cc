@@ -4,15 +4,29 @@
 #include "block_kernels.h"
 #include "operands.h"
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder {
 namespace {
 
 Kernel matmul(const BlockSteps& steps, KernelContext& context) {
   Operands x(steps, context);
-  return x.around(
-      {steps.product(context, Product::of_matmul(context.input_sizes(0), context.input_sizes(1)),
-                     x.input(0), x.weight(1), {x.output()})});
+  const Value& a = *context.node().input(0);
+  const Value& b = *context.node().input(1);
+  const Product dense = Product::of_matmul(a.type().sizes(), b.type().sizes());
+  const int64_t width = bits(a.dtype()) / 8;
+  for (const auto& [views_a, views_b] : {std::pair(true, true), {true, false}, {false, true}}) {
+    const View left = view_in(views_a ? context.views() : nullptr, a);
+    const View right = view_in(views_b ? context.views() : nullptr, b);
+    const std::optional<Product> p = Product::of_matmul(Loops{a.type().sizes(), {left.strides}},
+                                                        Loops{b.type().sizes(), {right.strides}});
+    if (!p || (views_b && b.constant()) ||
+        !steps.reads_in_place(*p, dense, a.dtype(), {left.offset * width, right.offset * width}))
+      continue;
+    return steps.product(context, *p, views_a ? context.view_input<float>(a) : x.input(0),
+                         views_b ? context.view_input<float>(b) : x.input(1), {x.output()});
+  }
+  return x.around({steps.product(context, dense, x.input(0), x.weight(1), {x.output()})});
 }
 
 Kernel convert(const BlockSteps& steps, KernelContext& context) {
@@ -24,12 +38,13 @@ Kernel convert(const BlockSteps& steps, KernelContext& context) {
 std::optional<RowNorm> norm_at(KernelContext& context, Operands& x, size_t first) {
   const std::optional<AxisSplit> split = norm_split(context, first);
   if (!split) return std::nullopt;
-  return RowNorm{x.input(first + 1),
-                 {},
-                 context.attributes().real("epsilon"),
-                 split->outer,
-                 split->length,
-                 context.node().op().starts_with("Layer")};
+  return RowNorm{
+      x.input(first + 1),
+      {},
+      context.attributes().as<attr::Epsilon>().epsilon,
+      split->outer,
+      split->length,
+      context.node().is("LayerNormalization") || context.node().is("LayerNormalizationGrad")};
 }
 
 Kernel layer_norm(const BlockSteps& steps, KernelContext& context) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
+#include "solder/kernels/layout.h"
 
 namespace solder {
 
@@ -28,6 +30,11 @@ Kernel in_sequence(std::vector<Kernel> kernels) {
   };
 }
 
+View view_in(const Views* views, const Value& value) {
+  return views && views->contains(&value) ? views->at(&value)
+                                          : View{dense_strides(value.type().sizes())};
+}
+
 const Type& KernelContext::input_type(size_t slot) const {
   if (!node_->input(slot)) fail("input {} is missing", slot);
   return node_->input(slot)->type();
@@ -44,42 +51,46 @@ bool KernelContext::fits_float32() const { return has_only_floats(*node_, true);
 const Tensor* KernelContext::constant_in(Buffer<const float> input) const {
   for (const Binding& binding : bindings_) {
     if (binding.role == Role::input && Buffer<const float>(&binding.address) == input)
-      return node_->input(binding.slot)->constant();
+      return binding.value->constant();
   }
   return nullptr;
 }
 
-Buffer<const float> KernelContext::narrowest_input(size_t slot) {
+const Value& KernelContext::narrowest(size_t slot) const {
   const Node* cast =
       input_type(slot).dtype == DType::float32 ? node_->input(slot)->producer() : nullptr;
-  if (!cast || !cast->is("Cast") || !is_half(cast->input(0)->dtype())) return input<float>(slot);
-  return operand<const float>(Role::narrow_input, slot, cast->input(0));
+  const bool widens = cast && cast->is("Cast") && is_half(cast->input(0)->dtype());
+  return *(widens ? cast->input(0) : node_->input(slot));
 }
 
 void KernelContext::reset() {
   bindings_.clear();
+  bound_.clear();
   in_place_.clear();
   flops_ = 0;
 }
 
-void* const* KernelContext::bind(Role role, size_t slot, size_t bytes) {
-  const auto found = std::ranges::find_if(bindings_, [&](const Binding& binding) {
-    return binding.role == role && binding.slot == slot;
-  });
-  Binding& binding =
-      found != bindings_.end() ? *found : bindings_.emplace_back(Binding{role, slot});
-  binding.bytes = std::max(binding.bytes, bytes);
-  return &binding.address;
+void* const* KernelContext::bind(Role role, size_t slot, size_t bytes, const Value* value) {
+  Binding*& binding = bound_[{role, slot, value}];
+  if (!binding) binding = &bindings_.emplace_back(Binding{role, slot, value});
+  binding->bytes = std::max(binding->bytes, bytes);
+  return &binding->address;
 }
 
 void* const* KernelContext::bind_operand(Role role, size_t slot, const Value& value) {
-  return bind(role, slot, byte_size(value.dtype(), value.type().sizes()));
+  Ints sizes = value.type().sizes();
+  const Ints strides = role == Role::view ? view_of(value).strides : Ints();
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    if (strides[axis] == 0) sizes[axis] = std::min<int64_t>(sizes[axis], 1);
+  }
+  return bind(role, slot, byte_size(value.dtype(), sizes), &value);
 }
 
 Kernel KernelTable::compile(KernelContext& context) const {
   const auto factory = factories_.find(context.node().op());
-  if (factory == factories_.end()) return {};
-  Kernel kernel = factory->second(context);
+  Kernel kernel = factory == factories_.end() ? Kernel() : factory->second(context);
+  if (!kernel) context.reset();
+  if (!kernel && maps_ && context.node().def()->scalar) kernel = maps_(context);
   if (!kernel) context.reset();
   return kernel;
 }
@@ -95,15 +106,16 @@ DropoutRule dropout_rule(const KernelContext& context, size_t first) {
   const double ratio = number(2, 0) != 0 ? number(1, 0.5) : 0;
   if (!(ratio >= 0 && ratio < 1)) fail("dropout ratio {} is not in [0, 1)", ratio);
   if (ratio == 0) return {};
-  return DropoutRule::of(ratio, node.attributes().integer("seed"))
+  return DropoutRule::of(ratio, node.attributes().as<attr::Dropout>().seed)
       .within(context.shard(), element_count(context.input_sizes(0)));
 }
 
 Activation activation_of(const Node& node) {
-  if (node.op().starts_with("Relu")) return {Activation::relu};
-  if (node.op().starts_with("Swish")) return {Activation::swish, node.attributes().real("alpha")};
-  return {node.attributes().text("approximate") == "tanh" ? Activation::gelu_tanh
-                                                          : Activation::gelu};
+  const OpDef& def = node.def()->forward ? *node.def()->forward : *node.def();
+  if (def.name == "Relu") return {Activation::relu};
+  if (def.name == "Swish") return {Activation::swish, node.attributes().as<attr::Swish>().alpha};
+  return {node.attributes().as<attr::Gelu>().approximate == "tanh" ? Activation::gelu_tanh
+                                                                   : Activation::gelu};
 }
 
 // ReLU's result has the sign of its input, and is kept for the next layer's gradient anyway.
@@ -114,13 +126,12 @@ Buffer<const float> activation_operand(KernelContext& context) {
 }
 
 std::optional<AdamWBuffers> adamw_buffers(KernelContext& context, Buffer<const float> gradient) {
-  const Attributes& a = context.attributes();
-  AdamWBuffers x{
-      .settings = {a.real("beta1"), a.real("beta2"), a.real("epsilon"), a.real("weight_decay")},
-      .g = gradient,
-      .rate = context.input<float>(4),
-      .step = context.input<int64_t>(5),
-      .applies = context.optional_input<uint8_t>(6)};
+  const auto a = context.attributes().as<attr::AdamW>();
+  AdamWBuffers x{.settings = {a.beta1, a.beta2, a.epsilon, a.weight_decay},
+                 .g = gradient,
+                 .rate = context.input<float>(4),
+                 .step = context.input<int64_t>(5),
+                 .applies = context.optional_input<uint8_t>(6)};
   for (const auto& [k, slot] : {std::pair(0, 0), {1, 2}, {2, 3}}) {
     x.state[k] = context.input<float>(slot);
     x.next[k] = context.output<float>(k);

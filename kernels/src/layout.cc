@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder {
@@ -24,6 +25,34 @@ std::vector<Move> parts_of(const Values& parts, const Ints& whole, int64_t axis,
     offset += sizes[axis] * whole_strides[axis];
   }
   return moves;
+}
+
+/// How the matrices in the last two axes of an operand are stored.
+struct Matrices {
+  int64_t rows, columns, pitch;
+  bool is_transposed;
+
+  /// Takes those axes from `x`.
+  static std::optional<Matrices> take(Loops& x) {
+    Ints& strides = x.strides[0];
+    const size_t row_axis = x.sizes.size() - 2;
+    const auto [rows, columns] = std::pair(x.sizes[row_axis], x.sizes.back());
+    const auto [down, across] = std::pair(strides[row_axis], strides.back());
+    x.sizes.resize(row_axis);
+    strides.resize(row_axis);
+    if (rows * columns == 0) return Matrices{rows, columns, 0, false};
+    if ((across == 1 || columns == 1) && (down >= columns || rows == 1))
+      return Matrices{rows, columns, rows == 1 ? 0 : down, false};
+    if ((down == 1 || rows == 1) && across >= rows) return Matrices{rows, columns, across, true};
+    return std::nullopt;
+  }
+};
+
+Ints batch_strides(const Loops& x, const Ints& batch) {
+  Ints strides(batch.size() - x.sizes.size());
+  for (size_t axis = 0; axis < x.sizes.size(); ++axis)
+    strides.push_back(x.sizes[axis] == 1 ? 0 : x.strides[0][axis]);
+  return strides;
 }
 
 }  // namespace
@@ -50,6 +79,11 @@ int64_t offset_of(int64_t index, const Ints& sizes, const Ints& strides) {
     index /= sizes[i - 1];
   }
   return offset;
+}
+
+bool is_dense(const View& view, const Ints& sizes) {
+  const Loops runs = Loops{sizes, {view.strides}}.merged();
+  return element_count(sizes) <= 1 || (runs.sizes.size() == 1 && runs.strides[0][0] == 1);
 }
 
 int64_t checked_index(int64_t index, int64_t size) {
@@ -81,6 +115,22 @@ Loops broadcast_loops(const KernelContext& context) {
     loops.strides.push_back(broadcast_strides(context.input_sizes(i), loops.sizes));
   }
   return loops;
+}
+
+MapOperand map_operand(KernelContext& context, size_t slot, int64_t alignment, bool narrowest) {
+  const Ints sizes = context.input_sizes(slot);
+  const Ints all = context.output_sizes();
+  const Value& x = narrowest ? context.narrowest(slot) : *context.node().input(slot);
+  View view = context.view_of(x);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 1) view.strides[axis] = 0;
+  }
+  view.strides.insert(view.strides.begin(), all.size() - sizes.size(), 0);
+  const int64_t step = Loops{all, {view.strides}}.merged().strides[0].back();
+  if ((step == 0 || step == 1) && view.offset * bits(x.dtype()) / 8 % alignment == 0)
+    return {context.view_input<float>(x), view.strides};
+  return {narrowest ? context.narrowest_input(slot) : context.input<float>(slot),
+          broadcast_strides(sizes, all)};
 }
 
 AxisSplit AxisSplit::of(const Ints& sizes, int64_t first, int64_t last) {
@@ -116,7 +166,7 @@ AxisSplit running_split(const KernelContext& context) {
 
 std::optional<AxisSplit> norm_split(const KernelContext& context, size_t first) {
   const Ints sizes = context.input_sizes(first);
-  const int64_t axis = wrap_axis(context.attributes().integer("axis"), std::ssize(sizes));
+  const int64_t axis = wrap_axis(context.attributes().as<attr::Axis>().axis, std::ssize(sizes));
   for (const size_t slot : {first + 1, first + 2}) {
     if (context.node().input(slot) &&
         context.input_sizes(slot) != Ints(sizes.begin() + axis, sizes.end())) {
@@ -130,7 +180,7 @@ std::vector<Move> moves_of(const KernelContext& context) {
   const Node& node = context.node();
   const Ints in = context.input_sizes(0);
   if (node.is("Concat") || node.is("Split")) {
-    const int64_t axis = wrap_axis(node.attributes().integer("axis"), std::ssize(in));
+    const int64_t axis = wrap_axis(node.attributes().as<attr::Axis>().axis, std::ssize(in));
     return node.is("Concat") ? parts_of(node.inputs(), context.output_sizes(), axis, true)
                              : parts_of(node.outputs(), in, axis, false);
   }
@@ -161,21 +211,34 @@ double Product::flops() const {
   return 2.0 * static_cast<double>(element_count(batch.sizes) * m * n) * static_cast<double>(k);
 }
 
-Product Product::of_matmul(Ints a, Ints b) {
-  if (a.size() == 1) a.insert(a.begin(), 1);
-  if (b.size() == 1) b.push_back(1);
-  Product layout{a[a.size() - 2], b.back(), a.back()};
-  a.resize(a.size() - 2);
-  b.resize(b.size() - 2);
-  if (element_count(b) == 1) {
-    layout.m *= element_count(a);
-    a.clear();
+std::optional<Product> Product::of_matmul(Loops a, Loops b) {
+  if (a.sizes.size() == 1) a = {{1, a.sizes[0]}, {{0, a.strides[0][0]}}};
+  if (b.sizes.size() == 1) b = {{b.sizes[0], 1}, {{b.strides[0][0], 0}}};
+  // With one b, the rows of all of a's matrices may make one.
+  if (AxisSplit::of(b.sizes, -2).outer == 1) {
+    const Loops rows = Loops{{a.sizes.begin(), a.sizes.end() - 1},
+                             {{a.strides[0].begin(), a.strides[0].end() - 1}}}
+                           .merged();
+    if (rows.sizes.size() == 1)
+      a = {{rows.sizes[0], a.sizes.back()}, {{rows.strides[0][0], a.strides[0].back()}}};
   }
-  const Ints batch = Type{DType::undefined, broadcast(to_shape(a), to_shape(b))}.sizes();
-  layout.batch = {batch, {broadcast_strides(a, batch), broadcast_strides(b, batch)}};
-  for (int64_t& stride : layout.batch.strides[0]) stride *= layout.m * layout.k;
-  for (int64_t& stride : layout.batch.strides[1]) stride *= layout.k * layout.n;
-  return layout;
+  const std::optional<Matrices> left = Matrices::take(a);
+  const std::optional<Matrices> right = Matrices::take(b);
+  if (!left || !right) return std::nullopt;
+  const Ints batch =
+      Type{DType::undefined, broadcast(to_shape(a.sizes), to_shape(b.sizes))}.sizes();
+  return Product{.m = left->rows,
+                 .n = right->columns,
+                 .k = left->columns,
+                 .a_transposed = left->is_transposed,
+                 .b_transposed = right->is_transposed,
+                 .batch = {batch, {batch_strides(a, batch), batch_strides(b, batch)}},
+                 .a_pitch = left->pitch,
+                 .b_pitch = right->pitch};
+}
+
+Product Product::of_matmul(const Ints& a, const Ints& b) {
+  return of_matmul(Loops{a, {dense_strides(a)}}, Loops{b, {dense_strides(b)}}).value_or(Product());
 }
 
 }  // namespace solder

@@ -8,7 +8,8 @@
 namespace solder {
 
 bool should_widen(const Node& node) {
-  return !node.def()->moves_data && !node.op().starts_with("Cast") &&
+  return !node.def()->moves_data && !node.is("Cast") && !node.is("CastLike") &&
+         !node.is("CastGrad") && !node.is("CastLikeGrad") &&
          std::ranges::any_of(node.inputs(),
                              [](const Value* x) { return x && is_half(x->dtype()); });
 }

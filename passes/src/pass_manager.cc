@@ -2,7 +2,7 @@
 #include <chrono>
 #include <set>
 
-#include "solder/passes/pass.h"
+#include "solder/passes/lowering.h"
 #include "training/findings.h"
 
 namespace solder {
@@ -12,8 +12,9 @@ PassReport run_pass(const Pass& pass, Graph& graph, bool is_repeat = false) {
   PassReport report{pass.name};
   const auto start = std::chrono::steady_clock::now();
   try {
+    const size_t revision = graph.revision();
     pass.run(graph, report);
-    if (!is_repeat || report.rewrites > 0) graph.verify();
+    if (graph.revision() != revision && (!is_repeat || report.rewrites > 0)) graph.verify();
   } catch (const Error& error) {
     fail("pass '{}': {}", pass.name, error.what());
   }
@@ -24,7 +25,8 @@ PassReport run_pass(const Pass& pass, Graph& graph, bool is_repeat = false) {
 }  // namespace
 
 PassManager& PassManager::skip(const std::string& name) {
-  if (std::ranges::find(passes_, name, &Pass::name) == passes_.end()) new_pass(name);
+  if (std::ranges::find(passes_, name, &Pass::name) == passes_.end() && !is_lowering_pass(name))
+    new_pass(name);
   skipped_.push_back(name);
   return *this;
 }

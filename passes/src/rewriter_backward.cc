@@ -73,42 +73,75 @@ class BackwardRewrite {
   /// What reaches `value` from outside is its terms, less the match's own.
   void pass_on_incoming_terms(const Node& producer, Value* value) {
     const Node* grad = twin(producer);
-    Values terms;
-    if (Value* total = grad ? grad->input(GradLayout::dy(value->slot())) : nullptr) {
-      terms = {total};
-      if (only_reader(total) && is_flat_sum(total->producer())) {
-        terms = total->producer()->inputs();
-        t_.doomed.push_back(total->producer());
-      }
-    }
-    for (const Value* own : own_[value]) {
-      if (!only_reader(own) || std::erase(terms, own) != 1)
-        fail("the gradient of {} is also read elsewhere", *value);
-    }
-    if (terms.empty()) return;
+    Value* total = grad ? grad->input(GradLayout::dy(value->slot())) : nullptr;
+    const Values& own = own_[value];
+    const bool is_sum = total && only_reader(total) && is_flat_sum(total->producer());
+    const std::optional<Exprs> terms = other_terms(total, is_sum, own);
+    if (!terms || !std::ranges::all_of(own, only_reader))
+      fail("the gradient of {} is also read elsewhere", *value);
+    if (terms->empty()) return;
     Value* heir = t_.replacement(value);
     if (!heir) fail("{} also gets a gradient from elsewhere", *value);
-    for (Value* term : terms) terms_[heir].push_back(t_.builder(term));
+    std::ranges::copy(*terms, std::back_inserter(terms_[heir]));
   }
 
   /// Other readers of `source` keep their terms in its sum.
   void swap_terms(Value* source) {
     const Values& own = own_[source];
-    Value* total = own[0];
-    Values kept = {total};
-    if (Node* sum = only_reader(total); is_flat_sum(sum) && !t_.is_doomed(sum)) {
-      total = sum->output();
-      kept = sum->inputs();
-      t_.doomed.push_back(sum);
+    const std::vector<Node*> sums = sums_above(own[0]);
+    const auto holds_all = [&](const Node* sum) {
+      return std::ranges::all_of(
+          own, [&](const Value* x) { return std::ranges::count(sums_above(x), sum) > 0; });
+    };
+    const auto sum = std::ranges::find_if(sums, holds_all);
+    Value* total = sum == sums.end() ? own[0] : (*sum)->output();
+    std::optional<Exprs> terms = other_terms(total, sum != sums.end(), own);
+    if (!terms) fail("a part of the gradient of {} is read on its own", *source);
+    std::ranges::copy(terms_[source], std::back_inserter(*terms));
+    t_.replaced.emplace_back(total, sum_terms(*terms, t_.builder(source)).value());
+  }
+
+  /// The sum that alone reads a term, the one that alone reads that, and so on, as far as
+  /// `sum_terms` nests them.
+  std::vector<Node*> sums_above(const Value* term) const {
+    constexpr size_t kDeepest = 5;
+    std::vector<Node*> sums;
+    for (Node* sum = only_reader(term);
+         sums.size() < kDeepest && is_flat_sum(sum) && !t_.is_doomed(sum);
+         sum = only_reader(sum->output()))
+      sums.push_back(sum);
+    return sums;
+  }
+
+  /// The terms of `total`, which may be null, less `own`. Empty unless it has them all. The sums
+  /// that lead from them to `total` are doomed.
+  std::optional<Exprs> other_terms(Value* total, bool is_sum, const Values& own) {
+    if (!is_sum) {
+      if (own.empty()) return total ? Exprs{t_.builder(total)} : Exprs();
+      return own == Values{total} ? std::optional(Exprs()) : std::nullopt;
     }
+    std::unordered_set<const Node*> opened;
     for (const Value* term : own) {
-      if ((own.size() > 1 && !only_reader(term)) || std::erase(kept, term) != 1) {
-        fail("a part of the gradient of {} is read on its own", *source);
+      const std::vector<Node*> sums = sums_above(term);
+      const auto top = std::ranges::find(sums, total->producer());
+      if (top == sums.end()) return std::nullopt;
+      opened.insert(sums.begin(), top);
+    }
+    return open(*total->producer(), opened, own);
+  }
+
+  Exprs open(Node& sum, const std::unordered_set<const Node*>& inner, const Values& own) {
+    t_.doomed.push_back(&sum);
+    Exprs terms;
+    for (Value* term : sum.inputs()) {
+      if (inner.contains(term->producer())) {
+        const Exprs left = open(*term->producer(), inner, own);
+        if (!left.empty()) terms.push_back(sum_terms(left, left[0]));
+      } else if (std::ranges::count(own, term) == 0) {
+        terms.push_back(t_.builder(term));
       }
     }
-    Exprs terms = t_.builder(kept);
-    terms.insert(terms.end(), terms_[source].begin(), terms_[source].end());
-    t_.replaced.emplace_back(total, sum_terms(terms, t_.builder(source)).value());
+    return terms;
   }
 
   Transaction& t_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -15,16 +16,19 @@ class Misses {
  public:
   void add(Declined declined, const std::vector<Node*>& nodes) {
     // Outputs come first, so a larger match that this is part of has been declined by now.
-    const auto includes_it = [&](const Miss& other) {
+    const auto includes_it = [&](size_t index) {
+      const Miss& other = misses_[index];
       return other.size > nodes.size() && std::ranges::count(other.left, nodes.front()) > 0 &&
              other.declined.reason == declined.reason;
     };
-    if (std::ranges::any_of(misses_, includes_it)) return;
+    if (std::ranges::any_of(misses_of_[nodes.front()], includes_it)) return;
     std::pair key(nodes.front(), declined.rule);
     const auto [place, is_new] = places_.try_emplace(std::move(key), misses_.size());
     if (is_new) misses_.emplace_back();
-    if (Miss& miss = misses_[place->second]; nodes.size() >= miss.size)
-      miss = {std::move(declined), nodes, nodes.size()};
+    Miss& miss = misses_[place->second];
+    if (nodes.size() < miss.size) return;
+    miss = {std::move(declined), nodes, nodes.size()};
+    for (const Node* node : nodes) misses_of_[node].push_back(place->second);
   }
   /// Before the graph gains a node, which could have the address of one that is gone.
   void keep_only(const std::vector<Node*>& nodes) {
@@ -51,7 +55,8 @@ class Misses {
   };
 
   std::vector<Miss> misses_;
-  std::map<std::pair<const Node*, std::string>, size_t> places_;  // By root and rule.
+  std::map<std::pair<const Node*, std::string>, size_t> places_;    // By root and rule.
+  std::unordered_map<const Node*, std::vector<size_t>> misses_of_;  // All that have ever held it.
 };
 
 class RuleSet {

@@ -26,3 +26,18 @@ target_link_libraries(solder_emulator_tests PRIVATE
 target_link_options(solder_emulator_tests PRIVATE LINKER:--wrap=cublasLtMatrixLayoutCreate)
 add_dependencies(solder_quick_tests solder_cuda_emulated solder_emulator_tests)
 add_test(NAME emulator COMMAND solder_emulator_tests --gtest_brief=1)
+
+# The kernels once more, reporting each load and store, to hold a plan's bytes to the real ones.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_library(solder_counted_kernels OBJECT ${kernels})
+  target_link_libraries(solder_counted_kernels PUBLIC solder_cuda_headers)
+  target_compile_options(solder_counted_kernels PRIVATE
+    -include ${CMAKE_CURRENT_SOURCE_DIR}/emulator/simt.h -Wno-unknown-pragmas -Og -fno-strict-aliasing
+    -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0)
+  set_target_properties(solder_counted_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  add_executable(solder_counted_tests counted/accesses.cc counted/plan_test.cc)
+  target_link_libraries(solder_counted_tests PRIVATE
+    solder_test_support solder_cuda_host solder_counted_kernels solder_emulator)
+  add_test(NAME counted COMMAND solder_counted_tests --gtest_brief=1)
+  set_tests_properties(counted PROPERTIES LABELS slow)
+endif()

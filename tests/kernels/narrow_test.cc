@@ -1,11 +1,11 @@
 // 16-bit and FP8 kernels on each device.
 #include <cmath>
 
+#include "compare.h"
 #include "solder/ir/scaling.h"
 #include "solder/passes/precision.h"
 #include "solder/passes/training.h"
 #include "support/devices.h"
-#include "verification/compare.h"
 
 namespace solder::test {
 namespace {

@@ -172,6 +172,23 @@ TEST(PassManager, RunsWhatAPassNeedsAndReportsEach) {
   EXPECT_TRUE(fails_with("unknown pass 'nope'; choose from ", [] { new_pass("nope"); }));
 }
 
+// The gradient of x is summed in groups, and some blocks have a term in each of two.
+TEST(Driver, RewritesEachOfVeryManyReaders) {
+  constexpr int kBlocks = 70;
+  std::string nodes = "y0 = Tanh(x)";
+  for (int i = 0; i < kBlocks; ++i)
+    nodes += str(" s{0} = Sigmoid(x) m{0} = Mul(x, s{0}) y{1} = Add(y{0}, m{0})", i, i + 1);
+  Graph graph = parse({"float[3] x", str("{} y = Identity(y{})", nodes, kBlocks)});
+  ASSERT_TRUE(add_weighted_loss(graph));
+  for (const Node* node : graph.nodes()) EXPECT_LE(node->inputs().size(), 64U);
+  const Graph original = graph;
+  const Rule swish{"swish", var("x") * patterns::op("Sigmoid", {var("x")}),
+                   [](const Match& m) { return emit("Swish", {m["x"]}); }};
+  PassManager({rule_pass("swish", "", {swish})}).apply(graph);
+  EXPECT_EQ(count(graph, "SwishGrad"), kBlocks);
+  EXPECT_EQ(verify(original, graph, make_device("reference")).kind, Verdict::Kind::agree);
+}
+
 TEST(PassManager, NamesThePassThatBreaksAGraph) {
   Graph graph = parse({"float[2] x", "y = Relu(x)"});
   const Pass vandal{.name = "vandal",

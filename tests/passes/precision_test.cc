@@ -2,11 +2,11 @@
 
 #include <cmath>
 
+#include "compare.h"
 #include "solder/ir/io.h"
 #include "solder/passes/targets.h"
 #include "solder/passes/training.h"
 #include "support/support.h"
-#include "verification/compare.h"
 
 namespace solder::test {
 namespace {

@@ -33,8 +33,10 @@ class ForwardingDevice : public Device {
   explicit ForwardingDevice(std::shared_ptr<Device> real) : real_(std::move(real)) {}
 
   std::string name() const override { return real_->name(); }
-  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
-    return real_->rewrite(builder, node);
+  DeviceTraits traits() const override { return real_->traits(); }
+  Device& on_paper() override { return real_->on_paper(); }
+  Kernel move(const Move& move, int64_t width, Buffer<const char> x, Buffer<char> y) override {
+    return real_->move(move, width, x, y);
   }
   Kernel compile(KernelContext& context) override { return real_->compile(context); }
   Kernel fall_back(KernelContext& context) override { return real_->fall_back(context); }

@@ -350,7 +350,7 @@ def calling(depth, times):
         (nested_branches(3000), "nest more than 30 deep"),
         (calling(63, 1), None),
         (calling(5000, 1), "nest more than 64 deep"),
-        (calling(40, 2), "more than 2000000 nodes"),
+        (calling(40, 2), "more than 2000100 nodes"),
         (calling(1, 1).replace("local.f0(x)", "local.f1(x)"), "calls itself"),
     ],
     ids=lambda text: str(text)[-20:],

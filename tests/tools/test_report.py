@@ -154,3 +154,15 @@ def test_the_loss_curve(browser):
     assert heights[0] < heights[-1]
     assert len(browser.find_elements(By.TAG_NAME, "circle")) == 2
     assert "%" in browser.find_element(By.ID, "held-out").text
+
+
+def test_a_plan_draws_its_time_and_memory(browser):
+    write_layers(3, NASTY)
+    plan = solder_json("plan", "m.onnx", "--shape", "x0=4096x4", "--report", "r.html")
+    browser.get(Path("r.html").resolve().as_uri())
+    assert f"{len(plan['launches'])} launches" in browser.find_element(By.TAG_NAME, "h1").text
+    shares = browser.find_elements(By.CSS_SELECTOR, "#time meter")
+    assert sum(float(share.get_attribute("value")) for share in shares) == pytest.approx(1)
+    assert "arena" in browser.find_element(By.CSS_SELECTOR, "#memory table").text
+    assert browser.find_element(By.CSS_SELECTOR, "#memory polygon").size["height"] > 100
+    assert not browser.find_elements(By.TAG_NAME, "img")

@@ -7,6 +7,7 @@ import time
 import warnings
 from pathlib import Path
 
+import growth
 import matplotlib.pyplot as plt
 import numpy as np
 import optimizer
@@ -24,7 +25,7 @@ KINDS = {
     "compile": "torch.compile",
     "ort": "ONNX Runtime",
 }
-PARTS = [*WORKLOADS, "ops", "optimizer", "ort-target", "precision"]
+PARTS = [*WORKLOADS, "ops", "optimizer", "growth", "ort-target", "precision"]
 
 
 def check_training(name: str, folder: Path) -> None:
@@ -152,6 +153,8 @@ def main() -> None:
         single_ops.run(FOLDER, options.threads, options.device)
     if "optimizer" in parts:
         optimizer.run_costs(prepared("bert-1"))
+    if "growth" in parts:
+        growth.run(FOLDER)
     if "ort-target" in parts:
         kinds = {"bert-1": "bert", "minilm": "bert", "distilgpt2": "gpt2"}
         models = {WORKLOADS[name].title: (prepared(name), kind) for name, kind in kinds.items()}

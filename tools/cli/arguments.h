@@ -43,6 +43,8 @@ struct Arguments : Settings {
   int repeat = 20;
   bool profile = false;
   std::string trace;
+  std::optional<std::string> gpu;
+  bool verifies_plan = false;
   bool text = false;
   bool dot = false;
   double dropout = 0.1;
@@ -59,6 +61,7 @@ Exit grad_command(const Arguments& arguments);
 Exit train_command(const Arguments& arguments);
 Exit run_command(const Arguments& arguments);
 Exit bench_command(const Arguments& arguments);
+Exit plan_command(const Arguments& arguments);
 Exit show_command(const Arguments& arguments);
 Exit example_command(const Arguments& arguments);
 Exit passes_command(const Arguments& arguments);

@@ -51,6 +51,9 @@ std::vector<Pass> own_passes(const Arguments& arguments);
 /// The passes that the arguments choose: by default, the usual ones. It has no device.
 OptimizeOptions options_of(const Arguments& arguments);
 
+void report_verdict(Console& console, const Verdict& verdict);
+void report_culprit(Console& console, const Culprit& culprit);
+
 double median_of(std::vector<double> values);
 /// Times `repeat` more steps kernel by kernel, and prints a row for each op.
 void report_profile(Console& console, Executor& executor, int repeat);

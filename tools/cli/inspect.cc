@@ -6,6 +6,7 @@
 #include "solder/ir/io.h"
 #include "solder/ir/op.h"
 #include "solder/models/feed_forward.h"
+#include "solder/passes/lowering.h"
 
 namespace solder::cli {
 
@@ -88,6 +89,11 @@ Exit passes_command(const Arguments& arguments) {
                                  {"summary", pass.summary},
                                  {"needs", pass.needs},
                                  {"options", options}});
+  }
+  console.say("\nThe devices' passes, which run as a step is planned:");
+  for (const Pass& pass : lowering_passes({.takes_channels_last = true})) {
+    console.say("{:<28}{}", pass.name, pass.summary);
+    console["device_passes"].push_back({{"name", pass.name}, {"summary", pass.summary}});
   }
   return console.finish();
 }

@@ -245,6 +245,19 @@ class Grammar {
     passes();
     shapes();
     device();
+
+    command("plan", "List a step's launches, its memory and an estimate of its time", plan_command);
+    model();
+    option("--gpu", a_.gpu, "NAME",
+           "With --device cuda, which needs none: a100, h100 (default) or h200");
+    option("--inputs", a_.data, "DATA", "Inputs whose sizes to plan for");
+    flag("--text", a_.text, "Also list the graph after the device's passes");
+    flag("--verify", a_.verifies_plan, "Run the graph before and after those passes, and compare");
+    option("--report", a_.report, "FILE.html", "Write a page that draws the time and the memory");
+    flag("--no-optimize", a_.optimize, "Plan the graph unfused", false);
+    passes();
+    shapes();
+    device();
   }
 
   void declare_inspecting() {

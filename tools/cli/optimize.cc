@@ -52,27 +52,6 @@ void report_fusions(Console& console, const std::map<std::string, size_t>& ops) 
   console.say("fused: {}", parts.empty() ? "nothing" : join(parts));
 }
 
-void report_verdict(Console& console, const Verdict& verdict) {
-  console.say("{}", verdict);
-  if (verdict.kind == Verdict::Kind::unverified) {
-    console["verification"] = {{"status", "unverified"}, {"reason", verdict.reason}};
-    return;
-  }
-  const Difference& difference = verdict.difference;
-  Json& entry = console["verification"] = {{"status", difference.agrees() ? "agree" : "differ"},
-                                           {"judge", to_string(verdict.judge)},
-                                           {"judge_name", verdict.judge_name},
-                                           {"output", difference.output},
-                                           {"largest_difference", difference.largest},
-                                           {"allowed", difference.allowed},
-                                           {"relative_l2", difference.relative_l2},
-                                           {"relative_absolute", difference.relative_absolute},
-                                           {"noise", difference.noise},
-                                           {"trials", verdict.trials},
-                                           {"summary", to_string(difference)}};
-  if (!verdict.reason.empty()) entry["reason"] = verdict.reason;
-}
-
 void report_regions(Console& console, const OptimizeReport& report) {
   if (report.is_rejected || report.regions == 0) return;
   console["verification"]["regions"] = report.regions;
@@ -81,23 +60,7 @@ void report_regions(Console& console, const OptimizeReport& report) {
               counted(report.regions, "rewritten region"));
 }
 
-const char* name_of(Culprit::Stage stage) {
-  return stage == Culprit::Stage::loader   ? "loader"
-         : stage == Culprit::Stage::writer ? "writer"
-                                           : "rewrite";
-}
-
-void report_culprit(Console& console, const Culprit& culprit, const Arguments& arguments) {
-  Json& entry = console["culprit"] = {{"stage", name_of(culprit.stage)},
-                                      {"step", to_string(culprit)},
-                                      {"pass", culprit.pass},
-                                      {"rule", culprit.rule},
-                                      {"nodes", culprit.nodes},
-                                      {"largest_difference", culprit.difference.largest},
-                                      {"summary", to_string(culprit.difference)}};
-  console.say("the first wrong step is {}", culprit);
-  if (!culprit.nodes.empty()) console.say("  at {}", join(culprit.nodes));
-  console.say("  {}", culprit.difference);
+void save_reproducer(Console& console, const Culprit& culprit, const Arguments& arguments) {
   if (!culprit.reproducer) {
     if (culprit.stage == Culprit::Stage::rewrite && !arguments.data.empty() &&
         !arguments.repro_inputs)
@@ -108,7 +71,7 @@ void report_culprit(Console& console, const Culprit& culprit, const Arguments& a
   try {
     const std::string path = unused_path(arguments.output, "repro", ".onnx");
     save_model(*culprit.reproducer, path);
-    entry["reproducer"] = path;
+    console["culprit"]["reproducer"] = path;
     console.say("  {} ({}) reproduces it, with the same passes", path,
                 counted(culprit.reproducer->node_count(), "node"));
   } catch (const Error& error) {
@@ -186,7 +149,10 @@ Exit optimize_command(const Arguments& arguments) {
   console.say("nodes: {} -> {}", nodes_before, graph.node_count());
   report_verdict(console, report.verdict);
   report_regions(console, report);
-  if (report.culprit) report_culprit(console, *report.culprit, arguments);
+  if (report.culprit) {
+    report_culprit(console, *report.culprit);
+    save_reproducer(console, *report.culprit, arguments);
+  }
   if (!arguments.report.empty()) {
     Json facts = console.json();
     facts["rewrites"] = std::move(rewrites);

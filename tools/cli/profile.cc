@@ -16,7 +16,7 @@ void report_profile(Console& console, Executor& executor, int repeat) {
   struct Total {
     std::string op;
     size_t calls = 0;
-    double seconds = 0, flops = 0, bytes = 0;
+    double seconds = 0, estimated_seconds = 0, flops = 0, bytes = 0;
   };
   std::vector<Total> totals;
   double seconds = 0;
@@ -28,24 +28,27 @@ void report_profile(Console& console, Executor& executor, int repeat) {
     Total& total = known != totals.end() ? *known : totals.emplace_back(kernel.op);
     ++total.calls;
     total.seconds += median_of(samples);
+    total.estimated_seconds += kernel.estimated_seconds;
     total.flops += kernel.flops;
     total.bytes += static_cast<double>(kernel.bytes);
     seconds += median_of(samples);
   }
   std::ranges::stable_sort(totals, std::greater(), &Total::seconds);
   console["profile"] = Json::array();
-  console.say("{:<30}{:>6}{:>11}{:>8}{:>16}", "op", "calls", "ms", "share", "rate");
+  console.say("{:<30}{:>6}{:>11}{:>14}{:>8}{:>16}", "op", "calls", "ms", "estimated ms", "share",
+              "rate");
   for (const Total& t : totals) {
     const double gflops = t.flops / t.seconds / 1e9;
     const double gbytes = t.bytes / t.seconds / 1e9;
     console["profile"].push_back({{"op", t.op},
                                   {"calls", t.calls},
                                   {"ms", 1e3 * t.seconds},
+                                  {"estimated_ms", 1e3 * t.estimated_seconds},
                                   {"share", t.seconds / seconds},
                                   {"gflops", gflops},
                                   {"gbytes_per_s", gbytes}});
-    console.say("{:<30}{:>6}{:>11.3f}{:>7.1f}%{:>8.1f} {}", t.op, t.calls, 1e3 * t.seconds,
-                100 * t.seconds / seconds, t.flops > 0 ? gflops : gbytes,
+    console.say("{:<30}{:>6}{:>11.3f}{:>14.3f}{:>7.1f}%{:>8.1f} {}", t.op, t.calls, 1e3 * t.seconds,
+                1e3 * t.estimated_seconds, 100 * t.seconds / seconds, t.flops > 0 ? gflops : gbytes,
                 t.flops > 0 ? "GFLOP/s" : "GB/s");
   }
 }
@@ -58,13 +61,14 @@ Json trace_events(Executor& executor, const char* name, int lane) {
                     {"tid", lane},
                     {"args", {{"name", name}}}});
   for (const KernelTime& kernel : executor.profile_step()) {
-    events.push_back({{"ph", "X"},
-                      {"name", kernel.op},
-                      {"pid", 0},
-                      {"tid", lane},
-                      {"ts", 1e6 * kernel.start},
-                      {"dur", 1e6 * kernel.seconds},
-                      {"args", {{"node", kernel.node}}}});
+    events.push_back(
+        {{"ph", "X"},
+         {"name", kernel.op},
+         {"pid", 0},
+         {"tid", lane},
+         {"ts", 1e6 * kernel.start},
+         {"dur", 1e6 * kernel.seconds},
+         {"args", {{"node", kernel.node}, {"estimated_us", 1e6 * kernel.estimated_seconds}}}});
   }
   return events;
 }

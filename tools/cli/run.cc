@@ -78,7 +78,7 @@ Exit run_command(const Arguments& arguments) {
   const Tensors inputs = data_of(arguments, graph);
   const TensorNames own_halves = half_tensors(graph);
   optimize(graph, options_of(arguments));
-  const ExecutorOptions options{arguments.random_seed()};
+  const ExecutorOptions options{.seed = arguments.random_seed(), .skipped = arguments.skip};
   OverflowCheck overflow(graph, own_halves, device, options);
   Executor executor(overflow.graph(), device, options);
   const Tensors outputs = executor.run(inputs);
@@ -106,7 +106,8 @@ Exit bench_command(const Arguments& arguments) {
   if (!passes.conversions.empty()) PassManager(passes.conversions).apply(original);
 
   const ExecutorOptions options{.seed = arguments.random_seed(),
-                                .carry_state = !state_of(original).empty()};
+                                .carry_state = !state_of(original).empty(),
+                                .skipped = arguments.skip};
   std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, options)},
                                             {"optimized", Executor(optimized, device, options)}}};
   for (Contestant& contestant : contestants) contestant.executor.set_inputs(inputs);

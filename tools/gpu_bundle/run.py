@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 TOP = Path(__file__).resolve().parent
-SECONDS = 450
+SECONDS = {"models": 570, "checks": 450}
 
 # Each is inputs, nodes, outputs, and the bytes moved for each element of an [R,C] matrix. A product
 # of depth 0 is a memset, which leaves a fused op with nothing but the pass that follows it.
@@ -57,13 +57,12 @@ class Failed(Exception):
 
 class Run:
     def __init__(self, emulated: bool, out: Path, scratch: Path) -> None:
-        self.emulated, self.scratch = emulated, scratch
-        self.deadline = time.monotonic() + SECONDS
+        self.emulated, self.out, self.scratch = emulated, out.resolve(), scratch
+        self.deadline = 0.0
         self.rows: list[tuple[str, str, str]] = []
         self.log = out / "log.txt"
         self.log.write_text("")
         self.copy_rate = 0.0
-        self.fused_ms: dict[tuple[str, str], float] = {}
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
         module = "libsolder_cuda_emulated.so" if emulated else "libsolder_cuda.so"
         self.env = {**os.environ, "PATH": f"{os.environ.get('PATH', os.defpath)}:{toolkit}/bin"}
@@ -156,22 +155,45 @@ class Run:
         flags = ["--device", "cuda", "--repeat", "10"]
         flags += ["--tf32"] if precision == "tf32" else ["--precision", precision]
         result = self.solder("bench", f"{shape}.onnx", *flags)
-        fused = self.fused_ms[shape, precision] = result["optimized"]["median_ms"]
+        fused = result["optimized"]["median_ms"]
         ratio = result["speedup"]
         return self.against(1.2, ratio), f"{fused:.4g} ms, {ratio:.2f}x unfused (target 1.2x)"
 
-    def peer(self, shape: str, precision: str, mode: str) -> tuple[str, str]:
-        device = "cpu" if self.emulated else "cuda"
-        script = (sys.executable, TOP / "torch_step.py", device, shape, mode, precision)
-        theirs = float(self.call(*script, is_solder=False).split()[-1])
-        if (shape, precision) not in self.fused_ms:
-            raise Failed(f"{theirs:.4g} ms, but Solder's step was not measured")
-        ratio = theirs / self.fused_ms[shape, precision]
-        return self.against(1, ratio), f"{theirs:.4g} ms; Solder is {ratio:.2f}x as fast"
+    def whole_model(self, found: dict[str, Any]) -> tuple[str, str]:
+        if "solder_ms" not in found:
+            raise Failed(found.get("solder_error", "Solder's step was not measured"))
+        ours = f"{found['solder_ms']:.4g} ms"
+        peers = {
+            mode: found[f"{mode}_ms"] for mode in ("eager", "compile") if f"{mode}_ms" in found
+        }
+        if "compile" not in peers:
+            raise Failed(f"{ours}, but torch.compile's step was not measured")
+        ratio = min(peers.values()) / found["solder_ms"]
+        theirs = ", ".join(f"{mode} {ms:.4g}" for mode, ms in peers.items())
+        return self.against(1, ratio), f"{ours}, {ratio:.2f}x the faster of PyTorch {theirs}"
 
-    def everything(self) -> None:
+    def models(self) -> None:
+        """One step of each whole model, beside PyTorch eager and compiled."""
+        results = self.out / "whole_models.json"
+        results.unlink(missing_ok=True)
+        script: list[object] = [
+            sys.executable,
+            TOP / "whole_models.py",
+            "--solder",
+            TOP / "bin/solder",
+        ]
+        script += ["--out", self.out, *["--tiny"] * self.emulated]
+        try:
+            self.call(*script, seconds=SECONDS["models"], is_solder=False)
+        except Failed as error:  # It also fails for being slower than PyTorch.
+            if not results.exists():
+                self.rows.append(("whole models", "FAILED", str(error)))
+                return
+        for name, found in json.loads(results.read_text()).items():
+            self.attempt(name, partial(self.whole_model, found))
+
+    def checks(self) -> None:
         """The most telling first, in case time runs out."""
-        self.attempt("GPU", self.card)
         self.attempt("device tests", partial(self.tests, "*/cuda"))
         self.attempt("regression test, small", partial(self.tests, "Small*/cuda*"))
         if not self.emulated:
@@ -179,16 +201,11 @@ class Run:
         for tool in ("memcheck", "racecheck"):
             self.attempt(f"compute-sanitizer {tool}", partial(self.sanitizer, tool))
         shapes = ["2x4x16"] if self.emulated else ["2x768x768", "4x4096x4096"]
-        steps = [(shape, precision) for precision in ("fp32", "tf32", "bf16") for shape in shapes]
-        narrow = [(shape, precision) for precision in ("fp16", "bf16+fp8") for shape in shapes]
-        for shape, precision in steps + narrow:
-            self.attempt(f"{shape} {precision}: fused", partial(self.step, shape, precision))
+        for precision in ("fp32", "tf32", "bf16", "fp16", "bf16+fp8"):
+            for shape in shapes:
+                self.attempt(f"{shape} {precision}: fused", partial(self.step, shape, precision))
         for name, kernel in {"copy": COPY, **KERNELS}.items():
             self.attempt(name, partial(self.bandwidth, kernel))
-        for shape, precision in reversed(steps):
-            for mode in ("eager", "compile"):
-                name = f"{shape} {precision}: PyTorch {mode}"
-                self.attempt(name, partial(self.peer, shape, precision, mode))
 
     def table(self) -> str:
         rows = [("Check", "Status", "Result"), ("---", "---", "---"), *self.rows]
@@ -199,11 +216,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulated", action="store_true", help="try this script without a GPU")
     parser.add_argument("--out", type=Path, default=Path(), help="folder for table.md and log.txt")
+    parser.add_argument("--only", choices=SECONDS, help="the whole models, or all else")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(options.emulated, options.out, Path(scratch))
-        run.everything()
+        for part, action in (("models", run.models), ("checks", run.checks)):
+            if options.only in (None, part):
+                run.deadline = time.monotonic() + SECONDS[part]
+                if not run.rows:
+                    run.attempt("GPU", run.card)
+                action()
     (options.out / "table.md").write_text(run.table())
     print(f"\n{run.table()}", end="")
     return int(any(status == "FAILED" for _, status, _ in run.rows))

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
-FOLDERS = [*Path().glob("[!.]*/include"), *Path("kernels").glob("*/include")]
+ROOMS = [room for top in ("ir", "kernels", "runtime") for room in Path(top).glob("*/include")]
+FOLDERS = [*Path().glob("[!.]*/include"), *ROOMS]
 HEADERS = {str(path.relative_to(top)): path for top in FOLDERS for path in top.rglob("*.h")}
 
 

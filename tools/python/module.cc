@@ -188,5 +188,6 @@ NB_MODULE(_core, m) {  // NOLINT: the macro's names are Python's.
   m.def("version", [] { return to_string(solder::version()); });
   solder::python::bind_graphs(m);
   solder::python::bind_predictor(m);
+  solder::python::bind_planning(m);
   solder::python::bind_training(m);
 }

@@ -9,34 +9,6 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// The caller keeps the arrays alive, and may have mapped them.
-Tensors views_of(const Arrays& arrays) {
-  Tensors tensors;
-  for (const auto& [name, array] : arrays) {
-    const ExternalData external = external_of(array.first, array.second);
-    if (external.device != "cpu")
-      fail("data must be on cpu, but '{}' is on {}", name, external.device);
-    const std::shared_ptr<char> bytes(std::shared_ptr<void>(),
-                                      static_cast<char*>(const_cast<void*>(external.data)));
-    tensors[name] = {external.dtype, external.sizes, bytes,
-                     byte_size(external.dtype, external.sizes)};
-  }
-  return tensors;
-}
-
-/// One that is missing or None is not given.
-Settings settings_of(const nb::dict& given) {
-  Settings settings;
-  Settings::for_each([&]<class T>(const char* name, T Settings::* member) {
-    if (!given.contains(name) || given[name].is_none()) return;
-    const bool is_mistaken_text =
-        !std::is_same_v<T, Settings::Text> && nb::isinstance<nb::str>(given[name]);
-    if (is_mistaken_text || !nb::try_cast(given[name], settings.*member))
-      throw nb::type_error(str("{} has the wrong type", name).c_str());
-  });
-  return settings;
-}
-
 /// A job, with what it has had to tell since that was last fetched.
 struct Job {
   struct Told {

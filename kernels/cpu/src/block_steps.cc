@@ -83,6 +83,12 @@ class Steps final : public BlockSteps {
     return product(context, p, a.plain, b.plain, to);
   }
 
+  bool reads_in_place(const Product& p, const Product& dense, DType dtype,
+                      std::pair<int64_t, int64_t> /*offsets*/) const override {
+    return dtype == DType::float32 && p.m == dense.m &&
+           !(p.a_transposed && element_count(p.batch.sizes) != 1);
+  }
+
   Kernel product(KernelContext& context, const Product& p, In a, In b,
                  const Outlet& to) const override {
     return Gemm(machine_, context, p, a, b, to);

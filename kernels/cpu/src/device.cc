@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <chrono>
+#include <mutex>
 
 #include "machine.h"
 #include "solder/kernels/cpu.h"
@@ -30,10 +31,9 @@ const VectorKernels* choose_target(const std::string& name) {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(const CpuOptions& options)
-      : weights_(options.weights ? options.weights : std::make_shared<ConstantCache>()),
-        machine_{choose_target(options.vector_target),
-                 options.threads > 0 ? options.threads : omp_get_max_threads(), weights_.get()} {
+  /// With no `weights`, it is on paper.
+  CpuDevice(const VectorKernels* vector, int threads, std::shared_ptr<ConstantCache> weights)
+      : weights_(std::move(weights)), machine_{vector, threads, weights_.get()} {
     add_block_kernels(table_, make_block_steps(machine_));
     const Kernels kernels(table_, machine_);
     add_elementwise_kernels(kernels);
@@ -44,11 +44,28 @@ class CpuDevice final : public Device {
   }
 
   std::string name() const override { return "cpu"; }
-  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
-    return with_channels_last(builder, node);
+  DeviceTraits traits() const override {
+    return {.takes_own_kernels = true, .takes_views = true, .takes_channels_last = true};
+  }
+  Device& on_paper() override {
+    if (!weights_) return *this;
+    std::call_once(sketched_, [this] {
+      paper_ = std::make_unique<CpuDevice>(machine_.vector, machine_.threads, nullptr);
+    });
+    return *paper_;
+  }
+
+  Kernel move(const Move& move, int64_t width, Buffer<const char> x, Buffer<char> y) override {
+    return move_elements(machine_, move, width, x, y);
   }
   Kernel compile(KernelContext& context) override { return table_.compile(context); }
   Kernel fall_back(KernelContext& context) override { return reference_kernels().compile(context); }
+
+  // What one core of a server reaches, roughly.
+  double estimate_seconds(const Launch& launch) const override {
+    return std::max(launch.flops / 60e9, static_cast<double>(launch.bytes) / 8e9) /
+           machine_.threads;
+  }
 
   double measure_peak_flops() override {
     constexpr int64_t kRounds = 4'000'000;
@@ -62,6 +79,8 @@ class CpuDevice final : public Device {
   std::shared_ptr<ConstantCache> weights_;
   Machine machine_;
   KernelTable table_;
+  std::once_flag sketched_;
+  std::unique_ptr<CpuDevice> paper_;
 };
 
 }  // namespace
@@ -71,7 +90,10 @@ std::shared_ptr<Device> make_cpu_device(const CpuOptions& options) {
   // A forked child would wait for ever for OpenMP threads that it does not have.
   [[maybe_unused]] static const int kGuarded =
       pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
-  return std::make_shared<cpu::CpuDevice>(options);
+  return std::make_shared<cpu::CpuDevice>(
+      cpu::choose_target(options.vector_target),
+      options.threads > 0 ? options.threads : omp_get_max_threads(),
+      options.weights ? options.weights : std::make_shared<ConstantCache>());
 }
 
 std::vector<std::string> vector_targets() {

@@ -7,41 +7,55 @@
 namespace solder::cpu {
 namespace {
 
-constexpr std::pair<const char*, Unary> kUnary[] = {
-    {"Neg", Unary::neg},   {"Abs", Unary::abs},
-    {"Sqrt", Unary::sqrt}, {"Reciprocal", Unary::reciprocal},
-    {"Relu", Unary::relu}, {"Floor", Unary::floor},
-    {"Ceil", Unary::ceil}, {"Round", Unary::round},
-    {"Exp", Unary::exp},   {"Log", Unary::log},
-    {"Tanh", Unary::tanh}, {"Sigmoid", Unary::sigmoid},
-    {"Erf", Unary::erf},   {"Sin", Unary::sin},
-    {"Cos", Unary::cos},   {"Sinh", Unary::sinh},
-    {"Cosh", Unary::cosh}, {"Asin", Unary::asin},
-    {"Acos", Unary::acos}, {"Atan", Unary::atan}};
-constexpr std::pair<const char*, Binary> kBinary[] = {
-    {"Add", Binary::add}, {"Sub", Binary::sub}, {"Mul", Binary::mul}, {"Div", Binary::div},
-    {"Min", Binary::min}, {"Max", Binary::max}, {"Sum", Binary::add}};
+constexpr std::pair<Scalar, Unary> kUnary[] = {
+    {Scalar::neg, Unary::neg},   {Scalar::abs, Unary::abs},
+    {Scalar::sqrt, Unary::sqrt}, {Scalar::reciprocal, Unary::reciprocal},
+    {Scalar::relu, Unary::relu}, {Scalar::floor, Unary::floor},
+    {Scalar::ceil, Unary::ceil}, {Scalar::round, Unary::round},
+    {Scalar::exp, Unary::exp},   {Scalar::log, Unary::log},
+    {Scalar::tanh, Unary::tanh}, {Scalar::sigmoid, Unary::sigmoid},
+    {Scalar::erf, Unary::erf},   {Scalar::sin, Unary::sin},
+    {Scalar::cos, Unary::cos},   {Scalar::sinh, Unary::sinh},
+    {Scalar::cosh, Unary::cosh}, {Scalar::asin, Unary::asin},
+    {Scalar::acos, Unary::acos}, {Scalar::atan, Unary::atan}};
+constexpr std::pair<Scalar, Binary> kBinary[] = {
+    {Scalar::add, Binary::add}, {Scalar::sub, Binary::sub}, {Scalar::mul, Binary::mul},
+    {Scalar::div, Binary::div}, {Scalar::min, Binary::min}, {Scalar::max, Binary::max}};
 
-struct Link : ChainStep {
+/// A step of a chain, as the vector functions name it.
+struct Link {
   Unary unary{};
   Binary binary{};
+  bool is_unary = false, is_binary = false;
+  size_t operand;
+  bool operand_is_left;
 
-  explicit Link(const ChainStep& step) : ChainStep(step) {
-    for (const auto& [name, code] : kUnary) unary = name == op ? code : unary;
-    for (const auto& [name, code] : kBinary) binary = name == op ? code : binary;
+  explicit Link(std::optional<Scalar> scalar, size_t operand = SIZE_MAX,
+                bool operand_is_left = false)
+      : operand(operand), operand_is_left(operand_is_left) {
+    for (const auto& [function, code] : kUnary) {
+      if (function == scalar) std::tie(unary, is_unary) = std::pair(code, true);
+    }
+    for (const auto& [function, code] : kBinary) {
+      if (function == scalar) std::tie(binary, is_binary) = std::pair(code, true);
+    }
   }
 };
 
 /// Takes a piece that fits the L1 cache through all the steps, and then the next piece.
-Kernel chain(const Machine& machine, KernelContext& context, const std::vector<ChainStep>& steps) {
-  const std::vector<Link> links(steps.begin(), steps.end());
+Kernel chain(const Machine& machine, KernelContext& context, const std::vector<Link>& links) {
+  const auto is_known = [](const Link& link) { return link.is_unary || link.is_binary; };
+  if (links.empty() || !std::ranges::all_of(links, is_known) ||
+      context.node().inputs().size() > Run::kMostOperands)
+    return {};
   Loops loops{context.output_sizes()};
   std::vector<In> x;
   for (size_t k = 0; k < context.node().inputs().size(); ++k) {
-    const bool is_read = k == 0 || std::ranges::count(steps, k, &ChainStep::operand) > 0;
-    x.push_back(is_read ? context.input<float>(k) : In());
-    loops.strides.push_back(
-        broadcast_strides(is_read ? context.input_sizes(k) : Ints(), loops.sizes));
+    const bool is_read = k == 0 || std::ranges::count(links, k, &Link::operand) > 0;
+    MapOperand operand =
+        is_read ? map_operand(context, k, 1, false) : MapOperand{{}, Ints(loops.sizes.size())};
+    x.push_back(operand.buffer);
+    loops.strides.push_back(std::move(operand.strides));
   }
   return strided(
       machine, loops,
@@ -58,13 +72,13 @@ Kernel chain(const Machine& machine, KernelContext& context, const std::vector<C
           for (auto next = links.begin(); next != links.end();) {
             std::array<WithScalar, ChainStep::kMostSteps> scalars;
             size_t taken = 0;
-            for (; next != links.end() && taken < scalars.size() && next->is_binary() &&
+            for (; next != links.end() && taken < scalars.size() && next->is_binary &&
                    !next->operand_is_left && run.steps[next->operand] == 0;
                  ++next)
               scalars[taken++] = {next->binary, *operand(next->operand)};
             if (taken > 0) {
               vector.with_scalars(std::span(scalars).first(taken), so_far, count, out);
-            } else if (const Link& link = *next++; !link.is_binary()) {
+            } else if (const Link& link = *next++; link.is_unary) {
               vector.unary(link.unary, so_far, count, out);
             } else if (link.operand_is_left) {
               vector.binary(link.binary, operand(link.operand), run.steps[link.operand], so_far, 1,
@@ -82,19 +96,31 @@ Kernel chain(const Machine& machine, KernelContext& context, const std::vector<C
 /// One op. Several inputs are combined from left to right.
 Kernel single(const Machine& machine, KernelContext& context) {
   const Node& node = context.node();
-  std::vector<ChainStep> steps;
-  for (size_t k = 1; k < node.inputs().size(); ++k) {
-    if (node.input(k)) steps.push_back({node.is("Clip") ? (k == 1 ? "Max" : "Min") : node.op(), k});
-  }
-  if (node.def()->inputs == std::vector<std::string>{"x"}) steps = {{node.op()}};
-  return steps.empty() ? Kernel() : chain(machine, context, steps);
+  const Link link(node.def()->scalar);
+  std::vector<Link> links(link.is_unary ? 1 : 0, link);
+  for (size_t k = 1; k < node.inputs().size(); ++k) links.emplace_back(node.def()->scalar, k);
+  return chain(machine, context, links);
+}
+
+Kernel clip(const Machine& machine, KernelContext& context) {
+  std::vector<Link> links;
+  if (context.node().input(1)) links.emplace_back(Scalar::max, 1);
+  if (context.node().input(2)) links.emplace_back(Scalar::min, 2);
+  return chain(machine, context, links);
+}
+
+Kernel fused_chain(const Machine& machine, KernelContext& context) {
+  std::vector<Link> links;
+  for (const ChainStep& step : chain_steps(context.attributes()))
+    links.emplace_back(step.def().scalar, step.operand, step.operand_is_left);
+  return chain(machine, context, links);
 }
 
 /// Squares and cubes, as exporters write them in norms and in GELU.
 Kernel small_power(const Machine& machine, KernelContext& context) {
   const double power = context.node().input(1)->scalar().value_or(0);
   if ((power != 2 && power != 3) || context.input_type(0).dtype != DType::float32) return {};
-  return chain(machine, context, std::vector<ChainStep>(power == 2 ? 1 : 2, {"Mul", 0}));
+  return chain(machine, context, std::vector(power == 2 ? 1 : 2, Link(Scalar::mul, 0)));
 }
 
 Kernel activation_grad(const Machine& machine, KernelContext& context) {
@@ -139,13 +165,11 @@ Kernel adamw(const Machine& machine, KernelContext& context) {
 }  // namespace
 
 void add_elementwise_kernels(const Kernels& kernels) {
-  for (const auto& [op, code] : kUnary) kernels.add(op, single);
-  for (const auto& [op, code] : kBinary) kernels.add(op, single);
-  kernels.add("Clip", single);
+  kernels.add_maps(single);
+  kernels.add("Relu", single);
+  kernels.add("Clip", clip);
   kernels.add("Pow", small_power);
-  kernels.add("FusedElementwise", [](const Machine& machine, KernelContext& context) {
-    return chain(machine, context, chain_steps(context.attributes()));
-  });
+  kernels.add("FusedElementwise", fused_chain);
   kernels.add("SwishGrad", activation_grad);
   kernels.add("ReluGrad", activation_grad);
   kernels.add("GeluGrad", activation_grad);

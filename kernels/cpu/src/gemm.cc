@@ -126,12 +126,11 @@ Gemm::Gemm(const Machine& machine, KernelContext& context, const Product& proble
   context.add_flops(p_.flops());
   if (packing_ != Packing::once) return;
   const Tensor& weight = *context.constant_in(b);
-  constant_ =
-      machine.weights->get(weight, str("panels {} {} {}", p_.k, p_.n, p_.b_transposed), [&] {
-        Memory memory = allocate_on_host(whole * sizeof(float));
-        pack_all(weight.data(), static_cast<float*>(memory.get()));
-        return memory;
-      });
+  constant_ = machine.prepared(weight, str("panels {} {} {}", p_.k, p_.n, p_.b_transposed), [&] {
+    Memory memory = allocate_on_host(whole * sizeof(float));
+    pack_all(weight.data(), static_cast<float*>(memory.get()));
+    return memory;
+  });
 }
 
 void Gemm::operator()() const {
@@ -172,8 +171,9 @@ int64_t Gemm::packed_offset(int64_t first, int64_t column) const {
 }
 
 void Gemm::pack_block(const void* b, int64_t offset, const Block& block, float* packed) const {
-  offset += p_.b_transposed ? block.column * p_.k + block.first : block.first * p_.n + block.column;
-  const int64_t stride = p_.b_transposed ? p_.k : p_.n;
+  const int64_t stride = p_.b_row_stride();
+  offset +=
+      p_.b_transposed ? block.column * stride + block.first : block.first * stride + block.column;
   if (is_half(b_.dtype())) {
     machine_.vector->pack_half_panels(b_.dtype(), static_cast<const uint16_t*>(b) + offset, stride,
                                       p_.b_transposed, block.depth, block.columns, packed);
@@ -203,15 +203,16 @@ void Gemm::pack_transposed(int64_t first, int64_t depth, int64_t row, int64_t ro
                            float* packed) const {
   constexpr int64_t kAtOnce = 8;
   for (int64_t done = 0; done < depth; done += kAtOnce) {
-    machine_.vector->pack_strips(
-        a_.get() + (first + done) * p_.m + row, p_.m, std::min(kAtOnce, depth - done), rows,
-        packed + row * block_.depth + done * kStripRows, block_.depth * kStripRows);
+    machine_.vector->pack_strips(a_.get() + (first + done) * p_.a_row_stride() + row,
+                                 p_.a_row_stride(), std::min(kAtOnce, depth - done), rows,
+                                 packed + row * block_.depth + done * kStripRows,
+                                 block_.depth * kStripRows);
   }
 }
 
 void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const {
   const VectorKernels& vector = *machine_.vector;
-  const auto& [m, n, k, a_transposed, b_transposed, batch] = p_;
+  const auto& [m, n, k, a_transposed, b_transposed, batch, a_pitch, b_pitch] = p_;
   const int64_t left = task % block_.column_tasks * block_.task_columns;
   const int64_t right = std::min(left + block_.task_columns, n);
   const int64_t row_task = task / block_.column_tasks % block_.row_tasks;
@@ -240,7 +241,7 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
                           ceil_div(4 * vector.panel_width * int64_t{sizeof(float)}, strips), 64)
                     : 0;
     const auto* next_b = reinterpret_cast<const char*>(next_panels ? next_panels : panels);
-    const int64_t a_stride = a_transposed ? block_.depth : k;
+    const int64_t a_stride = a_transposed ? block_.depth : p_.a_row_stride();
     for (int64_t row = top; row < bottom; row += kStripRows) {
       const int64_t rows = std::min(kStripRows, bottom - row);
       const int64_t corner = row * n + block.column;
@@ -250,7 +251,7 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
       };
       vector.multiply(
           {.a = strip,
-           .a_row_stride = a_transposed ? 1 : k,
+           .a_row_stride = a_transposed ? 1 : a_stride,
            .a_depth_stride = a_transposed ? kStripRows : 1,
            .b = panels,
            .c = c + corner,

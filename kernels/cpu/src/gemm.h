@@ -4,8 +4,8 @@
 
 namespace solder::cpu {
 
-/// c[m,n] = epilogue(a[m,k] · b[k,n]) for dense matrices, or for a batch of them. A 16-bit b stays
-/// so in memory, and widens as each run packs it.
+/// c[m,n] = epilogue(a[m,k] · b[k,n]) for matrices, or for a batch of them whose a is not
+/// transposed. A 16-bit b stays so in memory, and widens as each run packs it.
 ///
 /// A thread takes one packed block of b, sized for the L2 cache, and sweeps strips of a past it.
 /// Each strip of c gets its epilogue right after its last product, while it is in the L1 cache.

@@ -12,7 +12,13 @@ namespace solder::cpu {
 struct Machine {
   const VectorKernels* vector;
   int threads;
-  ConstantCache* weights;
+  ConstantCache* weights;  ///< Null on paper.
+
+  /// A constant in the form that a kernel wants.
+  Memory prepared(const Tensor& constant, const std::string& form,
+                  const std::function<Memory()>& make) const {
+    return weights ? weights->get(constant, form, make) : nullptr;
+  }
 
   /// Calls `task(index, thread)` for each index below `count`. A task must not throw.
   template <class Task>
@@ -80,6 +86,12 @@ class Kernels {
       return (context.*takes)() ? Kernel(make(machine, context)) : Kernel();
     });
   }
+  /// For the float32 ops that have a `scalar`.
+  void add_maps(Kernel (*make)(const Machine&, KernelContext&)) const {
+    table_.add_maps([machine = machine_, make](KernelContext& context) {
+      return context.is_float32() ? make(machine, context) : Kernel();
+    });
+  }
 
  private:
   KernelTable& table_;
@@ -97,7 +109,7 @@ bool slides_over_planes(const Node& node);
 Kernel slide_over_planes(const Machine& machine, KernelContext& context);
 /// A MaxPool with the channels last, up to three spatial axes and no indices.
 Kernel pool_maxima(const Machine& machine, KernelContext& context);
-/// Runs convolutions and pooling, and the element-wise ops between them, with the channels last.
-std::optional<Exprs> with_channels_last(Builder& builder, const Node& node);
+Kernel move_elements(const Machine& machine, const Move& move, int64_t width, Buffer<const char> x,
+                     Buffer<char> y);
 
 }  // namespace solder::cpu

@@ -1,15 +1,19 @@
 // Kernels that move, pick and choose floating-point elements.
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 #include "walks.h"
 
 namespace solder::cpu {
 namespace {
 
 Kernel where(const Machine& machine, KernelContext& context) {
-  return strided(machine, broadcast_loops(context),
-                 [condition = context.input<uint8_t>(0), a = context.input<float>(1),
-                  b = context.input<float>(2), y = context.output<float>()](const Run& run) {
-                   const uint8_t* test = condition.get() + run.offsets[0];
+  const auto operand = [&](size_t slot) { return map_operand(context, slot, 1, false); };
+  const MapOperand x[] = {operand(0), operand(1), operand(2)};
+  return strided(machine, {context.output_sizes(), {x[0].strides, x[1].strides, x[2].strides}},
+                 [condition = x[0].buffer, a = x[1].buffer, b = x[2].buffer,
+                  y = context.output<float>()](const Run& run) {
+                   const uint8_t* test =
+                       reinterpret_cast<const uint8_t*>(condition.get()) + run.offsets[0];
                    const float* yes = a.get() + run.offsets[1];
                    const float* no = b.get() + run.offsets[2];
                    float* out = y.get() + run.first;
@@ -19,7 +23,8 @@ Kernel where(const Machine& machine, KernelContext& context) {
 }
 
 /// Empty unless the move swaps the axis that is dense in `x` with the one that is dense in `y`.
-Kernel transpose_tiles(const Machine& machine, const Move& move, In x, Out y) {
+Kernel transpose_tiles(const Machine& machine, const Move& move, Buffer<const char> x,
+                       Buffer<char> y) {
   constexpr int64_t kTile = 64;
   Loops loops = move.loops.merged();
   const size_t dense = std::ranges::find(loops.strides[0], 1) - loops.strides[0].begin();
@@ -42,47 +47,35 @@ Kernel transpose_tiles(const Machine& machine, const Move& move, In x, Out y) {
                            const auto at = [&](size_t k) {
                              return offset_of(tile, loops.sizes, loops.strides[k]);
                            };
-                           machine.vector->transpose(x.get() + move.from + at(0), x_stride,
-                                                     std::min(kTile, rows - at(2)),
-                                                     std::min(kTile, columns - at(3)),
-                                                     y.get() + move.to + at(1), y_stride);
+                           machine.vector->transpose(
+                               reinterpret_cast<const float*>(x.get()) + move.from + at(0),
+                               x_stride, std::min(kTile, rows - at(2)),
+                               std::min(kTile, columns - at(3)),
+                               reinterpret_cast<float*>(y.get()) + move.to + at(1), y_stride);
                          }
                        });
   };
 }
 
 template <class T>
-Kernel copy_runs(const Machine& machine, const Move& move, Buffer<const T> x, Buffer<T> y) {
+Kernel copy_runs(const Machine& machine, const Move& move, Buffer<const char> x, Buffer<char> y) {
   return strided(machine, move.loops, [=, first = move.from, place = move.to](const Run& run) {
-    const T* from = x.get() + first + run.offsets[0];
-    T* to = y.get() + place + run.offsets[1];
+    const T* from = reinterpret_cast<const T*>(x.get()) + first + run.offsets[0];
+    T* to = reinterpret_cast<T*>(y.get()) + place + run.offsets[1];
     if (run.steps[0] == 1 && run.steps[1] == 1) {
       std::copy_n(from, run.count, to);
+    } else if (run.steps[0] == 0 && run.steps[1] == 1) {
+      std::fill_n(to, run.count, *from);
     } else {
       for (int64_t i = 0; i < run.count; ++i) to[i * run.steps[1]] = from[i * run.steps[0]];
     }
   });
 }
 
-Kernel move_elements(const Machine& machine, KernelContext& context) {
-  std::vector<Kernel> parts;
-  for (const Move& move : moves_of(context)) {
-    if (!context.is_float32()) {
-      parts.push_back(copy_runs(machine, move, context.input<uint16_t>(move.input),
-                                context.output<uint16_t>(move.output)));
-      continue;
-    }
-    const In x = context.input<float>(move.input);
-    const Out y = context.output<float>(move.output);
-    if (!parts.emplace_back(transpose_tiles(machine, move, x, y)))
-      parts.back() = copy_runs(machine, move, x, y);
-  }
-  return in_sequence(std::move(parts));
-}
-
 Kernel gather_grad(const Machine& machine, KernelContext& context) {
   const size_t slot = GradLayout::of(context.node()).x(1);
-  const AxisSplit x = AxisSplit::of(context.output_sizes(), context.attributes().integer("axis"));
+  const AxisSplit x =
+      AxisSplit::of(context.output_sizes(), context.attributes().as<attr::Axis>().axis);
   const Out dx = context.output<float>();
   const Kernel sums = [=, dy = context.input<float>(0), indices = context.input(slot),
                        dtype = context.input_type(slot).dtype,
@@ -102,10 +95,23 @@ Kernel gather_grad(const Machine& machine, KernelContext& context) {
 
 }  // namespace
 
+Kernel move_elements(const Machine& machine, const Move& move, int64_t width, Buffer<const char> x,
+                     Buffer<char> y) {
+  switch (width) {
+    case 1: return copy_runs<uint8_t>(machine, move, x, y);
+    case 2: return copy_runs<uint16_t>(machine, move, x, y);
+    case 4: {
+      const Kernel tiles = transpose_tiles(machine, move, x, y);
+      return tiles ? tiles : copy_runs<uint32_t>(machine, move, x, y);
+    }
+    case 8: return copy_runs<uint64_t>(machine, move, x, y);
+    default: fail("elements of {} bytes are not supported", width);
+  }
+}
+
 void add_movement_kernels(const Kernels& kernels) {
   kernels.add("Where", where);
   kernels.add("GatherGrad", gather_grad);
-  for (const char* op : kMoveOps) kernels.add(op, move_elements, &KernelContext::fits_float32);
 }
 
 }  // namespace solder::cpu

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "machine.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::cpu {
@@ -57,7 +58,8 @@ bool slides_over_planes(const Node& node) {
   if (x.dtype != DType::float32 || x.rank() != 4 || node.attributes().has(kChannelsLast))
     return false;
   const Ints y = node.output()->type().sizes();
-  if (node.is("Conv") && (x.dim(1) != y[1] || node.attributes().integer("group") != y[1]))
+  if (node.is("Conv") &&
+      (x.dim(1) != y[1] || node.attributes().as<attr::Convolution>().group != y[1]))
     return false;
   const auto is_modest = [](const WindowAxis& a) {
     return a.before >= 0 && a.stride <= a.input && a.reach() <= 2 * a.input;

@@ -2,12 +2,14 @@
 #include <numeric>
 
 #include "machine.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::cpu {
 namespace {
 
 Kernel softmax(const Machine& machine, KernelContext& context) {
-  const auto split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"));
+  const auto split =
+      AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis);
   if (split.inner != 1) return {};
   return [machine, split, x = context.input<float>(0), y = context.output<float>()] {
     machine.for_ranges(split.outer, split.length, [&](int64_t begin, int64_t end, int64_t) {
@@ -19,7 +21,8 @@ Kernel softmax(const Machine& machine, KernelContext& context) {
 }
 
 Kernel softmax_grad(const Machine& machine, KernelContext& context) {
-  const auto split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"));
+  const auto split =
+      AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis);
   if (split.inner != 1) return {};
   return [machine, split, dy = context.input<float>(0), y = context.input<float>(1),
           dx = context.output<float>()] {

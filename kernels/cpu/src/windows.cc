@@ -2,10 +2,10 @@
 #include <omp.h>
 
 #include <cmath>
-#include <numeric>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "machine.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::cpu {
@@ -111,8 +111,9 @@ Kernel activate_output(const Machine& machine, KernelContext& context) {
   const Attributes& a = context.attributes();
   const Epilogue epilogue{.activation = activation_in(a)};
   std::vector<WithScalar> bounds;
-  if (a.has("min")) bounds.push_back({Binary::max, a.real("min")});
-  if (a.has("max")) bounds.push_back({Binary::min, a.real("max")});
+  const auto [least, most] = a.as<attr::Bounds>();
+  if (least) bounds.push_back({Binary::max, *least});
+  if (most) bounds.push_back({Binary::min, *most});
   if (epilogue.is_empty() && bounds.empty()) return [] {};
   return [=, y = context.output<float>(), count = element_count(context.output_sizes())] {
     machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t /*thread*/) {
@@ -127,7 +128,7 @@ Kernel activate_output(const Machine& machine, KernelContext& context) {
 /// As [groups, outputs, inputs, taps...], with no axis for a single group.
 Layout stored_weight(const Node& node) {
   Ints sizes = node.input(1)->type().sizes();
-  const int64_t groups = node.attributes().integer("group");
+  const int64_t groups = node.attributes().as<attr::Convolution>().group;
   sizes[0] /= groups;
   sizes.insert(sizes.begin(), groups);
   Ints strides = dense_strides(sizes);
@@ -147,8 +148,9 @@ dnnl::primitive_desc choose(const Node& node, const Layout& x, const Layout& y) 
   const Slide s(node);
   dnnl::primitive_attr attributes = own_scratch();
   if (node.is("AveragePool")) {
-    const bool counts_pads = node.attributes().flag("count_include_pad");
-    if ((counts_pads && node.attributes().flag("ceil_mode")) || std::ranges::min(s.before) < 0)
+    const bool counts_pads = node.attributes().as<attr::AveragePool>().count_include_pad;
+    if ((counts_pads && node.attributes().as<attr::Pooling>().ceil_mode) ||
+        std::ranges::min(s.before) < 0)
       return {};
     const auto kind = counts_pads ? pooling_avg_include_padding : pooling_avg_exclude_padding;
     return dnnl::pooling_forward::primitive_desc(engine(), kInference, kind, x, y, s.strides,
@@ -177,7 +179,7 @@ Kernel bind_weight(const Machine& machine, KernelContext& context, const Layout&
   const dnnl::reorder::primitive_desc reorder(engine(), stored, engine(), wanted, own_scratch());
   if (const Tensor* constant = context.node().input(1)->constant()) {
     const std::vector<uint8_t> blob = Layout(wanted).get_blob();
-    const Memory packed = machine.weights->get(
+    const Memory packed = machine.prepared(
         *constant, context.node().op() + std::string(blob.begin(), blob.end()), [&] {
           Memory memory = allocate_on_host(wanted.get_size());
           dnnl::memory source(stored, engine(), const_cast<void*>(constant->data()));
@@ -195,15 +197,25 @@ Kernel bind_weight(const Machine& machine, KernelContext& context, const Layout&
       .bind(DNNL_ARG_TO, wanted, packed);
 }
 
+bool fits_onednn(const Node& node) {
+  const auto is_image = [](const Value* x) {
+    return x && x->type().rank() <= 5 && element_count(x->type().sizes()) > 0;
+  };
+  return is_image(node.input(0)) && is_image(node.output()) && !node.output(1) &&
+         (!node.input(3) || (provably_same(node.input(3)->type(), node.output()->type()) &&
+                             node.input(3)->type().dim(0) == node.input(0)->type().dim(0)));
+}
+
 Kernel slide(const Machine& machine, KernelContext& context) {
   const Node& node = context.node();
   if (slides_over_planes(node)) return slide_over_planes(machine, context);
-  if (!node.attributes().has(kChannelsLast)) return {};
+  if (!node.attributes().has(kChannelsLast) || !fits_onednn(node)) return {};
   if (node.is("MaxPool")) return pool_maxima(machine, context);
   const ThreadCount count(machine.threads);
   const Layout x = image(context.input_sizes(0));
   const Layout y = image(context.output_sizes());
   const dnnl::primitive_desc chosen = choose(node, x, y);
+  if (!chosen.get(true)) return {};
   Call call(machine, context, chosen);
   call.bind(DNNL_ARG_SRC, x, context.input(0)).bind(DNNL_ARG_DST, y, context.output());
   if (!node.input(1)) return call;
@@ -219,83 +231,11 @@ Kernel slide(const Machine& machine, KernelContext& context) {
   return in_sequence({prepare, call, activate_output(machine, context)});
 }
 
-constexpr const char* kOps[] = {"Conv", "ConvTranspose", "FusedConvolution", "MaxPool",
-                                "AveragePool"};
-
-/// The permutation that puts the channels last, or else back.
-Ints channel_order(int64_t rank, bool to_last) {
-  Ints order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  std::rotate(order.begin() + 1, to_last ? order.begin() + 2 : order.end() - 1, order.end());
-  return order;
-}
-
-/// The value with the channels last that `x` was transposed from, or null.
-Value* source_with_channels_last(const Value* x) {
-  const Node* producer = x->producer();
-  const bool is_such = producer && producer->is("Transpose") && x->type().rank() > 2 &&
-                       permutation(producer->attributes(), x->type().rank()) ==
-                           channel_order(x->type().rank(), false);
-  return is_such ? producer->input(0) : nullptr;
-}
-
-bool has_kernel(const Node& node) {
-  const auto is_image = [](const Value* x) {
-    return x && x->dtype() == DType::float32 && x->type().rank() <= 5 &&
-           element_count(x->type().sizes()) > 0;
-  };
-  const auto last = [](const Value* x) {
-    Ints sizes = x->type().sizes();
-    std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
-    return image(sizes);
-  };
-  return std::ranges::count(kOps, node.op()) > 0 && !node.attributes().has(kChannelsLast) &&
-         is_image(node.input(0)) && is_image(node.output()) &&
-         (!node.input(3) || (provably_same(node.input(3)->type(), node.output()->type()) &&
-                             node.input(3)->type().dim(0) == node.input(0)->type().dim(0))) &&
-         (node.is("MaxPool")
-              ? !node.output(1)
-              : choose(node, last(node.input(0)), last(node.output())).get(true) != nullptr);
-}
-
-bool follows_a_convolution(const Node& node) {
-  const bool is_elementwise = ChainStep::takes(node.op(), node.inputs().size()) ||
-                              node.is("FusedElementwise") || node.is("Clip") || node.is("Gelu") ||
-                              node.is("Swish");
-  const auto is_large = [&](const Value* x) {
-    return x && provably_same(x->type(), node.output()->type());
-  };
-  return is_elementwise && element_count(node.output()->type().sizes()) > 0 &&
-         std::ranges::any_of(node.inputs(), is_large) &&
-         std::ranges::all_of(node.inputs(), [&](const Value* x) {
-           return !is_large(x) || source_with_channels_last(x);
-         });
-}
-
 }  // namespace
 
-// The transposition back is always there, and is dropped from the plan if nothing reads it.
-std::optional<Exprs> with_channels_last(Builder& builder, const Node& node) {
-  if (slides_over_planes(node) && !source_with_channels_last(node.input(0))) return std::nullopt;
-  const bool slides = has_kernel(node);
-  if (!slides && !follows_a_convolution(node)) return std::nullopt;
-  const int64_t rank = node.output()->type().rank();
-  NodeSpec spec = node.spec();
-  for (size_t i = 0; i < spec.inputs.size(); ++i) {
-    Value*& input = spec.inputs[i];
-    if (!input || input->type().rank() == 0 || (slides && (i == 1 || i == 2))) continue;
-    Ints sizes = input->type().sizes();
-    sizes.insert(sizes.begin(), rank - sizes.size(), 1);
-    Value* ready = input->type().rank() == rank ? source_with_channels_last(input) : nullptr;
-    input = ready ? ready
-                  : transpose(reshape(builder(input), sizes), channel_order(rank, true)).value();
-  }
-  if (slides) spec.attributes.set(kChannelsLast, 1);
-  return Exprs{transpose(builder.add(std::move(spec))[0], channel_order(rank, false))};
-}
-
 void add_window_kernels(const Kernels& kernels) {
-  for (const char* op : kOps) kernels.add(op, slide);
+  for (const char* op : {"Conv", "ConvTranspose", "FusedConvolution", "MaxPool", "AveragePool"})
+    kernels.add(op, slide);
 }
 
 }  // namespace solder::cpu

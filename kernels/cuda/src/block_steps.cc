@@ -1,5 +1,7 @@
 // The steps of a block on the GPU: cuBLASLt does what its epilogues do exactly, and one pass of
 // our own does the rest.
+#include <algorithm>
+
 #include "gemm.h"
 
 namespace solder::cuda {
@@ -74,9 +76,26 @@ class Steps final : public BlockSteps {
     };
     if (y == to.y) return in_sequence({product, rest});
     const Kernel crop = gpu_.kernel([=, rows = *walk_of<3>({{p.m}, {{padded.n}}})] {
-      return Map{Op::copy, {typed(y)}, {}, typed(to.y), rows, p.n};
+      return Map{Scalar::copy, {typed(y)}, {}, typed(to.y), rows, p.n};
     });
     return in_sequence({product, crop, rest});
+  }
+
+  /// The library's fast kernels need every row on a 16-byte boundary.
+  bool reads_in_place(const Product& p, const Product& dense, DType dtype,
+                      std::pair<int64_t, int64_t> offsets) const override {
+    const auto suits = [&](int64_t stride, int64_t if_dense) {
+      return stride == if_dense ||
+             (stride >= 0 && stride <= INT32_MAX && stride * bits(dtype) % 128 == 0);
+    };
+    const auto batch_suits = [&](size_t operand) {
+      return std::ranges::equal(p.batch.strides[operand], dense.batch.strides[operand], suits);
+    };
+    return has_work(p) && p.m == dense.m &&
+           (offsets.first | offsets.second) % Device::kAlignment == 0 &&
+           suits(p.a_row_stride(), dense.a_row_stride()) &&
+           suits(p.b_row_stride(), dense.b_row_stride()) && batch_suits(0) && batch_suits(1) &&
+           Gemm::calls_for(p) <= Gemm::calls_for(dense);
   }
 
   Kernel product(KernelContext& context, const Product& p, In a, In b,
@@ -186,7 +205,7 @@ class Steps final : public BlockSteps {
   Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const override {
     return gpu_.kernel(
         [=, walk = *walk_of<3>({{rows, 2}, {{columns, 0}, {2 * columns, columns}}})] {
-          return Map{Op::by_slope, {typed(dh), typed(slope)}, {}, typed(dz), walk, columns};
+          return Map{Scalar::by_slope, {typed(dh), typed(slope)}, {}, typed(dz), walk, columns};
         });
   }
 

@@ -20,7 +20,7 @@ class StagedOnHost {
     staged->kernel_ = reference_kernels().compile(staged->context_);
     if (!staged->kernel_) return {};
     for (KernelContext::Binding& binding : staged->context_.bindings())
-      staged->mirror(binding, context);
+      staged->mirror(binding, context, gpu.is_on_paper() ? 0 : binding.bytes);
     context.add_flops(staged->context_.flops());
     return [&gpu, staged] { staged->run(gpu); };
   }
@@ -33,10 +33,9 @@ class StagedOnHost {
     Buffer<void> to;
   };
 
-  void mirror(KernelContext::Binding& binding, KernelContext& device) {
+  void mirror(KernelContext::Binding& binding, KernelContext& device, size_t bytes) {
     using Role = KernelContext::Role;
-    Operand& operand =
-        operands_.emplace_back(Tensor(DType::uint8, {static_cast<int64_t>(binding.bytes)}));
+    Operand& operand = operands_.emplace_back(Tensor(DType::uint8, {static_cast<int64_t>(bytes)}));
     binding.address = operand.host.mutable_data();
     if (binding.role == Role::input) operand.from = device.input(binding.slot);
     if (binding.role == Role::random) operand.from = device.random<void>();
@@ -59,53 +58,43 @@ class StagedOnHost {
   std::vector<Operand> operands_;
 };
 
-/// Whether a 16-bit node is better taken apart as it is than widened: its parts are products for
-/// the tensor cores, or round once.
-bool stays_narrow(const Node& node) {
-  static const std::set<std::string_view> kOps = {"AddGrad",
-                                                  "Attention",
-                                                  "AttentionGrad",
-                                                  "ConcatGrad",
-                                                  "ConvGrad",
-                                                  "Einsum",
-                                                  "EinsumGrad",
-                                                  "FusedAttention",
-                                                  "FusedAttentionGrad",
-                                                  "FusedConvolution",
-                                                  "FusedConvolutionGrad",
-                                                  "Gemm",
-                                                  "GemmGrad",
-                                                  "MatMulGrad",
-                                                  "MulGrad",
-                                                  "ReshapeGrad",
-                                                  "SplitGrad",
-                                                  "TransposeGrad"};
-  return node.input(0) && is_half(node.input(0)->dtype()) && kOps.contains(node.op());
+Gpu gpu_for(const DeviceOptions& options) {
+  if (options.gpu.empty()) return {options.id, options.allow_tf32};
+  return {GpuModel::named(options.gpu), options.allow_tf32};
 }
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(const DeviceOptions& options)
+  CudaDevice(Gpu gpu, const DeviceOptions& options)
       : warn_(options.warn),
-        gpu_(options.id, options.allow_tf32),
+        gpu_(std::move(gpu)),
         constants_(options.weights ? options.weights : std::make_shared<ConstantCache>()) {
     const Kernels kernels(table_, gpu_);
-
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
     add_window_kernels(kernels);
     add_block_kernels(table_, make_block_steps(gpu_));
+    if (!gpu_.is_on_paper())
+      paper_ = std::make_unique<CudaDevice>(Gpu(gpu_.model(), gpu_.allows_tf32()), DeviceOptions());
   }
 
   std::string name() const override { return "cuda"; }
-  std::optional<Exprs> rewrite(Builder& builder, const Node& node) override {
-    if (!stays_narrow(node)) return std::nullopt;
-    return decompose(builder, node);
+  DeviceTraits traits() const override {
+    return {.computes_on_host = false,
+            .takes_views = true,
+            .takes_halves = true,
+            .alignment = kAlignment,
+            .memory_bytes = gpu_.model().memory_bytes};
   }
+  Device& on_paper() override { return paper_ ? *paper_ : *this; }
+
   Kernel compile(KernelContext& context) override {
-    gpu_.select();
+    if (!gpu_.is_on_paper()) gpu_.select();
     return table_.compile(context);
+  }
+  Kernel move(const Move& move, int64_t width, Buffer<const char> x, Buffer<char> y) override {
+    return move_elements(gpu_, move, width, x, y);
   }
 
   Kernel fall_back(KernelContext& context) override {
@@ -118,7 +107,9 @@ class CudaDevice final : public Device {
   }
   Kernel on_host(Kernel kernel) override {
     return [this, kernel = std::move(kernel)] {
-      if (is_capturing_) {
+      if (std::vector<Launch>* listing = gpu_.stream().listing) {
+        listing->push_back({.kernel = "host", .kind = Launch::Kind::host});
+      } else if (is_capturing_) {
         met_host_kernel_ = true;
       } else {
         kernel();
@@ -169,6 +160,48 @@ class CudaDevice final : public Device {
   }
   void* stream() const override { return gpu_.stream().handle; }
 
+  /// The events are nodes of the step's graph, so nothing waits between two kernels.
+  std::vector<double> run_timed(const std::vector<Kernel>& kernels) override {
+    gpu_.select();
+    std::vector<Owned<cudaEvent_t>> events;
+    const auto mark = [&] {
+      events.push_back(make_owned("cudaEventCreateWithFlags", cudaEventDestroy,
+                                  cudaEventCreateWithFlags, cudaEventDefault));
+      return [event = events.back().get(), stream = gpu_.stream().handle] {
+        check(cudaEventRecordWithFlags(event, stream, cudaEventRecordExternal),
+              "cudaEventRecordWithFlags");
+      };
+    };
+    std::vector<Kernel> marked = {mark()};
+    for (const Kernel& kernel : kernels) marked.insert(marked.end(), {kernel, mark()});
+    const Kernel step = record(std::move(marked));
+    step();
+    gpu_.wait();
+    std::vector<double> seconds;
+    for (const Owned<cudaEvent_t>& event : events) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, events.front().get(), event.get()),
+            "cudaEventElapsedTime");
+      seconds.push_back(milliseconds / 1e3);
+    }
+    return seconds;
+  }
+
+  std::vector<Launch> launches_of(const Kernel& kernel, const Launch& whole) override {
+    std::vector<Launch> launches = gpu_.list(kernel);
+    for (Launch& launch : launches) {
+      if (launch.kind == Launch::Kind::host)
+        std::tie(launch.bytes, launch.flops) = std::pair(whole.bytes, whole.flops);
+      if (launch.kind == Launch::Kind::product && whole.flops > 0) launch.kind = whole.kind;
+    }
+    return launches;
+  }
+  double estimate_seconds(const Launch& launch) const override {
+    return launch.kind == Launch::Kind::host ? Device::estimate_seconds(launch)
+                                             : gpu_.model().seconds_for(launch, gpu_.allows_tf32());
+  }
+  size_t workspace_bytes() const override { return gpu_.workspace_bytes() + sizeof(Fault); }
+
  private:
   Kernel capture(const Kernel& work) {
     cudaStream_t stream = gpu_.stream().handle;
@@ -200,6 +233,7 @@ class CudaDevice final : public Device {
   std::set<std::string> warned_;
   Gpu gpu_;
   KernelTable table_;
+  std::unique_ptr<CudaDevice> paper_;  // Null if this is on paper itself.
   std::shared_ptr<ConstantCache> constants_;
   bool is_capturing_ = false;
   bool met_host_kernel_ = false;
@@ -208,7 +242,7 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::shared_ptr<Device> make_device(const DeviceOptions& options) {
-  return std::make_shared<CudaDevice>(options);
+  return std::make_shared<CudaDevice>(gpu_for(options), options);
 }
 
 }  // namespace solder::cuda

@@ -4,29 +4,35 @@
 
 #include "gpu.h"
 #include "solder/ir/gradient.h"
+#include "solder/ir/op.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::cuda {
 namespace {
 
-struct Operand {
-  In buffer;
-  Ints strides;
+constexpr int64_t kQuadBytes = 16;
 
-  DType dtype() const { return buffer.dtype(); }
-};
+/// Whether the kernel for floating-point numbers has it.
+bool is_arithmetic(Scalar op) {
+  using enum Scalar;
+  constexpr Scalar kOthers[] = {
+      mod,     fmod, is_nan,        logical_not, logical_and,      logical_or, equal,
+      unequal, less, less_or_equal, greater,     greater_or_equal, where};
+  return std::ranges::count(kOthers, op) == 0;
+}
 
 /// One launch, on up to three operands.
-Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x, Out y) {
+Kernel map_once(Gpu& gpu, KernelContext& context, Scalar op, std::vector<MapOperand> x, Out y) {
   const DType dtype = context.output_type().dtype;
   Loops loops{context.output_sizes()};
-  for (const Operand& operand : x) loops.strides.push_back(operand.strides);
+  for (const MapOperand& operand : x) loops.strides.push_back(operand.strides);
   loops = loops.merged();
   const auto fits = [](DType type) { return type == DType::float32 || is_half(type); };
-  const bool is_real = fits(dtype) && std::ranges::all_of(x, fits, &Operand::dtype);
+  const bool is_real = fits(dtype) && std::ranges::all_of(x, fits, &MapOperand::dtype);
   const std::optional<Walk<3>> walk = walk_of<3>(loops);
   if (!walk) return {};
 
-  if (is_real && op <= Op::max && walk->count > 0) {
+  if (is_real && is_arithmetic(op) && walk->count > 0) {
     Map map{.op = op, .rows = *walk, .columns = loops.sizes.back()};
     map.rows.count /= map.columns;
     --map.rows.rank;
@@ -38,7 +44,8 @@ Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x,
       return args;
     });
   }
-  const bool divides = is_integral(dtype) && (op == Op::div || op == Op::mod || op == Op::fmod);
+  const bool divides =
+      is_integral(dtype) && (op == Scalar::div || op == Scalar::mod || op == Scalar::fmod);
   return gpu.kernel([=, site = divides ? gpu.fault_site(context.node()) : FaultSite{}] {
     AnyMap args{.op = op, .y = {y.get(), dtype}, .walk = *walk, .site = site};
     for (size_t k = 0; k < x.size(); ++k) args.x[k] = typed(x[k].buffer);
@@ -47,22 +54,22 @@ Kernel map_once(Gpu& gpu, KernelContext& context, Op op, std::vector<Operand> x,
 }
 
 /// More inputs than one launch takes are combined from left to right, in the result.
-Kernel map(Gpu& gpu, KernelContext& context, Op op) {
+Kernel map(Gpu& gpu, KernelContext& context, Scalar op) {
   if (!has_common_numbers(context.node())) return {};
-  const Loops loops = broadcast_loops(context);
+  const size_t count = context.node().inputs().size();
   const Out y = context.output<float>();
-  const size_t width = op == Op::add || op == Op::where ? 3 : 2;
-  if (loops.strides.size() > width && is_half(context.output_type().dtype)) return {};
+  const size_t width = op == Scalar::add || op == Scalar::where ? 3 : 2;
+  if (count > width && is_half(context.output_type().dtype)) return {};
   std::vector<Kernel> launches;
-  std::vector<Operand> x;
-  for (size_t k = 0; k < loops.strides.size(); ++k) {
-    x.push_back({context.narrowest_input(k), loops.strides[k]});
-    if (x.size() < width && k + 1 < loops.strides.size()) continue;
-    const bool combines = op == Op::add || op == Op::min || op == Op::max;
-    Op chosen = combines && x.size() == 1 ? Op::copy : op;
-    if (op == Op::add && x.size() == 3) chosen = Op::add3;
+  std::vector<MapOperand> x;
+  for (size_t k = 0; k < count; ++k) {
+    x.push_back(map_operand(context, k, kQuadBytes, true));
+    if (x.size() < width && k + 1 < count) continue;
+    const bool combines = op == Scalar::add || op == Scalar::min || op == Scalar::max;
+    Scalar chosen = combines && x.size() == 1 ? Scalar::copy : op;
+    if (op == Scalar::add && x.size() == 3) chosen = Scalar::add3;
     if (!launches.emplace_back(map_once(gpu, context, chosen, x, y))) return {};
-    x = {{y, dense_strides(loops.sizes)}};
+    x = {{y, dense_strides(context.output_sizes())}};
   }
   return in_sequence(std::move(launches));
 }
@@ -97,69 +104,30 @@ Kernel adamw(const Gpu& gpu, KernelContext& context) {
       });
 }
 
-constexpr std::pair<const char*, Op> kMaps[] = {{"Cast", Op::copy},
-                                                {"Neg", Op::neg},
-                                                {"Abs", Op::abs},
-                                                {"Sign", Op::sign},
-                                                {"Floor", Op::floor},
-                                                {"Ceil", Op::ceil},
-                                                {"Reciprocal", Op::reciprocal},
-                                                {"Sqrt", Op::sqrt},
-                                                {"Exp", Op::exp},
-                                                {"Log", Op::log},
-                                                {"Sin", Op::sin},
-                                                {"Cos", Op::cos},
-                                                {"Tan", Op::tan},
-                                                {"Asin", Op::asin},
-                                                {"Acos", Op::acos},
-                                                {"Atan", Op::atan},
-                                                {"Sinh", Op::sinh},
-                                                {"Cosh", Op::cosh},
-                                                {"Asinh", Op::asinh},
-                                                {"Acosh", Op::acosh},
-                                                {"Atanh", Op::atanh},
-                                                {"Round", Op::round},
-                                                {"Tanh", Op::tanh},
-                                                {"Sigmoid", Op::sigmoid},
-                                                {"Erf", Op::erf},
-                                                {"Relu", Op::relu},
-                                                {"Add", Op::add},
-                                                {"Sum", Op::add},
-                                                {"Sub", Op::sub},
-                                                {"Mul", Op::mul},
-                                                {"Div", Op::div},
-                                                {"Pow", Op::pow},
-                                                {"Min", Op::min},
-                                                {"Max", Op::max},
-                                                {"IsNaN", Op::is_nan},
-                                                {"Not", Op::logical_not},
-                                                {"And", Op::logical_and},
-                                                {"Or", Op::logical_or},
-                                                {"Xor", Op::unequal},
-                                                {"Equal", Op::equal},
-                                                {"Less", Op::less},
-                                                {"LessOrEqual", Op::less_or_equal},
-                                                {"Greater", Op::greater},
-                                                {"GreaterOrEqual", Op::greater_or_equal},
-                                                {"Where", Op::where}};
-
 Kernel chain(const Gpu& gpu, KernelContext& context) {
-  const Loops loops = broadcast_loops(context).merged();
+  Loops loops{context.output_sizes()};
   if (element_count(loops.sizes) == 0) return [] {};
   std::vector<ChainStep> steps = chain_steps(context.attributes());
   steps.insert(steps.begin(), {"Cast", 0, true});
-  Chain args{.count = static_cast<int>(steps.size()), .columns = loops.sizes.back()};
   std::vector<In> operands;
   for (const ChainStep& step : steps) {
-    Chain::Link& link = args.links[operands.size()];
-    link.op = std::ranges::find(kMaps, step.op, &std::pair<const char*, Op>::first)->second;
-    operands.push_back(step.is_binary() ? context.narrowest_input(step.operand) : In());
-    if (!step.is_binary()) continue;
-    const Ints& strides = loops.strides[step.operand];
+    MapOperand x = step.is_binary() ? map_operand(context, step.operand, kQuadBytes, true)
+                                    : MapOperand{{}, Ints(loops.sizes.size())};
+    operands.push_back(x.buffer);
+    loops.strides.push_back(std::move(x.strides));
+  }
+  loops = loops.merged();
+  Chain args{.count = static_cast<int>(steps.size()), .columns = loops.sizes.back()};
+  for (size_t k = 0; k < steps.size(); ++k) {
+    const Ints& strides = loops.strides[k];
     const auto rows = walk_of<1>(
         {{loops.sizes.begin(), loops.sizes.end() - 1}, {Ints(strides.begin(), strides.end() - 1)}});
-    if (!rows) return {};
-    link = {link.op, {}, strides.back() == 0, step.operand_is_left, *rows};
+    const std::optional<Scalar> op = steps[k].def().scalar;
+    if (!rows || !op) return {};
+    args.links[k] = {.op = *op,
+                     .repeats = strides.back() == 0,
+                     .is_left = steps[k].operand_is_left,
+                     .rows = *rows};
   }
   return gpu.kernel([args, operands, y = context.output<float>()] {
     Chain bound = args;
@@ -174,10 +142,12 @@ Kernel chain(const Gpu& gpu, KernelContext& context) {
 void add_elementwise_kernels(const Kernels& kernels) {
   kernels.add_real("FusedElementwise", chain);
   kernels.add_real("SwishGrad", activation_grad);
-  for (const auto& [name, op] : kMaps)
-    kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return map(gpu, context, op); });
+  kernels.add_maps([](Gpu& gpu, KernelContext& context) {
+    return map(gpu, context, context.node().def()->scalar.value_or(Scalar::copy));
+  });
   kernels.add("Mod", [](Gpu& gpu, KernelContext& context) {
-    return map(gpu, context, context.attributes().flag("fmod") ? Op::fmod : Op::mod);
+    return map(gpu, context,
+               context.attributes().as<attr::Mod>().fmod ? Scalar::fmod : Scalar::mod);
   });
   kernels.add_real("ReluGrad", activation_grad);
   kernels.add_real("GeluGrad", activation_grad);

@@ -1,6 +1,7 @@
 #include "gemm.h"
 
 #include <numeric>
+#include <utility>
 
 namespace solder::cuda {
 namespace {
@@ -54,53 +55,74 @@ int32_t batch_per_call(int64_t count) {
   return batch;
 }
 
+/// The loops of a batch, with strides in a, b and the result.
+Loops batch_loops(const Product& p) {
+  Loops loops = p.batch;
+  for (int64_t& stride : loops.strides.emplace_back(dense_strides(loops.sizes)))
+    stride *= p.m * p.n;
+  return loops.merged();
+}
+
 }  // namespace
 
 std::optional<Gemm> Gemm::plan(const Gpu& gpu, const Product& product, Types types, Ending ending) {
   Gemm gemm(gpu, product, types, ending);
+  if (gpu.is_on_paper()) return gemm;
+  gemm.describe();
   if (!gemm.choose_algorithm()) return std::nullopt;
   return gemm;
 }
 
-Gemm::Gemm(const Gpu& gpu, const Product& p, Types types, Ending ending)
-    : gpu_(&gpu),
-      calls_(p.batch),
-      operation_(make_owned(
-          "cublasLtMatmulDescCreate", cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate,
-          gpu.allows_tf32() && types.a == DType::float32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                         : CUBLAS_COMPUTE_32F,
-          CUDA_R_32F)) {
-  for (int64_t& stride : calls_.strides.emplace_back(dense_strides(calls_.sizes)))
-    stride *= p.m * p.n;
-  calls_ = calls_.merged();
-  const int32_t batch = batch_per_call(calls_.sizes.back());
-  calls_.sizes.back() /= batch;
+int64_t Gemm::calls_for(const Product& product) {
+  const Ints sizes = batch_loops(product).sizes;
+  return element_count(sizes) / batch_per_call(sizes.back());
+}
 
+Gemm::Gemm(const Gpu& gpu, const Product& product, Types types, Ending ending)
+    : gpu_(&gpu),
+      product_(product),
+      types_(types),
+      ending_(ending),
+      calls_(batch_loops(product)),
+      batch_(batch_per_call(calls_.sizes.back())) {
+  calls_.sizes.back() /= batch_;
+  size_t operand = 0;
+  for (const DType dtype : {types.a, types.b, types.y}) {
+    Ints& strides = calls_.strides[operand];
+    batch_strides_[operand++] = std::exchange(strides.back(), strides.back() * batch_);
+    for (int64_t& step : strides) step *= bits(dtype) / 8;
+  }
+}
+
+void Gemm::describe() {
+  const Product& p = product_;
+  operation_ =
+      make_owned("cublasLtMatmulDescCreate", cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate,
+                 gpu_->allows_tf32() && types_.a == DType::float32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                   : CUBLAS_COMPUTE_32F,
+                 CUDA_R_32F);
   const auto layout = [&](size_t operand, DType dtype, int64_t rows, int64_t columns,
-                          bool transposed) {
+                          bool transposed, int64_t row_stride) {
     if (transposed) std::swap(rows, columns);
     auto result = make_owned("cublasLtMatrixLayoutCreate", cublasLtMatrixLayoutDestroy,
-                             cublasLtMatrixLayoutCreate, type_of(dtype), columns, rows, columns);
-    int64_t& stride = calls_.strides[operand].back();
-    if (batch > 1) {
-      set<int32_t>(result, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
-      set<int64_t>(result, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride);
+                             cublasLtMatrixLayoutCreate, type_of(dtype), columns, rows, row_stride);
+    if (batch_ > 1) {
+      set<int32_t>(result, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch_);
+      set<int64_t>(result, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch_strides_[operand]);
     }
-    stride *= batch;
-    for (int64_t& step : calls_.strides[operand]) step *= bits(dtype) / 8;
     return result;
   };
-  a_ = layout(0, types.a, p.m, p.k, p.a_transposed);
-  b_ = layout(1, types.b, p.k, p.n, p.b_transposed);
-  y_ = layout(2, types.y, p.m, p.n, false);
+  a_ = layout(0, types_.a, p.m, p.k, p.a_transposed, p.a_row_stride());
+  b_ = layout(1, types_.b, p.k, p.n, p.b_transposed, p.b_row_stride());
+  y_ = layout(2, types_.y, p.m, p.n, false, p.n);
   set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_TRANSA, p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<int32_t>(operation_, CUBLASLT_MATMUL_DESC_TRANSB, p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  set<uint32_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(ending));
+  set<uint32_t>(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(ending_));
   // The query reads only these pointers' alignment, which all buffers share.
-  if (const auto* any = static_cast<const float*>(gpu.workspace()); is_float8(types.a))
+  if (const auto* any = static_cast<const float*>(gpu_->workspace()); is_float8(types_.a))
     set_scales(any, any);
-  if (ending != Ending::none && ending != Ending::gelu)
-    set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gpu.workspace());
+  if (ending_ != Ending::none && ending_ != Ending::gelu)
+    set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gpu_->workspace());
 }
 
 bool Gemm::choose_algorithm() {
@@ -139,13 +161,34 @@ bool Gemm::choose_algorithm() {
   return false;
 }
 
+Launch Gemm::cost(bool has_addend) const {
+  const Product& p = product_;
+  const auto bytes = [&](size_t operand, DType dtype, int64_t count) {
+    return (batch_strides_[operand] == 0 ? 1 : batch_) * count * bits(dtype) / 8;
+  };
+  const int64_t vector = ending_ == Ending::sum_a_rows ? p.m : p.n;
+  const bool has_vector = ending_ != Ending::none && ending_ != Ending::gelu;
+  return {.kernel = "cublasLtMatmul",
+          .bytes = bytes(0, types_.a, p.m * p.k) + bytes(1, types_.b, p.k * p.n) +
+                   bytes(2, types_.y, p.m * p.n) * (has_addend ? 2 : 1) +
+                   (has_vector ? vector * bits(types_.y) / 8 : 0),
+          .kind = Launch::Kind::product,
+          .flops = p.flops() / static_cast<double>(element_count(calls_.sizes)),
+          .operands = types_.a};
+}
+
 void Gemm::set_scales(const float* of_a, const float* of_b) const {
+  if (gpu_->is_on_paper()) return;
   set<const void*>(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_b);
   set<const void*>(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_a);
 }
 
 void Gemm::operator()(const void* a, const void* b, const void* addend, void* y,
                       const void* vector) const {
+  if (std::vector<Launch>* listing = gpu_->stream().listing) {
+    listing->insert(listing->end(), element_count(calls_.sizes), cost(addend != nullptr));
+    return;
+  }
   if (vector) set<const void*>(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector);
   const float alpha = 1;
   const float beta = addend ? 1 : 0;

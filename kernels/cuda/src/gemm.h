@@ -19,9 +19,12 @@ class Gemm {
     DType a, b, y;
   };
 
-  /// Empty if the library has no algorithm for it. No size may be 0.
+  /// Empty if the library has no algorithm for it, as on paper it always has. No size may be 0.
   static std::optional<Gemm> plan(const Gpu& gpu, const Product& product, Types types,
                                   Ending ending);
+
+  /// How many calls of the library a batch takes.
+  static int64_t calls_for(const Product& product);
 
   /// y = ending(a·b + addend), where `addend` may be null. `vector` is the bias, or receives the
   /// sum along the depth of the product.
@@ -32,10 +35,17 @@ class Gemm {
 
  private:
   Gemm(const Gpu& gpu, const Product& product, Types types, Ending ending);
+  void describe();
   bool choose_algorithm();
+  Launch cost(bool has_addend) const;
 
   const Gpu* gpu_;
-  Loops calls_;  // The part of a batch that one strided call cannot take, in bytes of a, b and y.
+  Product product_;
+  Types types_;
+  Ending ending_;
+  Loops calls_;    // The part of a batch that one strided call cannot take, in bytes of a, b and y.
+  int32_t batch_;  // The part that it can, with these strides in elements.
+  int64_t batch_strides_[3] = {};
   Owned<cublasLtMatmulDesc_t> operation_;
   Owned<cublasLtMatrixLayout_t> a_, b_, y_;
   cublasLtMatmulAlgo_t algorithm_{};

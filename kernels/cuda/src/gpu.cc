@@ -41,7 +41,7 @@ void check(cublasStatus_t status, const char* call) {
 Gpu::Gpu(int id, bool allow_tf32)
     : id_(id),
       allow_tf32_(allow_tf32),
-      properties_(find_gpu(id)),
+      model_(GpuModel::of(find_gpu(id))),
       stream_(make_owned("cudaStreamCreateWithFlags", cudaStreamDestroy, cudaStreamCreateWithFlags,
                          cudaStreamNonBlocking)),
       blas_(make_owned("cublasLtCreate", cublasLtDestroy, cublasLtCreate)),
@@ -51,14 +51,31 @@ Gpu::Gpu(int id, bool allow_tf32)
   wait();
 }
 
-void Gpu::select() const { check(cudaSetDevice(id_), "cudaSetDevice"); }
+std::vector<Launch> Gpu::list(const Kernel& kernel) {
+  std::vector<Launch> launches;
+  listing_ = &launches;
+  try {
+    kernel();
+  } catch (...) {
+    listing_ = nullptr;
+    throw;
+  }
+  listing_ = nullptr;
+  return launches;
+}
+
+void Gpu::select() const {
+  if (is_on_paper())
+    fail("this {} is only on paper, so it can plan a step but not run one", model_.name);
+  check(cudaSetDevice(id_), "cudaSetDevice");
+}
 
 void Gpu::require_fp8() const {
-  if (std::pair(properties_.major, properties_.minor) >= std::pair(8, 9)) return;
+  if (model_.capability >= 89) return;
   throw DeviceFailure(
       str("FP8 needs compute capability 8.9, and {} has {}.{}; the cpu device computes the same "
           "arithmetic",
-          std::string(properties_.name), properties_.major, properties_.minor));
+          model_.name, model_.capability / 10, model_.capability % 10));
 }
 
 Memory Gpu::allocate(size_t bytes) {
@@ -71,21 +88,22 @@ Memory Gpu::allocate(size_t bytes) {
 }
 
 void Gpu::copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const {
-  if (bytes > 0)
-    check(cudaMemcpyAsync(to, from, bytes, direction, stream_.get()), "cudaMemcpyAsync");
+  if (bytes == 0) return;
+  if (listing_) return listing_->push_back({"memcpy", 2 * static_cast<int64_t>(bytes)});
+  check(cudaMemcpyAsync(to, from, bytes, direction, stream_.get()), "cudaMemcpyAsync");
 }
 
 void Gpu::zero(void* address, size_t bytes) const {
-  if (bytes > 0) check(cudaMemsetAsync(address, 0, bytes, stream_.get()), "cudaMemsetAsync");
+  if (bytes == 0) return;
+  if (listing_) return listing_->push_back({"memset", static_cast<int64_t>(bytes)});
+  check(cudaMemsetAsync(address, 0, bytes, stream_.get()), "cudaMemsetAsync");
 }
 
 void Gpu::wait() const { check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize"); }
 
 FaultSite Gpu::fault_site(const Node& node) {
-  const std::string name = to_string(node);
-  const size_t index = std::ranges::find(sites_, name) - sites_.begin();
-  if (index == sites_.size()) sites_.push_back(name);
-  return {static_cast<Fault*>(fault_.get()), static_cast<unsigned>(index + 1)};
+  const auto site = sites_.try_emplace(to_string(node), sites_.size() + 1).first;
+  return {static_cast<Fault*>(fault_.get()), site->second};
 }
 
 void Gpu::check_faults() const {
@@ -95,7 +113,8 @@ void Gpu::check_faults() const {
   if (fault.site == 0) return;
   zero(fault_.get(), sizeof fault);
   wait();
-  const std::string& node = sites_.at(fault.site - 1);
+  const std::string& node =
+      std::ranges::find(sites_, fault.site, &decltype(sites_)::value_type::second)->first;
   if (fault.kind == Fault::Kind::division) fail("{}: integer division by zero", node);
   fail("{}: index {} is out of range for size {}", node, fault.index, fault.size);
 }

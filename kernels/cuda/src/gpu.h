@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "models.h"
 #include "solder/kernels/block_steps.h"
 #include "solder/kernels/device.h"
 #include "status.h"
@@ -15,17 +17,24 @@ class Gpu {
  public:
   /// Throws, saying why, if there is no GPU that the kernels can run on.
   Gpu(int id, bool allow_tf32);
+  /// On paper. It calls nothing of CUDA's, and its work can only be listed.
+  Gpu(GpuModel model, bool allow_tf32) : allow_tf32_(allow_tf32), model_(std::move(model)) {}
+
+  const GpuModel& model() const { return model_; }
+  bool is_on_paper() const { return !stream_; }
+  /// What `kernel` would give the stream.
+  std::vector<Launch> list(const Kernel& kernel);
 
   /// CUDA keeps a current GPU for each thread. This makes it ours.
   void select() const;
 
-  Stream stream() const { return {stream_.get(), properties_.multiProcessorCount}; }
+  Stream stream() const { return {stream_.get(), model_.multiprocessors, listing_}; }
   cublasLtHandle_t blas() const { return blas_.get(); }
   bool allows_tf32() const { return allow_tf32_; }
   /// Throws if this GPU has no FP8 products.
   void require_fp8() const;
   void* workspace() const { return workspace_.get(); }
-  size_t workspace_bytes() const { return (properties_.major >= 9 ? 32 : 4) << 20; }
+  size_t workspace_bytes() const { return (model_.capability >= 90 ? 32 : 4) << 20; }
 
   static Memory allocate(size_t bytes);
   void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind direction) const;
@@ -41,18 +50,19 @@ class Gpu {
   /// A kernel that launches `make()`, once the buffers have their addresses.
   template <class Make>
   Kernel kernel(const Make& make) const {
-    return [stream = stream(), make] { launch(stream, make()); };
+    return [this, make] { launch(stream(), make()); };
   }
 
  private:
-  int id_;
+  int id_ = 0;
   bool allow_tf32_;
-  cudaDeviceProp properties_;
+  GpuModel model_;
   Owned<cudaStream_t> stream_;
   Owned<cublasLtHandle_t> blas_;
   Memory workspace_;
   Memory fault_;
-  std::vector<std::string> sites_;
+  std::map<std::string, unsigned> sites_;
+  std::vector<Launch>* listing_ = nullptr;
 };
 
 inline Source typed(In x) { return {x.get(), x.dtype()}; }
@@ -80,6 +90,10 @@ class Kernels {
   void add(const std::string& op, Make make) const {
     table_.add(op, [&gpu = gpu_, make](KernelContext& context) { return make(gpu, context); });
   }
+  template <class Make>
+  void add_maps(Make make) const {
+    table_.add_maps([&gpu = gpu_, make](KernelContext& context) { return make(gpu, context); });
+  }
   /// For floating-point operands, by default of up to 32 bits.
   template <class Make>
   void add_real(const std::string& op, Make make,
@@ -96,6 +110,10 @@ class Kernels {
 
 /// Whether the `any_type` kernels take all of a node's operands. They lack uint64.
 bool has_common_numbers(const Node& node);
+
+/// Copies elements of `width` bytes.
+Kernel move_elements(const Gpu& gpu, const Move& move, int64_t width, Buffer<const char> x,
+                     Buffer<char> y);
 
 std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
 void add_elementwise_kernels(const Kernels& kernels);

@@ -4,6 +4,7 @@
 
 #include "gpu.h"
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::cuda {
@@ -15,39 +16,6 @@ int64_t element_bytes(const KernelContext& context) {
 
 /// How many elements a thread can move at once, if `common` divides every offset and run.
 int64_t elements_per_unit(int64_t bytes, int64_t common) { return std::gcd(16 / bytes, common); }
-
-Kernel copy(const Gpu& gpu, const Move& move, int64_t bytes, Buffer<const char> x, Buffer<char> y) {
-  Loops loops = move.loops.merged();
-  int64_t common = 1;
-  if (loops.strides[0].back() == 1 && loops.strides[1].back() == 1) {
-    common = std::gcd(loops.sizes.back(), std::gcd(move.from, move.to));
-    for (const Ints& strides : loops.strides) {
-      for (size_t axis = 0; axis + 1 < strides.size(); ++axis)
-        common = std::gcd(common, strides[axis]);
-    }
-  }
-  const int64_t run = elements_per_unit(bytes, common);
-  loops.sizes.back() /= run;
-  for (Ints& strides : loops.strides) {
-    for (size_t axis = 0; axis + 1 < strides.size(); ++axis) strides[axis] /= run;
-  }
-  const std::optional<Walk<2>> walk = walk_of<2>(loops);
-  if (!walk) return {};
-  if (walk->count == 0) return [] {};
-  return gpu.kernel([=, from = move.from * bytes, to = move.to * bytes] {
-    return Copy{x.get() + from, y.get() + to, static_cast<int>(run * bytes), *walk};
-  });
-}
-
-Kernel move_elements(const Gpu& gpu, KernelContext& context) {
-  std::vector<Kernel> parts;
-  for (const Move& move : moves_of(context)) {
-    if (!parts.emplace_back(copy(gpu, move, element_bytes(context), context.input<char>(move.input),
-                                 context.output<char>(move.output))))
-      return {};
-  }
-  return in_sequence(std::move(parts));
-}
 
 Kernel clear_output(const Gpu& gpu, KernelContext& context) {
   return [&gpu, y = context.output(),
@@ -63,9 +31,9 @@ Kernel slice_grad(const Gpu& gpu, KernelContext& context) {
   Move move = slice_move(slice);
   std::swap(move.from, move.to);
   std::swap(move.loops.strides[0], move.loops.strides[1]);
-  const Kernel back =
-      copy(gpu, move, element_bytes(context), context.input<char>(0), context.output<char>());
-  return back ? in_sequence({clear_output(gpu, context), back}) : Kernel();
+  return in_sequence(
+      {clear_output(gpu, context), move_elements(gpu, move, element_bytes(context),
+                                                 context.input<char>(0), context.output<char>())});
 }
 
 /// An input that holds indices, for kernels that check them.
@@ -118,8 +86,9 @@ Kernel gather_rows(Gpu& gpu, KernelContext& context) {
   const Ints sizes = context.input_sizes(0);
   const Ints index_sizes = context.input_sizes(1);
   const bool is_nd = context.node().is("GatherND");
-  const int64_t first = is_nd ? context.attributes().integer("batch_dims")
-                              : wrap_axis(context.attributes().integer("axis"), std::ssize(sizes));
+  const int64_t first =
+      is_nd ? context.attributes().as<attr::GatherNd>().batch_dims
+            : wrap_axis(context.attributes().as<attr::Axis>().axis, std::ssize(sizes));
   const int64_t depth = is_nd ? index_sizes.back() : 1;
   const int64_t picks = is_nd
                             ? AxisSplit::of(index_sizes, first, std::ssize(index_sizes) - 1).length
@@ -144,7 +113,7 @@ struct ElementIndexing {
   explicit ElementIndexing(const KernelContext& context) {
     const Ints sizes = context.input_sizes(0);
     loops = {context.input_sizes(1), {dense_strides(sizes), dense_strides(context.input_sizes(1))}};
-    axis = wrap_axis(context.attributes().integer("axis"), std::ssize(sizes));
+    axis = wrap_axis(context.attributes().as<attr::Axis>().axis, std::ssize(sizes));
     size = sizes[axis];
     stride = std::exchange(loops.strides[0][axis], 0);
   }
@@ -156,9 +125,12 @@ Kernel gather_elements(Gpu& gpu, KernelContext& context) {
 }
 
 Kernel scatter_elements(Gpu& gpu, KernelContext& context) {
-  const std::map<std::string, Op> ops = {
-      {"none", Op::copy}, {"add", Op::add}, {"mul", Op::mul}, {"min", Op::min}, {"max", Op::max}};
-  const auto op = ops.find(context.attributes().text("reduction"));
+  const std::map<std::string, Scalar> ops = {{"none", Scalar::copy},
+                                             {"add", Scalar::add},
+                                             {"mul", Scalar::mul},
+                                             {"min", Scalar::min},
+                                             {"max", Scalar::max}};
+  const auto op = ops.find(context.attributes().as<attr::Scatter>().reduction);
   const DType dtype = context.input_type(0).dtype;
   // A 16-bit total would be rounded after each update, so that node is widened instead.
   if (op == ops.end() || !has_common_numbers(context.node()) || is_half(dtype)) return {};
@@ -185,7 +157,8 @@ Kernel scatter_elements(Gpu& gpu, KernelContext& context) {
 
 Kernel gather_grad(Gpu& gpu, KernelContext& context) {
   const size_t slot = GradLayout::of(context.node()).x(1);
-  const AxisSplit x = AxisSplit::of(context.output_sizes(), context.attributes().integer("axis"));
+  const AxisSplit x =
+      AxisSplit::of(context.output_sizes(), context.attributes().as<attr::Axis>().axis);
   const int64_t picks = element_count(context.input_sizes(slot));
   require_elements(x.length, picks);
   const Kernel sums = gpu.kernel([=, dy = context.input<float>(0), dx = context.output<float>(),
@@ -195,7 +168,43 @@ Kernel gather_grad(Gpu& gpu, KernelContext& context) {
   return in_sequence({clear_output(gpu, context), sums});
 }
 
+/// For more axes than a kernel walks: one move for each place along the first.
+Kernel move_slices(const Gpu& gpu, Move move, int64_t width, Buffer<const char> x, Buffer<char> y) {
+  std::vector<Kernel> slices(std::exchange(move.loops.sizes[0], 1));
+  for (Kernel& slice : slices) {
+    slice = move_elements(gpu, move, width, x, y);
+    move.from += move.loops.strides[0][0];
+    move.to += move.loops.strides[1][0];
+  }
+  return in_sequence(std::move(slices));
+}
+
 }  // namespace
+
+Kernel move_elements(const Gpu& gpu, const Move& move, int64_t width, Buffer<const char> x,
+                     Buffer<char> y) {
+  Loops loops = move.loops.merged();
+  if (element_count(loops.sizes) == 0) return [] {};
+  if (loops.sizes.size() > Walk<2>::kMaxRank)
+    return move_slices(gpu, {.from = move.from, .to = move.to, .loops = loops, .skew = move.skew},
+                       width, x, y);
+  int64_t common = 1;
+  if (loops.strides[0].back() == 1 && loops.strides[1].back() == 1) {
+    common = std::gcd(loops.sizes.back(), std::gcd(std::gcd(move.skew, move.from), move.to));
+    for (const Ints& strides : loops.strides) {
+      for (size_t axis = 0; axis + 1 < strides.size(); ++axis)
+        common = std::gcd(common, strides[axis]);
+    }
+  }
+  const int64_t run = elements_per_unit(width, common);
+  loops.sizes.back() /= run;
+  for (Ints& strides : loops.strides) {
+    for (size_t axis = 0; axis + 1 < strides.size(); ++axis) strides[axis] /= run;
+  }
+  return gpu.kernel([=, walk = *walk_of<2>(loops), from = move.from * width, to = move.to * width] {
+    return Copy{x.get() + from, y.get() + to, static_cast<int>(run * width), walk};
+  });
+}
 
 void add_movement_kernels(const Kernels& kernels) {
   const auto mover = [&](const char* op, auto make) {
@@ -203,7 +212,6 @@ void add_movement_kernels(const Kernels& kernels) {
       return element_bytes(context) > 0 ? make(gpu, context) : Kernel();
     });
   };
-  for (const char* op : kMoveOps) mover(op, move_elements);
   mover("SliceGrad", slice_grad);
   mover("Gather", gather_rows);
   mover("GatherND", gather_rows);

@@ -1,5 +1,6 @@
 // Reductions and softmax.
 #include "gpu.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::cuda {
@@ -14,9 +15,9 @@ Kernel sum(const Gpu& gpu, KernelContext& context, AxisSplit s) {
   });
 }
 
-Kernel reduce(const Gpu& gpu, KernelContext& context, Op op) {
+Kernel reduce(const Gpu& gpu, KernelContext& context, Scalar op) {
   const std::optional<AxisSplit> split = reduction_split(context);
-  if (split && op == Op::add && context.fits_float32()) return sum(gpu, context, *split);
+  if (split && op == Scalar::add && context.fits_float32()) return sum(gpu, context, *split);
 
   const std::optional<Slots> is_reduced = reduced_axes(signature_of(context.node()));
   if (!is_reduced || !has_common_numbers(context.node())) return {};
@@ -31,22 +32,40 @@ Kernel reduce(const Gpu& gpu, KernelContext& context, Op op) {
   const auto kept = walk(false);
   const auto reduced = walk(true);
   if (!kept || !reduced ||
-      (reduced->count == 0 && !context.node().is("ReduceSum") && op != Op::mul))
+      (reduced->count == 0 && !context.node().is("ReduceSum") && op != Scalar::mul))
     return {};
-  return gpu.kernel([=, x = context.input(0), y = context.output(),
-                     dtype = context.input_type(0).dtype,
-                     divisor = context.node().is("ReduceMean") ? reduced->count : 1] {
-    return AnyReduce{op, {x.get(), dtype}, {y.get(), dtype}, *kept, *reduced, divisor};
-  });
+  const In x = context.input<float>(0);
+  const Out y = context.output<float>();
+  const int64_t divisor = context.node().is("ReduceMean") ? reduced->count : 1;
+  const int64_t parts = AnyReduce::parts_for(gpu.stream(), kept->count, reduced->count);
+  const auto stage = [&](In from, Out to, const AnyReduce& args) {
+    return gpu.kernel([=] {
+      AnyReduce bound = args;
+      bound.x = typed(from);
+      bound.y = typed(to);
+      return bound;
+    });
+  };
+  if (parts == 1)
+    return stage(x, y, {.op = op, .kept = *kept, .reduced = *reduced, .divisor = divisor});
+  const Out totals =
+      context.scratch(is_integral(x.dtype()) ? DType::int64 : DType::float64, kept->count * parts);
+  return in_sequence(
+      {stage(x, totals, {.op = op, .kept = *kept, .reduced = *reduced, .parts = parts}),
+       stage(totals, y,
+             {.op = op,
+              .kept = *walk_of<1>({{kept->count}, {{parts}}}),
+              .reduced = *walk_of<1>({{parts}, {{1}}}),
+              .divisor = divisor})});
 }
 
 Kernel scan(const Gpu& gpu, KernelContext& context) {
   if (!has_common_numbers(context.node())) return {};
   return gpu.kernel([s = running_split(context), x = context.input(0), y = context.output(),
                      dtype = context.input_type(0).dtype,
-                     op = context.node().is("CumSum") ? Op::add : Op::mul,
-                     exclusive = context.attributes().flag("exclusive"),
-                     reverse = context.attributes().flag("reverse")] {
+                     op = context.node().is("CumSum") ? Scalar::add : Scalar::mul,
+                     exclusive = context.attributes().as<attr::Running>().exclusive,
+                     reverse = context.attributes().as<attr::Running>().reverse] {
     return AnyScan{op,      {x.get(), dtype}, {y.get(), dtype}, exclusive,
                    reverse, s.outer,          s.length,         s.inner};
   });
@@ -54,7 +73,7 @@ Kernel scan(const Gpu& gpu, KernelContext& context) {
 
 Kernel softmax(const Gpu& gpu, KernelContext& context) {
   return gpu.kernel(
-      [s = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis")),
+      [s = AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis),
        x = context.input<float>(0), y = context.output<float>(),
        logarithm = context.node().is("LogSoftmax")] {
         return Softmax{typed(x), typed(y), logarithm, s.outer, s.length, s.inner};
@@ -64,11 +83,11 @@ Kernel softmax(const Gpu& gpu, KernelContext& context) {
 }  // namespace
 
 void add_reduction_kernels(const Kernels& kernels) {
-  for (const auto& [name, op] : {std::pair("ReduceSum", Op::add),
-                                 {"ReduceMean", Op::add},
-                                 {"ReduceProd", Op::mul},
-                                 {"ReduceMin", Op::min},
-                                 {"ReduceMax", Op::max}}) {
+  for (const auto& [name, op] : {std::pair("ReduceSum", Scalar::add),
+                                 {"ReduceMean", Scalar::add},
+                                 {"ReduceProd", Scalar::mul},
+                                 {"ReduceMin", Scalar::min},
+                                 {"ReduceMax", Scalar::max}}) {
     kernels.add(name, [op](Gpu& gpu, KernelContext& context) { return reduce(gpu, context, op); });
   }
   kernels.add("CumSum", scan);

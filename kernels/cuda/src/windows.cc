@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "gpu.h"
+#include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::cuda {
@@ -31,7 +33,7 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
   if (!found) return {};
   const Window& window = *found;
   const int64_t batch = context.input_sizes(0)[0];
-  const int64_t groups = context.attributes().integer("group");
+  const int64_t groups = context.attributes().as<attr::Convolution>().group;
   const int64_t depth = context.input_sizes(0)[1] / groups;
   const int64_t width = context.output_sizes()[1] / groups;
   In x = context.input<float>(0);
@@ -66,7 +68,7 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
     const int64_t filters = groups * width;
     steps.push_back(
         gpu.kernel([=, rows = *walk_of<3>({{batch, filters}, {{filters * n, n}, {0, 1}}})] {
-          return Map{Op::add, {typed(y), typed(bias)}, {false, true}, typed(y), rows, n};
+          return Map{Scalar::add, {typed(y), typed(bias)}, {false, true}, typed(y), rows, n};
         }));
   }
   return in_sequence(std::move(steps));
@@ -74,17 +76,36 @@ Kernel convolve(const Gpu& gpu, KernelContext& context) {
 
 Kernel pool(const Gpu& gpu, KernelContext& context) {
   const std::optional<Window> window = window_for(context.node());
-  if (!window || (context.node().output(1) && context.attributes().flag("storage_order")))
+  if (!window ||
+      (context.node().output(1) && context.attributes().as<attr::MaxPool>().storage_order))
     return {};
   Pool::Kind kind = Pool::Kind::max;
   if (context.node().is("AveragePool"))
-    kind = context.attributes().flag("count_include_pad") ? Pool::Kind::average_with_pads
-                                                          : Pool::Kind::average;
+    kind = context.attributes().as<attr::AveragePool>().count_include_pad
+               ? Pool::Kind::average_with_pads
+               : Pool::Kind::average;
   return gpu.kernel([kind, window = *window, x = context.input<float>(0),
                      y = context.output<float>(), places = context.output<int64_t>(1),
                      planes = AxisSplit::of(context.input_sizes(0), 0, 2).length] {
     return Pool{kind, typed(x), typed(y), window, planes, places.get()};
   });
+}
+
+/// Finds the maxima again, and then each input looks for itself in the windows that it is in.
+Kernel max_pool_grad(const Gpu& gpu, KernelContext& context) {
+  const std::optional<Window> forward = window_for(context.node());
+  if (!forward) return {};
+  Window backward = *forward;
+  std::swap(backward.inputs, backward.outputs);
+  for (Window::Axis& axis : backward.axes) std::swap(axis.input, axis.output);
+  const int64_t planes = AxisSplit::of(context.output_sizes(), 0, 2).length;
+  const Buffer<int64_t> places = context.scratch<int64_t>(planes * forward->outputs);
+  return in_sequence({gpu.kernel([=, x = context.input<float>(GradLayout::of(context.node()).x())] {
+                        return Pool{Pool::Kind::max, typed(x), {}, *forward, planes, places.get()};
+                      }),
+                      gpu.kernel([=, dy = context.input<float>(0), dx = context.output<float>()] {
+                        return MaxPoolGrad{typed(dy), places.get(), typed(dx), backward, planes};
+                      })});
 }
 
 }  // namespace
@@ -93,6 +114,7 @@ void add_window_kernels(const Kernels& kernels) {
   kernels.add_real("Conv", convolve);
   kernels.add_real("ConvTranspose", convolve);
   kernels.add_real("MaxPool", pool);
+  kernels.add_real("MaxPoolGrad", max_pool_grad);
   kernels.add_real("AveragePool", pool);
 }
 

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "elements.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::reference {
 namespace {
@@ -119,7 +120,8 @@ void add_elementwise_kernels(KernelTable& table) {
   real("Sigmoid", [](double x) { return 1 / (1 + std::exp(-x)); });
   real("IsNaN", [](double x) -> double { return std::isnan(x); });
   table.add("Gelu", [](KernelContext& context) {
-    return map(context, context.attributes().text("approximate") == "tanh" ? gelu_tanh : gelu);
+    return map(context,
+               context.attributes().as<attr::Gelu>().approximate == "tanh" ? gelu_tanh : gelu);
   });
   table.add("Dropout", dropout);
 
@@ -132,7 +134,7 @@ void add_elementwise_kernels(KernelTable& table) {
     const DType to = context.output_type().dtype;
     const bool takes_float8 =
         (is_float8(from) && is_float(to)) ||
-        (is_float(from) && is_float8(to) && context.attributes().flag("saturate"));
+        (is_float(from) && is_float8(to) && context.attributes().as<attr::Rounding>().saturate);
     const auto copy = []<class T>(KernelContext& c, T) { return map<T>(c, [](T x) { return x; }); };
     return takes_float8 ? copy(context, double{}) : by_number_kind(copy)(context);
   });
@@ -172,12 +174,14 @@ void add_elementwise_kernels(KernelTable& table) {
     return map<int64_t>(context, [](int64_t x) { return ~x; });
   });
   table.add("BitShift", [](KernelContext& context) {
-    return fold(context,
-                context.attributes().text("direction") == "LEFT" ? shifted<true> : shifted<false>);
+    return fold(context, context.attributes().as<attr::BitShift>().direction == "LEFT"
+                             ? shifted<true>
+                             : shifted<false>);
   });
   table.add("Mod", by_number_kind([]<class T>(KernelContext& context, T) {
-              return context.attributes().flag("fmod") ? fold<T>(context, truncated_remainder)
-                                                       : fold<T>(context, floored_remainder<T>);
+              return context.attributes().as<attr::Mod>().fmod
+                         ? fold<T>(context, truncated_remainder)
+                         : fold<T>(context, floored_remainder<T>);
             }));
 }
 

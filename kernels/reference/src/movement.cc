@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "elements.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::reference {
 namespace {
@@ -62,7 +63,7 @@ Kernel where(KernelContext& context) {
 Kernel gather(KernelContext& context) {
   return [copy = Copier(context), indices = Reader<int64_t>(context, 1),
           count = element_count(context.input_sizes(1)),
-          x = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"))] {
+          x = AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis)] {
     for (int64_t outer = 0; outer < x.outer; ++outer) {
       for (int64_t i = 0; i < count; ++i) {
         const int64_t row = outer * x.length + checked_index(indices[i], x.length);
@@ -75,7 +76,7 @@ Kernel gather(KernelContext& context) {
 Kernel gather_nd(KernelContext& context) {
   const Ints sizes = context.input_sizes(0);
   const Ints index_sizes = context.input_sizes(1);
-  const int64_t batch = context.attributes().integer("batch_dims");
+  const int64_t batch = context.attributes().as<attr::GatherNd>().batch_dims;
   const int64_t depth = index_sizes.back();
   const AxisSplit x = AxisSplit::of(sizes, batch, batch + depth);
   const int64_t picks = AxisSplit::of(index_sizes, batch, std::ssize(index_sizes) - 1).length;
@@ -93,7 +94,7 @@ Kernel gather_nd(KernelContext& context) {
 /// For GatherElements and ScatterElements: from the place of an index to the element it means.
 auto element_finder(KernelContext& context) {
   const Ints sizes = context.input_sizes(0);
-  const int64_t axis = wrap_axis(context.attributes().integer("axis"), std::ssize(sizes));
+  const int64_t axis = wrap_axis(context.attributes().as<attr::Axis>().axis, std::ssize(sizes));
   Ints strides = dense_strides(sizes);
   const int64_t stride = std::exchange(strides[axis], 0);
   return [=, indices = Reader<int64_t>(context, 1), walked = context.input_sizes(1)](int64_t i) {
@@ -116,7 +117,7 @@ Kernel scatter_elements(KernelContext& context) {
       {"mul", times},
       {"min", least<T>},
       {"max", greatest<T>}};
-  const auto reduction = reductions.find(context.attributes().text("reduction"));
+  const auto reduction = reductions.find(context.attributes().as<attr::Scatter>().reduction);
   if (reduction == reductions.end()) return {};
   const int64_t size = element_count(context.input_sizes(0));
   return [x = Reader<T>(context, 0), updates = Reader<T>(context, 2), y = Writer(context),
@@ -130,7 +131,7 @@ Kernel scatter_elements(KernelContext& context) {
 }
 
 Kernel constant_of_shape(KernelContext& context) {
-  const auto& fill = context.attributes().get<Tensor>("value");
+  const auto& fill = context.attributes().as<attr::Fill>().value;
   if (bits(fill.dtype()) < 8) return {};
   return [fill, y = context.output<char>(), count = element_count(context.output_sizes())] {
     for (int64_t i = 0; i < count; ++i)

@@ -3,18 +3,19 @@
 #include <numeric>
 
 #include "elements.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::reference {
 namespace {
 
 template <class T>
 Kernel top_k(KernelContext& context) {
-  const int64_t axis = context.attributes().integer("axis");
+  const int64_t axis = context.attributes().as<attr::Axis>().axis;
   const AxisSplit in = AxisSplit::of(context.input_sizes(0), axis);
   const AxisSplit out = AxisSplit::of(context.output_sizes(context.node().output(0) ? 0 : 1), axis);
   return [=, x = Reader<T>(context, 0), y = Writer(context), places = Writer(context, 1),
           order = context.scratch<int64_t>(in.length),
-          largest = context.attributes().flag("largest")] {
+          largest = context.attributes().as<attr::TopK>().largest] {
     for (int64_t line = 0; line < in.outer * in.inner; ++line) {
       // NaN counts as the largest, and of equals the earlier comes first.
       const auto key = [&](int64_t i) {
@@ -38,8 +39,9 @@ Kernel top_k(KernelContext& context) {
 template <class T>
 Kernel running(KernelContext& context) {
   return [s = running_split(context), x = Reader<T>(context, 0), y = Writer(context),
-          adds = context.node().is("CumSum"), exclusive = context.attributes().flag("exclusive"),
-          reverse = context.attributes().flag("reverse")] {
+          adds = context.node().is("CumSum"),
+          exclusive = context.attributes().as<attr::Running>().exclusive,
+          reverse = context.attributes().as<attr::Running>().reverse] {
     for (int64_t line = 0; line < s.outer * s.inner; ++line) {
       T total = adds ? 0 : 1;
       for (int64_t i = 0; i < s.length; ++i) {

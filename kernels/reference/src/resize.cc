@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "elements.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::reference {
@@ -51,20 +52,19 @@ double cubic(double d, double a) {
   return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : a * (((d - 5) * d + 8) * d - 4);
 }
 
-std::vector<Tap> taps_at(const Attributes& a, double at, double scale, int64_t size) {
+std::vector<Tap> taps_at(const attr::Resize& a, double at, double scale, int64_t size) {
   const auto inside = [&](int64_t index) { return std::clamp<int64_t>(index, 0, size - 1); };
-  if (a.text("mode") == "nearest")
-    return {{inside(static_cast<int64_t>(nearest(a.text("nearest_mode"), at))), 1}};
-  const bool is_cubic = a.text("mode") == "cubic";
-  const double squeeze = a.flag("antialias") ? std::min(scale, 1.0) : 1;
+  if (a.mode == "nearest") return {{inside(static_cast<int64_t>(nearest(a.nearest_mode, at))), 1}};
+  const bool is_cubic = a.mode == "cubic";
+  const double squeeze = a.antialias ? std::min(scale, 1.0) : 1;
   const double radius = (is_cubic ? 2 : 1) / squeeze;
   std::vector<Tap> taps;
   double total = 0;
   for (auto i = static_cast<int64_t>(std::floor(at - radius)) + 1;
        static_cast<double>(i) < at + radius; ++i) {
     const double distance = std::abs(static_cast<double>(i) - at) * squeeze;
-    const double weight = is_cubic ? cubic(distance, a.real("cubic_coeff_a")) : 1 - distance;
-    if (weight == 0 || (a.flag("exclude_outside") && inside(i) != i)) continue;
+    const double weight = is_cubic ? cubic(distance, a.cubic_coeff_a) : 1 - distance;
+    if (weight == 0 || (a.exclude_outside && inside(i) != i)) continue;
     total += taps.emplace_back(inside(i), weight).weight;
   }
   for (Tap& tap : taps) tap.weight /= total;
@@ -82,9 +82,9 @@ std::function<double(double)> rounding_for(DType dtype) {
 /// For each place along an axis of the output, what it is made of: nothing, outside the input.
 using Filter = std::vector<std::vector<Tap>>;
 
-Filter filter_along(const Attributes& a, const ResizeAxis& axis, bool is_untouched) {
+Filter filter_along(const attr::Resize& a, const ResizeAxis& axis, bool is_untouched) {
   if (axis.input == 0 && axis.output > 0) fail("it cannot fill an axis from an empty one");
-  const std::string& mode = a.text("coordinate_transformation_mode");
+  const std::string& mode = a.coordinate_transformation_mode;
   Filter filter(axis.output);
   for (int64_t i = 0; i < axis.output; ++i) {
     const double at =
@@ -99,15 +99,16 @@ Kernel resize(KernelContext& context) {
   if (!is_all_numeric(context.node())) return {};
   const Ints in = context.input_sizes(0);
   const Ints out = context.output_sizes();
+  const auto settings = context.attributes().as<attr::Resize>();
   std::vector<Filter> filters;
   for (const ResizeAxis& axis : resize_axes(signature_of(context.node()))) {
     // As in PyTorch and ONNX Runtime, scales that change no size change nothing.
     const bool is_untouched = (axis.scale == 1 || in == out) && axis.start == 0 && axis.end == 1;
-    filters.push_back(filter_along(context.attributes(), axis, is_untouched));
+    filters.push_back(filter_along(settings, axis, is_untouched));
   }
   return [=, x = Reader<double>(context, 0), y = Writer(context), strides = dense_strides(out),
           rounded = rounding_for(context.output_type().dtype),
-          beyond = static_cast<double>(context.attributes().real("extrapolation_value"))] {
+          beyond = static_cast<double>(settings.extrapolation_value)] {
     for (int64_t i = 0, count = element_count(out); i < count; ++i) {
       bool is_inside = true;
       const auto sample = [&](const auto& self, size_t axis, int64_t offset) -> double {

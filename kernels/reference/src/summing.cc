@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "elements.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::reference {
@@ -61,7 +62,7 @@ Kernel matmul(KernelContext& context) {
   context.add_flops(layout.flops());
   return [layout, a = Reader<T>(context, 0), b = Reader<T>(context, 1), y = Writer(context),
           matrix = context.scratch<T>(layout.k * layout.n), row = context.scratch<T>(layout.n)] {
-    const auto& [m, n, k, a_transposed, b_transposed, batch] = layout;
+    const auto& [m, n, k, batch] = std::tie(layout.m, layout.n, layout.k, layout.batch);
     T* const right = matrix.get();
     T* const totals = row.get();
     for (int64_t item = 0, count = element_count(batch.sizes); item < count; ++item) {
@@ -82,51 +83,53 @@ Kernel matmul(KernelContext& context) {
 }
 
 Kernel softmax(KernelContext& context) {
-  return [x = Reader<double>(context, 0), y = Writer(context),
-          logarithm = context.node().is("LogSoftmax"),
-          split = AxisSplit::of(context.input_sizes(0), context.attributes().integer("axis"))] {
-    for (int64_t line = 0; line < split.outer * split.inner; ++line) {
-      const auto at = [&](int64_t j) { return split.offset(line, j); };
-      double top = -HUGE_VAL;
-      double total = 0;
-      for (int64_t j = 0; j < split.length; ++j) top = greatest(top, x[at(j)]);
-      for (int64_t j = 0; j < split.length; ++j) total += std::exp(x[at(j)] - top);
-      for (int64_t j = 0; j < split.length; ++j) {
-        const double shifted = x[at(j)] - top;
-        y.set(at(j), logarithm ? shifted - std::log(total) : std::exp(shifted) / total);
-      }
-    }
-  };
+  return
+      [x = Reader<double>(context, 0), y = Writer(context),
+       logarithm = context.node().is("LogSoftmax"),
+       split = AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis)] {
+        for (int64_t line = 0; line < split.outer * split.inner; ++line) {
+          const auto at = [&](int64_t j) { return split.offset(line, j); };
+          double top = -HUGE_VAL;
+          double total = 0;
+          for (int64_t j = 0; j < split.length; ++j) top = greatest(top, x[at(j)]);
+          for (int64_t j = 0; j < split.length; ++j) total += std::exp(x[at(j)] - top);
+          for (int64_t j = 0; j < split.length; ++j) {
+            const double shifted = x[at(j)] - top;
+            y.set(at(j), logarithm ? shifted - std::log(total) : std::exp(shifted) / total);
+          }
+        }
+      };
 }
 
 Kernel layer_norm(KernelContext& context) {
   const Ints sizes = context.input_sizes(0);
-  const int64_t axis = wrap_axis(context.attributes().integer("axis"), std::ssize(sizes));
+  const int64_t axis = wrap_axis(context.attributes().as<attr::Axis>().axis, std::ssize(sizes));
   const AxisSplit rows = AxisSplit::of(sizes, axis, std::ssize(sizes));
   const auto broadcast_input = [&](size_t slot) {
     const Reader<double> values(context, slot);
     const Ints strides = values ? broadcast_strides(context.input_sizes(slot), sizes) : Ints();
     return [=](int64_t i) { return values ? values[offset_of(i, sizes, strides)] : 0; };
   };
-  return [rows, x = Reader<double>(context, 0), scale = broadcast_input(1),
-          shift = broadcast_input(2), y = Writer(context), means = Writer(context, 1),
-          inverses = Writer(context, 2), epsilon = context.attributes().real("epsilon")] {
-    const auto length = static_cast<double>(rows.length);
-    for (int64_t row = 0; row < rows.outer; ++row) {
-      const int64_t first = row * rows.length;
-      const int64_t last = first + rows.length;
-      double sum = 0;
-      double squares = 0;
-      for (int64_t i = first; i < last; ++i) sum += x[i];
-      const double mean = sum / length;
-      for (int64_t i = first; i < last; ++i) squares += (x[i] - mean) * (x[i] - mean);
-      const double inverse = 1 / std::sqrt(squares / length + epsilon);
-      for (int64_t i = first; i < last; ++i)
-        y.set(i, (x[i] - mean) * inverse * scale(i) + shift(i));
-      means.set(row, mean);
-      inverses.set(row, inverse);
-    }
-  };
+  return
+      [rows, x = Reader<double>(context, 0), scale = broadcast_input(1), shift = broadcast_input(2),
+       y = Writer(context), means = Writer(context, 1), inverses = Writer(context, 2),
+       epsilon = context.attributes().as<attr::Epsilon>().epsilon] {
+        const auto length = static_cast<double>(rows.length);
+        for (int64_t row = 0; row < rows.outer; ++row) {
+          const int64_t first = row * rows.length;
+          const int64_t last = first + rows.length;
+          double sum = 0;
+          double squares = 0;
+          for (int64_t i = first; i < last; ++i) sum += x[i];
+          const double mean = sum / length;
+          for (int64_t i = first; i < last; ++i) squares += (x[i] - mean) * (x[i] - mean);
+          const double inverse = 1 / std::sqrt(squares / length + epsilon);
+          for (int64_t i = first; i < last; ++i)
+            y.set(i, (x[i] - mean) * inverse * scale(i) + shift(i));
+          means.set(row, mean);
+          inverses.set(row, inverse);
+        }
+      };
 }
 
 }  // namespace

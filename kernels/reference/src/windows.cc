@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "elements.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::reference {
@@ -11,7 +12,6 @@ class Window {
  public:
   explicit Window(const Node& node)
       : axes_(window_of(node)), is_transposed_(node.is("ConvTranspose")) {
-    if (node.attributes().has(kChannelsLast)) fail("its layout is not supported");
     for (const WindowAxis& axis : axes_) {
       inputs *= axis.input;
       outputs *= axis.output;
@@ -54,7 +54,7 @@ class Window {
 
 Kernel convolve(KernelContext& context) {
   const Window window(context.node());
-  const int64_t groups = context.attributes().integer("group");
+  const int64_t groups = context.attributes().as<attr::Convolution>().group;
   const int64_t filters = context.output_sizes()[1];
   const int64_t depth = context.input_sizes(0)[1] / groups;
   const int64_t width = filters / groups;
@@ -86,7 +86,7 @@ Kernel max_pool(KernelContext& context) {
   const Window window(context.node());
   return [=, x = Reader<double>(context, 0), y = Writer(context), places = Writer(context, 1),
           planes = AxisSplit::of(context.input_sizes(0), 0, 2).length,
-          by_columns = context.attributes().flag("storage_order")] {
+          by_columns = context.attributes().as<attr::MaxPool>().storage_order] {
     for (int64_t i = 0; i < planes * window.outputs; ++i) {
       const int64_t first = i / window.outputs * window.inputs;
       double best = -HUGE_VAL;
@@ -107,11 +107,11 @@ Kernel max_pool(KernelContext& context) {
 
 Kernel sum_pool(KernelContext& context) {
   const Window window(context.node());
-  const auto p = static_cast<double>(context.attributes().get_or<int64_t>("p", 0));
+  const auto p = static_cast<double>(context.attributes().as<attr::LpPool>().p);
   return
       [=, x = Reader<double>(context, 0), y = Writer(context),
        count = element_count(context.output_sizes()), averages = context.node().is("AveragePool"),
-       counts_pads = context.attributes().get_or<int64_t>("count_include_pad", 0) != 0] {
+       counts_pads = context.attributes().as<attr::AveragePool>().count_include_pad] {
         for (int64_t i = 0; i < count; ++i) {
           double total = 0;
           double counted = 0;
@@ -130,11 +130,16 @@ Kernel sum_pool(KernelContext& context) {
 }  // namespace
 
 void add_window_kernels(KernelTable& table) {
-  table.add("Conv", convolve);
-  table.add("ConvTranspose", convolve);
-  table.add("MaxPool", max_pool);
-  table.add("AveragePool", sum_pool);
-  table.add("LpPool", sum_pool);
+  const auto add = [&](const char* op, Kernel (*make)(KernelContext&)) {
+    table.add(op, [make](KernelContext& context) {
+      return context.attributes().has(kChannelsLast) ? Kernel() : make(context);
+    });
+  };
+  add("Conv", convolve);
+  add("ConvTranspose", convolve);
+  add("MaxPool", max_pool);
+  add("AveragePool", sum_pool);
+  add("LpPool", sum_pool);
 }
 
 }  // namespace solder::reference

@@ -6,6 +6,7 @@
 
 #include "builtin.h"
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/kernels/reference.h"
 #include "solder/kernels/widening.h"
 #include "solder/passes/folding.h"
@@ -92,10 +93,10 @@ bool has_infinite_half(const Tensor& tensor) {
 /// The forms whose results depend on the runtime, or on its version.
 bool is_disputed(const Node& node) {
   const Attributes& a = node.attributes();
-  if (node.is("AveragePool")) return a.flag("count_include_pad");
+  if (node.is("AveragePool")) return a.as<attr::AveragePool>().count_include_pad;
   if (node.is("Resize")) {
-    return a.text("mode") == "nearest" || !is_float(node.input(0)->dtype()) ||
-           a.text("coordinate_transformation_mode") == "tf_crop_and_resize";
+    return a.as<attr::Resize>().mode == "nearest" || !is_float(node.input(0)->dtype()) ||
+           a.as<attr::Resize>().coordinate_transformation_mode == "tf_crop_and_resize";
   }
   return node.is("Attention");
 }

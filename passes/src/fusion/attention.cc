@@ -5,6 +5,7 @@
 
 #include "fusion/stages.h"
 #include "solder/ir/fused_ops.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::passes {
 namespace {
@@ -39,7 +40,7 @@ Rewrite attention(const Match& m) {
   if (m["q"]->dtype() == DType::float64) return decline("its scale would be kept in float32");
   check_casts(m, m["q"]->dtype());
   const int64_t rank = m.root().output()->type().rank();
-  if (wrap_axis(m.node("softmax").attributes().integer("axis"), m["softmax"].rank()) !=
+  if (wrap_axis(m.node("softmax").attributes().as<attr::Axis>().axis, m["softmax"].rank()) !=
       m["softmax"].rank() - 1)
     return decline("its softmax is not over the keys");
   if (rank < 3 || rank > 4 || std::min({m["q"].rank(), m["kt"].rank(), m["v"].rank()}) != rank)
@@ -158,7 +159,7 @@ Rewrite take_packed(const Match& m) {
   const Dim size = revision.x[0].type().dim(-1) / revision.attributes.integer("heads");
   const Dim width = size * revision.attributes.integer("kv_heads");
   if (split.outputs().size() != 3 || m["qkv"].rank() != 3 ||
-      wrap_axis(split.attributes().integer("axis"), 3) != 2 || !size.is_static() ||
+      wrap_axis(split.attributes().as<attr::Axis>().axis, 3) != 2 || !size.is_static() ||
       revision.x[1].type().dim(2) != width || revision.x[2].type().dim(2) != width) {
     return {};
   }

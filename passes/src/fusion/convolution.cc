@@ -1,6 +1,7 @@
 // batch_norm(conv(x, w, b))        -> conv(x, w·f, (b - mean)·f + shift), with f = scale /
 // √(variance + ε) activation(conv(x) [+ residual]) -> FusedConvolution(x, w, b, residual)
 #include "fusion/stages.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::passes {
 namespace {
@@ -18,14 +19,15 @@ Rewrite fold_norm(const Match& m) {
     if (!m[name]->constant()) return decline("{} is not a constant", *m[name].value());
   }
   const bool is_transposed = conv.is("ConvTranspose");
-  if (is_transposed && conv.attributes().integer("group") != 1)
+  if (is_transposed && conv.attributes().as<attr::Convolution>().group != 1)
     return decline("it is transposed and grouped");
   const DType dtype = m["w"]->dtype();
   const auto wide = [&](const char* name) {
     return cast(m[name], is_half(dtype) ? DType::float32 : dtype);
   };
   const Expr factor =
-      wide("scale") / emit("Sqrt", {wide("variance") + m.root().attributes().real("epsilon")});
+      wide("scale") /
+      emit("Sqrt", {wide("variance") + m.root().attributes().as<attr::Epsilon>().epsilon});
   Ints along(m["w"].rank(), 1);
   along[is_transposed ? 1 : 0] = -1;
   const Expr bias = (m["b"] ? wide("b") - wide("mean") : -wide("mean")) * factor + wide("shift");

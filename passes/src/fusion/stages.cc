@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::passes {
@@ -68,7 +69,7 @@ Pat norm(const Pat& x) {
 }
 
 void read_stage(const Match& m, Attributes& attributes, const std::string& n) {
-  attributes.set("transposed" + n, m.node("linear" + n).attributes().flag("transposed"));
+  attributes.set("transposed" + n, m.node("linear" + n).attributes().as<attr::Linear>().transposed);
   read_dropout(m, attributes, n);
 }
 
@@ -77,16 +78,16 @@ void read_dropout(const Match& m, Attributes& attributes, const std::string& n) 
   const float ratio = m["ratio" + n] ? as_float32(m, "ratio" + n) : 0.5F;
   if (ratio == 0) return;
   attributes.set("ratio" + n, ratio);
-  attributes.set("seed" + n, m.node("dropout" + n).attributes().integer("seed"));
+  attributes.set("seed" + n, m.node("dropout" + n).attributes().as<attr::Dropout>().seed);
 }
 
 void read_activation(const Match& m, Attributes& attributes) {
   const Node& node = m.node("activation");
-  const bool tanh = node.is("Gelu") && node.attributes().text("approximate") == "tanh";
+  const bool tanh = node.is("Gelu") && node.attributes().as<attr::Gelu>().approximate == "tanh";
   attributes.set("activation", node.is("Relu") ? "relu" : (tanh ? "gelu_tanh" : "gelu"));
   if (!node.is("Swish")) return;
   attributes.set("activation", "swish");
-  attributes.set("alpha", node.attributes().real("alpha"));
+  attributes.set("alpha", node.attributes().as<attr::Swish>().alpha);
 }
 
 Exprs read_expansion(const Match& m, Attributes& attributes, const std::string& n) {
@@ -108,13 +109,13 @@ Exprs read_expansion(const Match& m, Attributes& attributes, const std::string& 
 void read_norm(const Match& m, Attributes& attributes) {
   const Attributes& given = m.node("norm").attributes();
   const Type& y = m["norm"].type();
-  if (wrap_axis(given.integer("axis"), y.rank()) != y.rank() - 1)
+  if (wrap_axis(given.as<attr::Axis>().axis, y.rank()) != y.rank() - 1)
     fail("its norm spans more than the last axis");
   for (const char* name : {"scale", "shift"}) {
     if (m[name] && m[name].type().shape != Shape{y.dim(-1)})
       fail("its norm's {} is {}, not one value a column", name, m[name].type());
   }
-  attributes.set("epsilon", given.real("epsilon"));
+  attributes.set("epsilon", given.as<attr::Epsilon>().epsilon);
   if (m.node("norm").is("RMSNormalization")) attributes.set("norm_kind", "rms");
 }
 
@@ -132,18 +133,22 @@ void read_residual_scales(const Match& m, Attributes& attributes) {
 }
 
 int64_t width_of(const Node& linear) {
-  return linear.input(1)->type().dim(linear.attributes().flag("transposed") ? 0 : 1).value();
+  return linear.input(1)
+      ->type()
+      .dim(linear.attributes().as<attr::Linear>().transposed ? 0 : 1)
+      .value();
 }
 
 Exprs side_by_side(Builder& builder, const std::vector<const Node*>& linears) {
-  const bool is_transposed = linears[0]->attributes().flag("transposed");
+  const bool is_transposed = linears[0]->attributes().as<attr::Linear>().transposed;
   const bool has_bias =
       std::ranges::any_of(linears, [](const Node* linear) { return linear->input(2); });
   Exprs weights;
   Exprs biases;
   for (const Node* linear : linears) {
     const Expr w = builder(linear->input(1));
-    weights.push_back(linear->attributes().flag("transposed") == is_transposed ? w : transposed(w));
+    weights.push_back(
+        linear->attributes().as<attr::Linear>().transposed == is_transposed ? w : transposed(w));
     biases.push_back(builder(linear->input(2)));
     if (has_bias && !biases.back())
       biases.back() = w.literal(Tensor(w->dtype(), {width_of(*linear)}));

@@ -13,42 +13,16 @@ namespace solder::passes {
 namespace {
 
 using Names = std::initializer_list<std::string_view>;
-const Names kProducts = {"Conv", "ConvTranspose", "FusedAttention", "FusedConvolution",
-                         "Gemm", "MatMul"};
-// The norms keep their statistics in float32 themselves.
-const Names kFollowers = {"Add",
-                          "Dropout",
-                          "Erf",
-                          "Gelu",
-                          "LayerNormalization",
-                          "MaxPool",
-                          "Mul",
-                          "Neg",
-                          "RMSNormalization",
-                          "Relu",
-                          "Shape",
-                          "Sigmoid",
-                          "Sub",
-                          "Sum",
-                          "Swish",
-                          "Tanh",
-                          "Where"};
-// The size of their results does not grow with that of their inputs.
-const Names kBounded = {
-    "Cos",     "Erf", "FusedAttention", "LayerNormalization", "RMSNormalization", "Sigmoid", "Sin",
-    "Softmax", "Tanh"};
-
-const Names kArithmetic = {"Abs", "Add", "Clip", "CumSum", "Div", "Max",
-                           "Min", "Mul", "Neg",  "Sub",    "Sum"};
 const Names kFactors = {"alpha", "beta", "branch_scale", "residual_scale", "scale"};
 
 bool among(Names names, std::string_view op) { return std::ranges::count(names, op) > 0; }
 bool is_float32(const Value* value) { return value && value->dtype() == DType::float32; }
 
-std::vector<std::string> ops_in(const Node& node) {
-  if (!node.is("FusedElementwise")) return {node.op()};
-  std::vector<std::string> ops;
-  for (const ChainStep& step : chain_steps(node.attributes())) ops.push_back(step.op);
+/// Its own, or those of its steps. None for an op that Solder only carries.
+std::vector<const OpDef*> ops_in(const Node& node) {
+  if (!node.is("FusedElementwise")) return std::vector(node.def() ? 1 : 0, node.def());
+  std::vector<const OpDef*> ops;
+  for (const ChainStep& step : chain_steps(node.attributes())) ops.push_back(&step.def());
   return ops;
 }
 
@@ -124,13 +98,15 @@ bool Policy::reads(const Node& node, Kind kind) {
   });
 }
 
-Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<std::string>& ops) {
-  if (among(kBounded, ops.back())) return Kind::wide;
+Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<const OpDef*>& ops) {
+  if (!ops.empty() && ops.back()->precision.is_bounded) return Kind::wide;
   if (reads(node, Kind::huge)) return Kind::huge;
   if (const Kind kind = kind_of_attributes(node); kind != Kind::wide) return kind;
   const bool moves =
       node.def() && (node.def()->moves_data || node.is("Cast") || node.is("Identity"));
-  const auto scales = [](const std::string& op) { return op == "Mul" || op == "Div"; };
+  const auto scales = [](const OpDef* op) {
+    return op->scalar == Scalar::mul || op->scalar == Scalar::div;
+  };
   if (reads(node, Kind::tiny) && (moves || std::ranges::any_of(ops, scales))) return Kind::tiny;
   const bool widens_integers = node.op().starts_with("Cast") &&
                                is_integral(node.input(0)->dtype()) &&
@@ -138,22 +114,21 @@ Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<std::str
   if (widens_integers || node.is("Range") || (moves && reads(node, Kind::counts)))
     return Kind::counts;
   if (reads(node, Kind::narrow) || reads(node, Kind::wide)) return Kind::wide;
-  const auto is_arithmetic = [](const std::string& op) { return among(kArithmetic, op); };
-  if (reads(node, Kind::counts) && std::ranges::all_of(ops, is_arithmetic)) return Kind::counts;
+  const auto is_arithmetic = [](const OpDef* op) { return op->precision.is_arithmetic; };
+  if (reads(node, Kind::counts) && node.def() && std::ranges::all_of(ops, is_arithmetic))
+    return Kind::counts;
   if (moves && reads(node, Kind::stored)) return Kind::stored;
   return Kind::wide;
 }
 
 Policy::Decision Policy::decide(const Node& node) {
-  const std::vector<std::string> ops = ops_in(node);
+  using Choice = PrecisionClass::Choice;
+  const std::vector<const OpDef*> ops = ops_in(node);
   const OpDef* def = node.def();
-  const bool is_product =
-      def && (Block::describes(node.op()) || among(kProducts, node.op()) || is_embedding(node));
+  const bool is_product = def && (def->precision.choice == Choice::narrow || is_embedding(node));
+  const auto is_cheap = [](const OpDef* op) { return op->precision.choice == Choice::follows; };
   const bool follows =
-      def &&
-      (def->moves_data || (!is_square(node) && std::ranges::all_of(ops, [](const std::string& op) {
-         return among(kFollowers, op);
-       })));
+      def && (def->moves_data || (!is_square(node) && std::ranges::all_of(ops, is_cheap)));
 
   Decision decision;
   bool any_narrow = false;

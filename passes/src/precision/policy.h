@@ -42,7 +42,7 @@ class Policy {
   Kind kind_of_size(double size) const;
   Kind kind_of_attributes(const Node& node) const;
   Kind kind_of(const Value* value);
-  Kind kind_of_result(const Node& node, const std::vector<std::string>& ops);
+  Kind kind_of_result(const Node& node, const std::vector<const OpDef*>& ops);
   bool reads(const Node& node, Kind kind);
 
   DType half_;

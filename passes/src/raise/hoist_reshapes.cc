@@ -2,13 +2,14 @@
 // an exporter flattens around linear layers or a softmax then meet, and cancel. So do transposes
 // that leave the rows whole.
 #include "builtin.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::passes {
 namespace {
 
 bool works_on_rows(const Node& node) {
-  if (node.is("Softmax")) return node.attributes().integer("axis") == -1;
+  if (node.is("Softmax")) return node.attributes().as<attr::Axis>().axis == -1;
   return node.is("Linear") || node.is("Gelu") || node.is("Relu") || node.is("Swish") ||
          node.is("Dropout");
 }

@@ -1,5 +1,6 @@
 // x·w + b -> Linear(x, w, b), one step at a time.
 #include "builtin.h"
+#include "solder/ir/op_attributes.h"
 
 namespace solder::passes {
 namespace {
@@ -17,7 +18,9 @@ Rewrite linear(const Match& m, bool transposed) {
   return emit("Linear", {m["x"], w, bias}, {{"transposed", transposed}});
 }
 
-bool is_transposed(const Match& m) { return m.node("linear").attributes().flag("transposed"); }
+bool is_transposed(const Match& m) {
+  return m.node("linear").attributes().as<attr::Linear>().transposed;
+}
 
 }  // namespace
 
@@ -34,7 +37,7 @@ Pass raise_linear() {
       "raise_linear", "Turn MatMul or Gemm, with its bias and its transposed weight, into Linear",
       {{"matmul", MatMul(x, w), [](const Match& m) { return linear(m, false); }},
        {"gemm", Gemm(x, w, b).with_any("transB"),
-        [](const Match& m) { return linear(m, m.root().attributes().flag("transB")); }},
+        [](const Match& m) { return linear(m, m.root().attributes().as<attr::Gemm>().trans_b); }},
        {"bias", any_linear(w, {}) + b, [](const Match& m) { return linear(m, is_transposed(m)); }},
        {"transposed_weight", any_linear(Transpose(w).with("perm", Ints{1, 0}) || Transpose(w), {b}),
         [](const Match& m) { return linear(m, !is_transposed(m)); }}},

@@ -2,6 +2,7 @@
 // norm(x·w + b + skip) -> SkipLayerNormalization(x·w, skip, scale, shift, b), and the sum
 // swish(x)             -> QuickGelu(x)
 #include "fusion/stages.h"
+#include "solder/ir/op_attributes.h"
 #include "targets/spellings.h"
 
 namespace solder::passes {
@@ -12,7 +13,7 @@ Expr without_bias(const Match& m) {
 }
 
 Rewrite bias_gelu(const Match& m) {
-  const bool is_tanh = m.root().attributes().text("approximate") == "tanh";
+  const bool is_tanh = m.root().attributes().as<attr::Gelu>().approximate == "tanh";
   if (m["x"]->dtype() != DType::float32 || (!is_tanh && !m["b"]) || m["x"].rank() == 0) return {};
   return emit(is_tanh ? "FastGelu" : "BiasGelu", {without_bias(m), m["b"]});
 }
@@ -27,7 +28,7 @@ Rewrite skip_norm(const Match& m) {
   if (is_rms) inputs.erase(inputs.begin() + 3);
   const bool shares_sum = m["sum"]->uses().size() > 1;
   const Exprs results = emit(is_rms ? "SkipSimplifiedLayerNormalization" : "SkipLayerNormalization",
-                             inputs, {{"epsilon", read.real("epsilon")}},
+                             inputs, {{"epsilon", read.as<attr::Epsilon>().epsilon}},
                              shares_sum ? Slots{true, false, false, true} : Slots{true});
   Rewrite rewrite = results[0];
   if (shares_sum) rewrite.replacements.emplace_back(m["sum"].value(), results[3]);

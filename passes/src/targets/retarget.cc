@@ -4,6 +4,7 @@
 #include "solder/ir/bodies.h"
 #include "solder/ir/gradient.h"
 #include "solder/ir/io.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/passes/targets.h"
 #include "targets/spellings.h"
 
@@ -58,8 +59,8 @@ std::optional<Exprs> standardize(Builder& builder, const Node& node, Target targ
     return std::nullopt;
   if (node.is("Linear") && node.input(2) && node.input(0)->type().shape &&
       node.input(0)->type().rank() == 2)
-    return Exprs{
-        emit("Gemm", builder(node.inputs()), {{"transB", node.attributes().flag("transposed")}})};
+    return Exprs{emit("Gemm", builder(node.inputs()),
+                      {{"transB", node.attributes().as<attr::Linear>().transposed}})};
   return decompose(builder, node);
 }
 

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 #include "training/findings.h"
 #include "training/weights.h"
 
@@ -111,7 +112,8 @@ class CallReader {
     const auto& [call, nodes] = translation;
     if (call.op.find("batch_norm") == std::string::npos) return false;
     for (Node* node : nodes) {
-      if (node->is("BatchNormalization") && !node->attributes().flag("training_mode") &&
+      if (node->is("BatchNormalization") &&
+          !node->attributes().as<attr::BatchNorm>().training_mode &&
           std::ranges::count(call.words, "True") > 0 && behind_copies(node->input(3))->stored())
         findings_.training_norms.push_back(node);
       if (!node->is("Conv") && !node->is("ConvTranspose") && !node->is("Gemm")) continue;

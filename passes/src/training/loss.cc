@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 #include "solder/passes/training.h"
 
@@ -84,7 +85,8 @@ const Node* cross_entropy_behind(const Value* loss) {
 
 Expr passes::counted_labels(Builder& builder, const Node& cross_entropy) {
   const Expr labels = builder(cross_entropy.input(1));
-  const int64_t ignored = cross_entropy.attributes().get_or<int64_t>("ignore_index", INT32_MIN);
+  const int64_t ignored =
+      cross_entropy.attributes().as<attr::CrossEntropy>().ignore_index.value_or(INT32_MIN);
   return emit("Not", {emit("Equal", {labels, labels.scalar(static_cast<double>(ignored))})});
 }
 
@@ -170,8 +172,7 @@ std::optional<Labels> labels_of(const Graph& graph, const std::string& loss) {
     labels = by->input(0);
   }
   Labels result{labels->name(), scores->dim(1).value()};
-  if (node->attributes().has("ignore_index"))
-    result.ignored = node->attributes().integer("ignore_index");
+  result.ignored = node->attributes().as<attr::CrossEntropy>().ignore_index;
   return result;
 }
 

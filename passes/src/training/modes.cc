@@ -1,6 +1,7 @@
 // Ops that act in one way while a model trains, and in another after.
 #include "solder/ir/io.h"
 #include "solder/ir/op.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/state.h"
 #include "solder/passes/training.h"
 
@@ -8,7 +9,7 @@ namespace solder {
 namespace {
 
 bool uses_batch_statistics(const Node& node) {
-  return node.is("BatchNormalization") && node.attributes().flag("training_mode");
+  return node.is("BatchNormalization") && node.attributes().as<attr::BatchNorm>().training_mode;
 }
 
 /// Empty if it is that already.
@@ -35,7 +36,7 @@ std::optional<NodeSpec> in_evaluation_mode(const Node& node) {
 /// ONNX's running variance takes the batch's own, and PyTorch's that times n / (n - 1).
 Expr unbiased(const Node& norm, Expr next) {
   Builder& builder = next.builder();
-  const Expr kept = norm.attributes().real("momentum") * builder(norm.input(4));
+  const Expr kept = norm.attributes().as<attr::BatchNorm>().momentum * builder(norm.input(4));
   const Expr n =
       cast(emit("Size", {builder(norm.input(0))}) / emit("Size", {kept}), DType::float32);
   const Expr gain = 1 / emit("Max", {n - 1, n.scalar(1)});

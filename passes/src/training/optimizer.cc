@@ -135,8 +135,8 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
     } else {
       add_next(builder(parameter), emit("SGD", {w, g, rate, applies}));
     }
-    remove_gradient(graph, *parameter);
   }
+  remove_gradients(graph);
   skip_overflowing_steps(graph);
   graph.verify();
 }

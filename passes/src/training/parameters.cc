@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "solder/ir/gradient.h"
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/state.h"
 #include "solder/ir/text.h"
 #include "training/findings.h"
@@ -122,7 +123,7 @@ class Choice {
       const ValueSet tables = matching({glob}, {});
       const auto reads_one = [&](const Node* node) {
         return node->is("Gather") && tables.contains(node->input(0)) &&
-               node->attributes().integer("axis") == 0 && node->input(0)->type().rank() == 2;
+               node->attributes().as<attr::Axis>().axis == 0 && node->input(0)->type().rank() == 2;
       };
       std::erase_if(found_.paddings,
                     [&](const auto& padding) { return reads_one(padding.lookup); });

@@ -196,7 +196,8 @@ Graph make_loss_additive(Graph& graph, const std::string& loss, const Values& ba
     graph.add_output(names.emplace_back(name), count);
   }
   Graph counting = graph;
-  for (const Graph::Output& output : outputs) counting.remove_output(output.name);
+  counting.remove_outputs(
+      [&](const Graph::Output& x) { return std::ranges::count(names, x.name) == 0; });
   Builder builder(graph);
   for (size_t i = 0; i < counts.size(); ++i) {
     graph.remove_output(names[i]);

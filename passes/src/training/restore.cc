@@ -4,6 +4,7 @@
 
 #include "solder/ir/builder.h"
 #include "solder/ir/io.h"
+#include "solder/ir/op_attributes.h"
 #include "training/findings.h"
 #include "training/loss.h"
 #include "training/weights.h"
@@ -29,8 +30,9 @@ void replace_node(Graph& graph, Node* node, NodeSpec spec) {
 int64_t outputs_of_layer(const Node& node) {
   const Type& weight = node.input(1)->type();
   const Attributes& a = node.attributes();
-  if (node.is("Gemm")) return weight.dim(a.flag("transB") ? 0 : 1).value();
-  return node.is("Conv") ? weight.dim(0).value() : weight.dim(1).value() * a.integer("group");
+  if (node.is("Gemm")) return weight.dim(a.as<attr::Gemm>().trans_b ? 0 : 1).value();
+  return node.is("Conv") ? weight.dim(0).value()
+                         : weight.dim(1).value() * a.as<attr::Convolution>().group;
 }
 
 class Restoration {
@@ -90,7 +92,7 @@ class Restoration {
     if (classes) surprise = surprise * reshape(classes, along);
     Expr spread = emit("ReduceMean", {surprise, scores.ints({1})}, {{"keepdims", 0}});
     spread = where(counted_labels(builder, *plain), spread, spread.scalar(0));
-    const std::string& reduction = plain->attributes().text("reduction");
+    const std::string& reduction = plain->attributes().as<attr::CrossEntropy>().reduction;
     if (reduction != "none") spread = float_total(spread);
     if (reduction == "mean") spread = spread / weight_of_labels(builder, *plain);
 

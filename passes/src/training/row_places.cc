@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 #include "training/rows.h"
 
@@ -12,34 +13,6 @@ using Place = std::optional<RowPlace>;
 
 bool is_any_of(const Node& node, std::initializer_list<std::string_view> ops) {
   return node.def() && std::ranges::count(ops, node.op()) > 0;
-}
-
-bool broadcasts_operands(const Node& node) {
-  return is_any_of(node, {"Add",
-                          "And",
-                          "BitwiseAnd",
-                          "BitwiseOr",
-                          "BitwiseXor",
-                          "Div",
-                          "Equal",
-                          "Expand",
-                          "FusedElementwise",
-                          "Greater",
-                          "GreaterOrEqual",
-                          "Less",
-                          "LessOrEqual",
-                          "Max",
-                          "Mean",
-                          "Min",
-                          "Mod",
-                          "Mul",
-                          "Or",
-                          "Pow",
-                          "PRelu",
-                          "Sub",
-                          "Sum",
-                          "Where",
-                          "Xor"});
 }
 
 Place on_axis(RowPlace place, int64_t axis) {
@@ -68,7 +41,9 @@ class PlaceFinder {
 
  private:
   int64_t rank_of(size_t i) const { return node_.input(i)->type().rank(); }
-  int64_t own_axis() const { return wrap_axis(node_.attributes().integer("axis"), rank_of(0)); }
+  int64_t own_axis() const {
+    return wrap_axis(node_.attributes().as<attr::Axis>().axis, rank_of(0));
+  }
 
   bool reorders_indices() const {
     return is_any_of(node_, {"Mod", "Neg", "Div"}) ||
@@ -79,7 +54,8 @@ class PlaceFinder {
     const int64_t axis = place.axis;
     if (!node_.def()) return is_pointwise_function() ? Place(place) : std::nullopt;
     if (node_.def()->is_view) return after_view(place);
-    if (broadcasts_operands(node_)) return on_axis(place, axis + result_.rank() - rank_of(i));
+    if (node_.def()->kind == OpKind::map || node_.is("Expand"))
+      return on_axis(place, axis + result_.rank() - rank_of(i));
     if (node_.is("MatMul")) return after_product(i, place);
     if (node_.is("Transpose")) {
       const Ints order = permutation(node_.attributes(), rank_of(0));
@@ -92,7 +68,7 @@ class PlaceFinder {
         return std::nullopt;
       return RowPlace{is_flat ? 0 : own_axis()};
     }
-    if (node_.op().starts_with("Reduce")) return after_reduction(place);
+    if (node_.def()->kind == OpKind::reduction) return after_reduction(place);
     if (node_.is("SoftmaxCrossEntropyLoss") && !(operands_[0] && operands_[1])) return std::nullopt;
     if (acts_along(i, axis)) return std::nullopt;
     const bool shifts = is_any_of(node_, {"ArgMax", "ArgMin"}) && own_axis() < axis;
@@ -141,7 +117,7 @@ class PlaceFinder {
   Place after_reduction(const RowPlace& place) const {
     const std::optional<Slots> reduced = reduced_axes(signature_of(node_));
     if (!reduced || (*reduced)[place.axis]) return std::nullopt;
-    if (node_.attributes().flag("keepdims")) return place;
+    if (node_.attributes().as<attr::Reduce>().keepdims) return place;
     return on_axis(place, std::count(reduced->begin(), reduced->begin() + place.axis, false));
   }
 
@@ -150,7 +126,7 @@ class PlaceFinder {
     const RowPlace* indices = operands_[1];
     // The axes that are indexed give way to `count` axes of the indices.
     const bool is_nd = node_.is("GatherND");
-    const int64_t batch = is_nd ? node_.attributes().integer("batch_dims") : 0;
+    const int64_t batch = is_nd ? node_.attributes().as<attr::GatherNd>().batch_dims : 0;
     const int64_t first = is_nd ? batch : own_axis();
     const int64_t count = is_nd ? rank_of(1) - 1 - batch : rank_of(1);
     const int64_t depth = rank_of(0) + count - result_.rank();
@@ -196,7 +172,8 @@ class PlaceFinder {
     const int64_t rank = rank_of(i);
     if (is_any_of(node_, {"LayerNormalization", "RMSNormalization"}))
       return i > 0 || axis >= own_axis();
-    if (node_.is("OneHot")) return axis >= wrap_axis(node_.attributes().integer("axis"), rank + 1);
+    if (node_.is("OneHot"))
+      return axis >= wrap_axis(node_.attributes().as<attr::Axis>().axis, rank + 1);
     if (node_.attributes().has("axis")) return axis == own_axis();
     if (is_any_of(node_, {"CumSum", "CumProd"})) {
       const std::optional<double> along = node_.input(1)->scalar();
@@ -212,8 +189,7 @@ class PlaceFinder {
     if (node_.is("Linear") || node_.op().starts_with("FusedLinear") || node_.is("FusedFeedForward"))
       return axis == rank - 1;
     const bool is_pointwise = node_.inputs().size() == 1 && node_.attributes() == Attributes();
-    return axis != 0 && !is_pointwise &&
-           !is_any_of(node_, {"Cast", "CastLike", "Clip", "Dropout", "Gelu", "Swish"});
+    return axis != 0 && !is_pointwise && !node_.is("Dropout");
   }
 
   bool resizes(int64_t axis) const {

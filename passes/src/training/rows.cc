@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 
 namespace solder::passes {
@@ -164,8 +165,9 @@ class RowTracer {
   static bool adds_rows(const Node& node, const RowPlaces& places) {
     if (!places[0] || places[0]->is_index) return false;
     if (node.is("SoftmaxCrossEntropyLoss")) {
-      return node.attributes().text("reduction") != "none" && places[0]->axis == 0 && places[1] &&
-             lines_up(*places[0], *places[1]) && !node.output(1);
+      return node.attributes().as<attr::CrossEntropy>().reduction != "none" &&
+             places[0]->axis == 0 && places[1] && lines_up(*places[0], *places[1]) &&
+             !node.output(1);
     }
     if (!node.is("ReduceSum") && !node.is("ReduceMean") && !node.is("ReduceSumSquare") &&
         !node.is("ReduceL1"))

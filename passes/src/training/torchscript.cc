@@ -5,6 +5,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "solder/ir/op_attributes.h"
 #include "training/findings.h"
 #include "training/weights.h"
 
@@ -93,7 +94,7 @@ bool is_rearranged(const Value& weight) {
 std::optional<int64_t> row_of_zeros(const Value& table) {
   const Node* lookup = reader_of(table, "Gather");
   const Tensor& tensor = *table.stored();
-  if (!lookup || lookup->input(0) != &table || lookup->attributes().integer("axis") != 0 ||
+  if (!lookup || lookup->input(0) != &table || lookup->attributes().as<attr::Axis>().axis != 0 ||
       tensor.sizes().size() != 2 || variety_of(tensor, 2) < 2)
     return std::nullopt;
   const int64_t width = tensor.sizes()[1];

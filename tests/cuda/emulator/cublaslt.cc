@@ -14,6 +14,7 @@
 #include "emulator.h"
 #include "hopper_sums.h"
 #include "solder/ir/tensor.h"
+#include "tally.h"
 
 namespace solder::emulator {
 namespace {
@@ -237,6 +238,22 @@ void multiply(const Problem& p, const Operands& x, int64_t item) {
                   std::accumulate(&summed[i * k], &summed[i * k] + k, 0.0));
 }
 
+void count_traffic(const Problem& p, const Operands& x) {
+  const auto columns = [](const Layout& layout, const void* first, auto note) {
+    for (int64_t i = 0; i < layout.batch * layout.columns; ++i) {
+      const int64_t offset =
+          i / layout.columns * layout.batch_stride + i % layout.columns * layout.ld;
+      note(static_cast<const char*>(first) + offset * layout.width(), layout.rows * layout.width());
+    }
+  };
+  tally::begin_launch();
+  columns(p.a, x.a, tally::read);
+  columns(p.b, x.b, tally::read);
+  if (x.beta != 0) columns(p.c, x.c, tally::read);
+  columns(p.d, x.d, tally::wrote);
+  if (p.op.bias) tally::read(p.op.bias, p.bias_length() * bits(p.bias_type()) / 8);
+}
+
 void run(const Problem& p, const Operands& x, void* workspace, size_t workspace_bytes) {
   const auto use = [&](const void* address, size_t bytes) {
     require(bytes == 0 || memory::holds(address, bytes), cudaErrorIllegalAddress,
@@ -245,6 +262,7 @@ void run(const Problem& p, const Operands& x, void* workspace, size_t workspace_
     const auto d = reinterpret_cast<uintptr_t>(x.d);
     return bytes > 0 && first < d + p.d.bytes() && d < first + bytes;
   };
+  if (tally::is_counting()) count_traffic(p, x);
   use(x.d, p.d.bytes());
   require(!use(x.a, p.a.bytes()) && !use(x.b, p.b.bytes()) &&
               !use(x.c, x.beta == 0 || x.c == x.d ? 0 : p.c.bytes()) &&

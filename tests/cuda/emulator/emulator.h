@@ -40,6 +40,7 @@ namespace memory {
 
 void* allocate(size_t bytes);
 void release(void* address);
+size_t in_use();
 /// Whether one live allocation holds all of that range.
 bool holds(const void* address, size_t bytes);
 /// Refuses a kernel's argument if a word of it points to host memory or to freed memory.

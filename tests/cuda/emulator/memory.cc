@@ -87,6 +87,8 @@ void release(void* address) {
   if (h.live.empty()) h.top = 0;
 }
 
+size_t in_use() { return heap().used; }
+
 bool holds(const void* address, size_t bytes) {
   auto after = heap().live.upper_bound(static_cast<const char*>(address));
   if (after == heap().live.begin()) return false;

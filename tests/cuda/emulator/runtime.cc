@@ -1,5 +1,6 @@
 // A strict stand-in for the CUDA runtime. Nothing runs until the host waits for it.
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
@@ -10,6 +11,7 @@
 
 #include "emulator.h"
 #include "simt.h"
+#include "tally.h"
 
 using Work = std::vector<std::function<void()>>;
 
@@ -18,6 +20,9 @@ struct CUstream_st {
   Work queued;
   std::optional<Work> captured;
   bool capture_is_invalid = false;
+};
+struct CUevent_st {
+  std::optional<std::chrono::steady_clock::time_point> reached;
 };
 struct CUgraph_st {
   Work work;
@@ -56,6 +61,10 @@ void drain(CUstream_st& stream) {
   });
 }
 
+int number(const std::string& name, int otherwise) {
+  return setting(name).empty() ? otherwise : std::stoi(std::string(setting(name)));
+}
+
 void require_side(const void* address, size_t bytes, bool on_device) {
   require(address && (on_device ? memory::holds(address, bytes) : !memory::holds(address, 0)),
           cudaErrorInvalidValue, "a pointer is on the wrong side, or its range is too long");
@@ -76,9 +85,7 @@ int answer(std::string_view name, int planted, const std::function<void()>& body
 
 const char* last_reason() { return reason.c_str(); }
 
-int capability() {
-  return setting("CAPABILITY").empty() ? 90 : std::stoi(std::string(setting("CAPABILITY")));
-}
+int capability() { return number("CAPABILITY", 90); }
 
 std::string_view setting(const std::string& name) {
   const char* value = std::getenv(("SOLDER_EMULATED_" + name).c_str());
@@ -108,6 +115,7 @@ cudaError_t launch_kernel(const KernelCall& kernel, dim3 grid, dim3 block, size_
     const auto* first = static_cast<const char*>(kernel.argument);
     enqueue(stream, [=, frozen = std::vector<char>(first, first + kernel.bytes)] {
       memory::check_pointers(frozen.data(), frozen.size());
+      tally::begin_launch(int64_t{grid.x} * grid.y * grid.z * block.x * block.y * block.z);
       run_grid(grid, block, [&] { kernel.run(kernel.kernel, frozen.data()); });
     });
   });
@@ -144,7 +152,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     *properties = {.name = "emulator",
                    .major = capability() / 10,
                    .minor = capability() % 10,
-                   .multiProcessorCount = 1};
+                   .multiProcessorCount = number("MULTIPROCESSORS", 1)};
   });
 }
 
@@ -174,6 +182,10 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
           std::minmax({reinterpret_cast<uintptr_t>(to), reinterpret_cast<uintptr_t>(from)});
       require(high - low >= bytes, cudaErrorInvalidValue, "the ranges of a copy overlap");
       std::memcpy(to, from, bytes);
+      if (kind != cudaMemcpyDeviceToDevice) return;
+      tally::begin_launch();
+      tally::read(from, bytes);
+      tally::wrote(to, bytes);
     });
   });
 }
@@ -184,6 +196,8 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t
     enqueue(stream, [=] {
       require_side(address, bytes, true);
       std::memset(address, value, bytes);
+      tally::begin_launch();
+      tally::wrote(address, bytes);
     });
   });
 }
@@ -203,6 +217,36 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return call(__func__, [&] {
     forbid_during_capture();
     drain(stream_at(stream));
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  return call(__func__, [&] {
+    require(flags == cudaEventDefault, cudaErrorNotSupported, "only timed events are emulated");
+    *event = new CUevent_st;
+  });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return call(__func__, [&] { delete event; });
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  return call(__func__, [&] {
+    const bool is_external = flags == cudaEventRecordExternal;
+    require(is_capturing() || !is_external, cudaErrorIllegalState,
+            "an external event needs a capture");
+    // Any other that is captured only orders the graph's nodes.
+    if (is_capturing() && !is_external) return;
+    enqueue(stream, [event] { event->reached = std::chrono::steady_clock::now(); });
+  });
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return call(__func__, [&] {
+    require(start->reached && end->reached, cudaErrorNotReady, "an event has not been reached");
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(*end->reached - *start->reached).count();
   });
 }
 

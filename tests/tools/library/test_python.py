@@ -1,4 +1,6 @@
+import dataclasses
 import inspect
+import json
 import multiprocessing
 import os
 import re
@@ -318,3 +320,19 @@ def test_python_refuses_what_the_command_refuses():
     rows = {"table.weight": 0}
     losses = solder.Trainer(model, data, loss="mse", lr=0.2, steps=10, padding_row=rows).fit()
     assert losses == pytest.approx(np.load(case / "expected.npz")["losses"], rel=1e-4)
+
+
+def test_plan_says_what_the_command_does():
+    plan = solder.plan(MLM, precision="bf16", inputs=DATA)
+    flags = ["--precision", "bf16", "--inputs", MLM.parent / "test_data_set_0", "--json"]
+    told = json.loads(command("plan", MLM, *flags).stdout)
+    fields = [field.name for field in dataclasses.fields(solder.Launch)]
+    assert plan.launches == [solder.Launch(*map(x.get, fields)) for x in told["launches"]]
+    assert (plan.peak_bytes, plan.memory) == (told["peak_bytes"], told["memory"])
+    assert plan.estimated_ms == pytest.approx(told["estimated_ms"])
+
+
+def test_plan_takes_sizes_and_needs_no_gpu():
+    model = model_of("(float[N] x) => (float[N] y)", "y = Add(x, x)")
+    (launch,) = solder.plan(model, device="cuda", shapes={"x": [1000]}).launches
+    assert (launch.op, launch.nodes, launch.bytes, launch.threads) == ("Add", ["y"], 8000, 256)

@@ -67,6 +67,16 @@ def verify(
     /,
 ) -> _Verdict: ...
 def grad(graph: Graph, settings: dict[str, Any], /) -> None: ...
+def plan(
+    graph: Graph,
+    settings: Mapping[str, Any],
+    gpu: str,
+    sizes: Mapping[str, Sequence[int]],
+    inputs: Mapping[str, tuple[Any, bool]],
+    /,
+) -> tuple[
+    list[tuple[str, list[str], str, float, int, int | None, float]], dict[str, int], str
+]: ...
 def create_predictor(
     path: str | PathLike[str],
     data: bytes,

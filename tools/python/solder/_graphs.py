@@ -34,7 +34,7 @@ class Verdict:
         return self.status == "agree"
 
 
-def _load(model: Model) -> _core.Graph:
+def load(model: Model) -> _core.Graph:
     source = path_or_bytes(model)
     return (
         _core.Graph.deserialize(source) if isinstance(source, bytes) else _core.Graph.load(source)
@@ -130,7 +130,7 @@ def grad(
 ) -> Any:
     """The training graph. Each parameter has an output `W.grad`, or with an optimizer `W.next`."""
     given = settings(locals()) | {"lr": lr if optimizer else None}
-    graph = _load(model)
+    graph = load(model)
     _core.grad(graph, given)
     return _result(graph, model, output)
 
@@ -147,6 +147,6 @@ class PassManager:
 
     def apply(self, model: Model, output: FilePath | None = None) -> Any:
         """This checks the graph's form after each pass, but does not run it."""
-        graph = _load(model)
+        graph = load(model)
         self.rewrites = _core.apply(graph, self._passes)
         return _result(graph, model, output)

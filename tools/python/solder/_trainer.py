@@ -10,7 +10,7 @@ from typing import Any
 
 from . import _core
 from ._arguments import FilePath, Model, array, by_name, settings
-from ._graphs import _load, _result
+from ._graphs import _result, load
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Trainer:
         self._model, self._data = model, _arrays(data)
         self._checkpoints = [path for path in (checkpoint, resume) if path is not None]
         self._refuse_checkpoint(output)
-        self._job = _core.create_job(_load(model), self._data, given)
+        self._job = _core.create_job(load(model), self._data, given)
         self._lock = threading.Lock()
         self.rank = _core.rank()
         self.losses: list[float] = []  # Of each step that `fit` has taken.

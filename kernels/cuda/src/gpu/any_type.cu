@@ -79,25 +79,26 @@ __device__ __forceinline__ T modulo(T a, T b, bool truncates) {
 
 template <class T>
 __device__ __forceinline__ T compute_any(const AnyMap& args, T a, T b, T c) {
-  const Op op = args.op;
-  if (std::is_integral_v<T> && b == 0 && (op == Op::div || op == Op::mod || op == Op::fmod)) {
+  const Scalar op = args.op;
+  if (std::is_integral_v<T> && b == 0 &&
+      (op == Scalar::div || op == Scalar::mod || op == Scalar::fmod)) {
     report(args.site, Fault::Kind::division, 0, 0);
     return 0;
   }
   switch (op) {
-    case Op::mod:
-    case Op::fmod: return modulo(a, b, op == Op::fmod);
-    case Op::is_nan: return is_nan(a);
-    case Op::logical_not: return a == 0;
-    case Op::logical_and: return a != 0 && b != 0;
-    case Op::logical_or: return a != 0 || b != 0;
-    case Op::unequal: return a != b;
-    case Op::equal: return a == b;
-    case Op::less: return a < b;
-    case Op::less_or_equal: return a <= b;
-    case Op::greater: return a > b;
-    case Op::greater_or_equal: return a >= b;
-    case Op::where: return a != 0 ? b : c;
+    case Scalar::mod:
+    case Scalar::fmod: return modulo(a, b, op == Scalar::fmod);
+    case Scalar::is_nan: return is_nan(a);
+    case Scalar::logical_not: return a == 0;
+    case Scalar::logical_and: return a != 0 && b != 0;
+    case Scalar::logical_or: return a != 0 || b != 0;
+    case Scalar::unequal: return a != b;
+    case Scalar::equal: return a == b;
+    case Scalar::less: return a < b;
+    case Scalar::less_or_equal: return a <= b;
+    case Scalar::greater: return a > b;
+    case Scalar::greater_or_equal: return a >= b;
+    case Scalar::where: return a != 0 ? b : c;
     default: return compute(op, a, b, c);
   }
 }
@@ -111,14 +112,17 @@ __global__ void map(const __grid_constant__ AnyMap a) {
   });
 }
 
-/// A block takes one result, of at least one element.
+/// A block takes one part of one result, of at least one element.
 template <class T>
 __global__ void reduce(const __grid_constant__ AnyReduce a) {
-  for (int64_t i = blockIdx.x; i < a.kept.count; i += gridDim.x) {
-    const int64_t first = Offsets<1>(a.kept, i).of[0];
-    const T neutral = a.op == Op::add || a.op == Op::mul ? T(a.op == Op::mul) : load<T>(a.x, first);
+  for (int64_t i = blockIdx.x; i < a.kept.count * a.parts; i += gridDim.x) {
+    const Division part = divide(i, a.parts);
+    const int64_t first = Offsets<1>(a.kept, part.quotient).of[0];
+    const T neutral =
+        a.op == Scalar::add || a.op == Scalar::mul ? T(a.op == Scalar::mul) : load<T>(a.x, first);
     T total[1] = {neutral};
-    for (int64_t j = threadIdx.x; j < a.reduced.count; j += blockDim.x)
+    for (int64_t j = part.remainder * blockDim.x + threadIdx.x; j < a.reduced.count;
+         j += a.parts * blockDim.x)
       total[0] = combine(a.op, total[0], load<T>(a.x, first + Offsets<1>(a.reduced, j).of[0]));
     combine_in_block(total, neutral, [&](T p, T q) { return combine(a.op, p, q); });
     if (threadIdx.x == 0) store(a.y, i, total[0] / static_cast<T>(a.divisor));
@@ -129,7 +133,7 @@ template <class T>
 __global__ void scan(const __grid_constant__ AnyScan a) {
   for_items(a.outer * a.inner, [&](int64_t line) {
     const Division split = divide(line, a.inner);
-    T total = a.op == Op::mul;
+    T total = a.op == Scalar::mul;
 #pragma unroll 1
     for (int64_t i = 0; i < a.length; ++i) {
       const int64_t at =
@@ -162,9 +166,14 @@ void launch(Stream stream, const AnyMap& args) {
   start_items(stream, real ? map<double> : map<int64_t>, args.walk.count, args);
 }
 
+int64_t AnyReduce::parts_for(Stream stream, int64_t kept, int64_t reduced) {
+  const int64_t room = int64_t{8} * stream.multiprocessors / std::max<int64_t>(kept, 1);
+  return std::max<int64_t>(1, std::min(reduced / (int64_t{4} * kThreads), room));
+}
+
 void launch(Stream stream, const AnyReduce& args) {
-  start(stream, is_real(args.x.dtype) ? reduce<double> : reduce<int64_t>, args.kept.count,
-        threads_for(ceil_div(args.reduced.count, 4), kThreads), args);
+  start(stream, is_real(args.x.dtype) ? reduce<double> : reduce<int64_t>,
+        args.kept.count * args.parts, threads_for(ceil_div(args.reduced.count, 4), kThreads), args);
 }
 
 void launch(Stream stream, const AnyScan& args) {

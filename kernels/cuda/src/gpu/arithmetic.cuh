@@ -97,56 +97,56 @@ __device__ __forceinline__ T power(T a, T b) {
 
 /// The ops that reductions and scatters combine with. NaN wins, and any other op gives `a`.
 template <class T>
-__device__ __forceinline__ T combine(Op op, T a, T b) {
+__device__ __forceinline__ T combine(Scalar op, T a, T b) {
   switch (op) {
-    case Op::add: return plus(a, b);
-    case Op::mul: return times(a, b);
-    case Op::min: return a < b || is_nan(a) ? a : b;
-    case Op::max: return a > b || is_nan(a) ? a : b;
+    case Scalar::add: return plus(a, b);
+    case Scalar::mul: return times(a, b);
+    case Scalar::min: return a < b || is_nan(a) ? a : b;
+    case Scalar::max: return a > b || is_nan(a) ? a : b;
     default: return a;
   }
 }
 
-/// The ops up to `Op::max`: those whose result has the type of their operands.
+/// The ops whose result has the type of their operands.
 template <class T>
-__device__ __forceinline__ T compute(Op op, T a, T b, T c) {
+__device__ __forceinline__ T compute(Scalar op, T a, T b, T c) {
   if constexpr (std::is_floating_point_v<T>) {
     switch (op) {
-      case Op::abs: return std::abs(a);
-      case Op::floor: return std::floor(a);
-      case Op::ceil: return std::ceil(a);
-      case Op::reciprocal: return 1 / a;
-      case Op::sqrt: return std::sqrt(a);
-      case Op::exp: return std::exp(a);
-      case Op::log: return std::log(a);
-      case Op::sin: return std::sin(a);
-      case Op::cos: return std::cos(a);
-      case Op::tan: return std::tan(a);
-      case Op::asin: return std::asin(a);
-      case Op::acos: return std::acos(a);
-      case Op::atan: return std::atan(a);
-      case Op::sinh: return std::sinh(a);
-      case Op::cosh: return std::cosh(a);
-      case Op::asinh: return std::asinh(a);
-      case Op::acosh: return std::acosh(a);
-      case Op::atanh: return std::atanh(a);
-      case Op::round: return std::nearbyint(a);
-      case Op::tanh: return std::tanh(a);
-      case Op::sigmoid: return sigmoid(a);
-      case Op::erf: return std::erf(a);
+      case Scalar::abs: return std::abs(a);
+      case Scalar::floor: return std::floor(a);
+      case Scalar::ceil: return std::ceil(a);
+      case Scalar::reciprocal: return 1 / a;
+      case Scalar::sqrt: return std::sqrt(a);
+      case Scalar::exp: return std::exp(a);
+      case Scalar::log: return std::log(a);
+      case Scalar::sin: return std::sin(a);
+      case Scalar::cos: return std::cos(a);
+      case Scalar::tan: return std::tan(a);
+      case Scalar::asin: return std::asin(a);
+      case Scalar::acos: return std::acos(a);
+      case Scalar::atan: return std::atan(a);
+      case Scalar::sinh: return std::sinh(a);
+      case Scalar::cosh: return std::cosh(a);
+      case Scalar::asinh: return std::asinh(a);
+      case Scalar::acosh: return std::acosh(a);
+      case Scalar::atanh: return std::atanh(a);
+      case Scalar::round: return std::nearbyint(a);
+      case Scalar::tanh: return std::tanh(a);
+      case Scalar::sigmoid: return sigmoid(a);
+      case Scalar::erf: return std::erf(a);
       default: break;
     }
   }
   switch (op) {
-    case Op::neg: return times(a, T{-1});
-    case Op::abs: return a < 0 ? times(a, T{-1}) : a;
-    case Op::sign: return a < 0 ? -1 : (a > 0 ? 1 : a);
-    case Op::relu: return a < 0 ? 0 : a;
-    case Op::add3: return plus(plus(a, b), c);
-    case Op::sub: return plus(a, times(b, T{-1}));
-    case Op::by_slope: return b == 0 ? 0 : times(a, b);
-    case Op::div: return quotient(a, b);
-    case Op::pow: return power(a, b);
+    case Scalar::neg: return times(a, T{-1});
+    case Scalar::abs: return a < 0 ? times(a, T{-1}) : a;
+    case Scalar::sign: return a < 0 ? -1 : (a > 0 ? 1 : a);
+    case Scalar::relu: return a < 0 ? 0 : a;
+    case Scalar::add3: return plus(plus(a, b), c);
+    case Scalar::sub: return plus(a, times(b, T{-1}));
+    case Scalar::by_slope: return b == 0 ? 0 : times(a, b);
+    case Scalar::div: return quotient(a, b);
+    case Scalar::pow: return power(a, b);
     default: return combine(op, a, b);
   }
 }

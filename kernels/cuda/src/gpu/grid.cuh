@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels.h"
+#include "costs.h"
 
 namespace solder::cuda {
 
@@ -20,11 +20,19 @@ constexpr unsigned threads_for(int64_t wanted, int64_t most) {
 
 /// Launches at most `blocks` blocks, so every kernel loops over its work.
 template <class Args>
-void start(Stream stream, void (*kernel)(Args), int64_t blocks, dim3 threads, Args args) {
+void start(Stream stream, void (*kernel)(Args), int64_t blocks, dim3 threads, Args args,
+           Launch cost) {
   if (blocks == 0) return;
-  const dim3 grid(std::min(blocks, int64_t{64} * stream.multiprocessors));
+  cost.blocks = std::min(blocks, int64_t{64} * stream.multiprocessors);
+  cost.threads = cost.blocks * threads.x * threads.y;
+  if (stream.listing) return stream.listing->push_back(cost);
   void* arguments[] = {&args};
-  check(cudaLaunchKernel(kernel, grid, threads, arguments, 0, stream.handle), "cudaLaunchKernel");
+  check(cudaLaunchKernel(kernel, dim3(cost.blocks), threads, arguments, 0, stream.handle),
+        "cudaLaunchKernel");
+}
+template <class Args>
+void start(Stream stream, void (*kernel)(Args), int64_t blocks, dim3 threads, const Args& args) {
+  start(stream, kernel, blocks, threads, args, cost_of(args));
 }
 
 /// For a kernel that calls `for_items(count, ...)`.

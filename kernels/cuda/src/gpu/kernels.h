@@ -4,11 +4,14 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <vector>
 
 #include "solder/ir/dtype.h"
+#include "solder/ir/scalar.h"
 #include "solder/ir/scale_rule.h"
 #include "solder/kernels/adamw.h"
 #include "solder/kernels/epilogue.h"
+#include "solder/kernels/launch.h"
 
 // The GPU kernels, each as the struct that is its one argument and a `launch` that queues it.
 // Pointers are to device memory. Arrays are dense and start on a 16-byte boundary.
@@ -21,6 +24,7 @@ void check(cudaError_t status, const char* call);
 struct Stream {
   cudaStream_t handle = nullptr;
   int multiprocessors = 0;
+  std::vector<Launch>* listing = nullptr;  ///< If not null, work is listed there and not done.
 };
 
 /// An array whose element type is known only at run time. Outside any_type.cu it is float32,
@@ -129,19 +133,10 @@ struct AdamW {
 };
 void launch(Stream stream, const AdamW& args);
 
-// clang-format off
-enum class Op : uint8_t {
-  copy, neg, abs, sign, floor, ceil, reciprocal, sqrt, exp, log, sin, cos, tanh, sigmoid, erf, relu,
-  tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh, round,
-  add, add3, sub, mul, by_slope, div, pow, min, max, mod, fmod,
-  is_nan, logical_not, logical_and, logical_or, unequal, equal, less, less_or_equal, greater,
-  greater_or_equal, where,
-};
-// clang-format on
-
-/// y = op(x...). `rows` finds each row of the operands. Absent operands are null.
+/// y = op(x...), for an op whose result has the type of its operands. `rows` finds each row of the
+/// operands. Absent operands are null.
 struct Map {
-  Op op;
+  Scalar op;
   Source x[3];
   bool repeats[3];  ///< The operand has one element for the whole row.
   Target y;
@@ -154,7 +149,7 @@ void launch(Stream stream, const Map& args);
 /// rows.
 struct Chain {
   struct Link {
-    Op op;
+    Scalar op;
     Source x;  ///< Null for a unary op.
     bool repeats, is_left;
     Walk<1> rows;
@@ -301,9 +296,19 @@ struct Pool {
   Target y;
   Window window;
   int64_t planes;
-  int64_t* places;  ///< May be null. Where in `x` each maximum first is.
+  int64_t* places;  ///< Where in `x` each maximum first is. Either this or `y` may be null.
 };
 void launch(Stream stream, const Pool& args);
+
+/// Each element of `dx` sums those of `dy` whose place it is. The window goes from `dy` to `dx`.
+struct MaxPoolGrad {
+  Source dy;
+  const int64_t* places;
+  Target dx;
+  Window window;
+  int64_t planes;
+};
+void launch(Stream stream, const MaxPoolGrad& args);
 
 // quantize.cu
 
@@ -332,7 +337,7 @@ void launch(Stream stream, const Quantize& args);
 // any_type.cu: one element at a time, in float64 if any input is floating-point, else in int64.
 
 struct AnyMap {
-  Op op;
+  Scalar op;
   Source x[3];
   Target y;
   Walk<3> walk;
@@ -340,19 +345,22 @@ struct AnyMap {
 };
 void launch(Stream stream, const AnyMap& args);
 
-/// `op` is add, mul, min or max.
+/// `op` is add, mul, min or max. Each result is left in `parts`, which a second launch combines.
 struct AnyReduce {
-  Op op;
+  Scalar op;
   Source x;
   Target y;
   Walk<1> kept, reduced;
-  int64_t divisor;
+  int64_t divisor = 1, parts = 1;
+
+  /// Enough to fill the GPU, if each part still has real work.
+  static int64_t parts_for(Stream stream, int64_t kept, int64_t reduced);
 };
 void launch(Stream stream, const AnyReduce& args);
 
 /// Running sums or products along the middle axis of [outer, length, inner].
 struct AnyScan {
-  Op op;
+  Scalar op;
   Source x;
   Target y;
   bool exclusive, reverse;
@@ -363,7 +371,7 @@ void launch(Stream stream, const AnyScan& args);
 /// y = op(update, y) at each indexed place. `lines` walks the other axes, in `y` and in the
 /// updates. One thread takes a whole line, in order.
 struct AnyScatter {
-  Op op;
+  Scalar op;
   Source updates;
   Target y;
   Indices indices;

@@ -88,7 +88,8 @@ bool start_transpose(Stream stream, const Copy& args) {
   t.matrices.count /= t.rows * t.columns;
   t.x_row_stride = walk.strides[0][last];
   t.y_column_stride = walk.strides[1][dense];
-  start(stream, args.unit == 2 ? transpose<uint16_t> : transpose<uint32_t>, t.tiles(), kThreads, t);
+  start(stream, args.unit == 2 ? transpose<uint16_t> : transpose<uint32_t>, t.tiles(), kThreads, t,
+        cost_of(args));
   return true;
 }
 

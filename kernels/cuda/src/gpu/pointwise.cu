@@ -202,9 +202,9 @@ __global__ void adamw(const __grid_constant__ AdamW a) {
 }
 
 /// With `kOp` other than `where`, the op is fixed and the kernel needs far fewer registers.
-template <Op kOp>
+template <Scalar kOp>
 __global__ void map(const __grid_constant__ Map a) {
-  const Op op = kOp == Op::where ? a.op : kOp;
+  const Scalar op = kOp == Scalar::where ? a.op : kOp;
   for_matrix(a.rows.count, a.columns, [&](auto at, int64_t row) {
     const Offsets<3> first(a.rows, row);
     const auto operand = [&](int k) {
@@ -277,11 +277,11 @@ void launch(Stream stream, const AdamW& args) {
 }
 
 void launch(Stream stream, const Map& args) {
-  auto* kernel = map<Op::where>;
-  if (args.op == Op::copy) kernel = map<Op::copy>;
-  if (args.op == Op::add) kernel = map<Op::add>;
-  if (args.op == Op::mul) kernel = map<Op::mul>;
-  if (args.op == Op::by_slope) kernel = map<Op::by_slope>;
+  auto* kernel = map<Scalar::where>;
+  if (args.op == Scalar::copy) kernel = map<Scalar::copy>;
+  if (args.op == Scalar::add) kernel = map<Scalar::add>;
+  if (args.op == Scalar::mul) kernel = map<Scalar::mul>;
+  if (args.op == Scalar::by_slope) kernel = map<Scalar::by_slope>;
   start_items(stream, kernel, args.rows.count * quads_in(args.columns), args);
 }
 

@@ -126,10 +126,11 @@ int64_t Quantize::blocks_for(Stream stream, int64_t rows, int64_t columns) {
 
 void launch(Stream stream, const Quantize& args) {
   const Pass pass{args, Quantize::blocks_for(stream, args.rows, args.columns)};
-  start(stream, measure, pass.blocks, kThreads, pass);
-  with_type_of({args.x}, args.columns,
-               [&]<DType kType>() { start(stream, quantize<kType>, pass.blocks, kThreads, pass); });
-  if (args.next_state) start(stream, update, 1, kThreads, pass);
+  start(stream, measure, pass.blocks, kThreads, pass, {"measure"});  // Idle after the first step.
+  with_type_of({args.x}, args.columns, [&]<DType kType>() {
+    start(stream, quantize<kType>, pass.blocks, kThreads, pass, cost_of(args));
+  });
+  if (args.next_state) start(stream, update, 1, kThreads, pass, {"update_scale", 4 * pass.blocks});
 }
 
 }  // namespace solder::cuda

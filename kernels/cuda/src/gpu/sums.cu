@@ -105,15 +105,15 @@ void start_stage(Stream stream, const Stage& stage) {
   with_type_of({a.x, a.factor, a.scaled}, a.inner == 1 ? a.length : a.inner, [&]<DType kType>() {
     if (a.inner == 1) {
       const int64_t quads = quads_in(a.length) / stage.parts;
-      return start(stream, sum_rows<kType>, lines, threads_for(ceil_div(quads, 4), kThreads),
-                   stage);
+      return start(stream, sum_rows<kType>, lines, threads_for(ceil_div(quads, 4), kThreads), stage,
+                   cost_of(a, stage.parts));
     }
     // With little to do, narrow tiles make more blocks and shorter loops.
     const int64_t quads = quads_in(a.inner);
     const unsigned width =
         quads >= kWarp && lines * quads >= int64_t{kWarp} * stream.multiprocessors ? kWarp : 8;
     start(stream, sum_columns<kType>, lines * ceil_div(quads, width), dim3(width, kThreads / width),
-          stage);
+          stage, cost_of(a, stage.parts));
   });
 }
 

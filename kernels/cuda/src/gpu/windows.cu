@@ -56,12 +56,12 @@ __device__ __forceinline__ void for_taps(const Window& window, int64_t index, bo
 
 __global__ void unfold(const __grid_constant__ Unfold a) {
   const Window& w = a.window;
-  for_items(a.planes * w.outputs, [&](int64_t i) {
-    const Division at = divide(i, w.outputs);
-    for_taps(w, at.remainder, false, [&](int64_t tap, Meeting meeting) {
-      put(a.y, (at.quotient * w.taps + tap) * w.outputs + at.remainder,
-          meeting.is_inside ? get(a.x, at.quotient * w.inputs + meeting.offset) : 0);
-    });
+  for_items(a.planes * w.taps * w.outputs, [&](int64_t i) {
+    const Division output = divide(i, w.outputs);
+    const Division tap = divide(output.quotient, w.taps);
+    const Meeting meeting(w, point_at(w, &Window::Axis::output, output.remainder),
+                          point_at(w, &Window::Axis::kernel, tap.remainder), false);
+    put(a.y, i, meeting.is_inside ? get(a.x, tap.quotient * w.inputs + meeting.offset) : 0);
   });
 }
 
@@ -105,15 +105,32 @@ __global__ void pool(const __grid_constant__ Pool a) {
         place = source;
       }
     });
-    put(a.y, i, is_max ? total : total / static_cast<float>(counted));
+    if (a.y) put(a.y, i, is_max ? total : total / static_cast<float>(counted));
     if (a.places) a.places[i] = place;
+  });
+}
+
+__global__ void max_pool_grad(const __grid_constant__ MaxPoolGrad a) {
+  const Window& w = a.window;
+  for_items(a.planes * w.outputs, [&](int64_t i) {
+    const Division at = divide(i, w.outputs);
+    float total = 0;
+    for_taps(w, at.remainder, true, [&](int64_t /*tap*/, Meeting meeting) {
+      const int64_t source = at.quotient * w.inputs + meeting.offset;
+      if (meeting.is_inside && a.places[source] == i) total += get(a.dy, source);
+    });
+    put(a.dx, i, total);
   });
 }
 
 }  // namespace
 
+void launch(Stream stream, const MaxPoolGrad& args) {
+  start_items(stream, max_pool_grad, args.planes * args.window.outputs, args);
+}
+
 void launch(Stream stream, const Unfold& args) {
-  start_items(stream, unfold, args.planes * args.window.outputs, args);
+  start_items(stream, unfold, args.planes * args.window.taps * args.window.outputs, args);
 }
 
 void launch(Stream stream, const DirectConvolution& args) {

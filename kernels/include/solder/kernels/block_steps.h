@@ -84,6 +84,10 @@ class BlockSteps {
   virtual Kernel quantized_product(KernelContext& context, const Product& p, const Quantized& a,
                                    const Quantized& b, const Outlet& to) const = 0;
 
+  /// Whether a product does well to read views of that type, which start so many bytes into their
+  /// memory, rather than have them copied for `dense`.
+  virtual bool reads_in_place(const Product& p, const Product& dense, DType dtype,
+                              std::pair<int64_t, int64_t> offsets) const = 0;
   virtual Kernel product(KernelContext& context, const Product& p, In a, In b,
                          const Outlet& to) const = 0;
   /// `to.y` may be `x`, or absent if only the sums are wanted.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "solder/kernels/kernel.h"
+#include "solder/kernels/launch.h"
 
 namespace solder {
 
@@ -21,6 +22,7 @@ class DeviceFailure : public Error {
 };
 
 class ConstantCache;
+struct Move;
 
 struct DeviceOptions {
   int threads = 0;          ///< On the CPU. With 0, OpenMP's default applies.
@@ -30,6 +32,19 @@ struct DeviceOptions {
   int id = 0;  ///< Which GPU.
   /// Devices of one kind and id that have the same cache keep one copy of each weight. May be null.
   std::shared_ptr<ConstantCache> weights;
+  /// A kind of GPU, such as "h100". The device then needs none, and is only for `plan_step`.
+  std::string gpu;
+};
+
+/// What planning must know of a device.
+struct DeviceTraits {
+  bool computes_on_host = true;
+  bool takes_own_kernels = false;  ///< A user's `CpuKernel`.
+  bool takes_views = false;        ///< If not, it has kernels for the ops that only move elements.
+  bool takes_halves = false;       ///< Its products take 16-bit operands as they are.
+  bool takes_channels_last = false;
+  int64_t alignment = 1;    ///< The boundary on which its kernels need a dense operand.
+  size_t memory_bytes = 0;  ///< All that it has, or 0 if that is the host's.
 };
 
 /// Where kernels run. Work may be deferred, but happens in the order in which it was given.
@@ -41,10 +56,14 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
-  /// Other nodes to run in place of this one, such as the same op in another memory layout.
-  virtual std::optional<Exprs> rewrite(Builder& /*builder*/, const Node& /*node*/) { return {}; }
-  /// A kernel for the node, or an empty one: the executor then tries the node's decomposition.
+  virtual DeviceTraits traits() const { return {}; }
+  /// A device that makes the same choices, but whose kernels take no memory and are never run.
+  virtual Device& on_paper() { return *this; }
+
+  /// A kernel for the node, or an empty one.
   virtual Kernel compile(KernelContext& context) = 0;
+  /// Copies elements of `width` bytes. By default they must be dense.
+  virtual Kernel move(const Move& move, int64_t width, Buffer<const char> x, Buffer<char> y);
   /// A last resort for a node with neither kernel nor decomposition. May be empty too.
   virtual Kernel fall_back(KernelContext& /*context*/) { return {}; }
 
@@ -68,6 +87,17 @@ class Device {
   virtual void synchronize() {}
   /// The `cudaStream_t` that all work goes to. Null on a device that has none.
   virtual void* stream() const { return nullptr; }
+
+  /// Runs the kernels as one step. Returns the seconds into it at which each starts, and its end.
+  virtual std::vector<double> run_timed(const std::vector<Kernel>& kernels);
+  /// What `kernel` launches, without running it. `whole` is all of it, going by its operands.
+  virtual std::vector<Launch> launches_of(const Kernel& /*kernel*/, const Launch& whole) {
+    return {whole};
+  }
+  /// From its flops and bytes alone.
+  virtual double estimate_seconds(const Launch& launch) const;
+  /// What it holds for itself, however many graphs it runs.
+  virtual size_t workspace_bytes() const { return 0; }
 
   /// Takes one brief sample of the float32 multiply-add peak, in FLOP/s. 0 if the device cannot.
   virtual double measure_peak_flops() { return 0; }

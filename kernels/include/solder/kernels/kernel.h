@@ -4,6 +4,8 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <tuple>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -46,28 +48,36 @@ using Kernel = std::function<void()>;
 
 Kernel in_sequence(std::vector<Kernel> kernels);
 
+/// Where a tensor's elements lie in the memory of another. Both count elements.
+struct View {
+  Ints strides;
+  int64_t offset = 0;
+};
+/// Each value that is not here is dense, in memory of its own.
+using Views = std::unordered_map<const Value*, View>;
+/// `views` may be null.
+View view_in(const Views* views, const Value& value);
+
 /// What a kernel is made from: a node with static shapes, and the means to ask for memory.
 /// An input that the kernel does not ask for is not kept alive for it. The context must outlive
 /// the kernel.
 class KernelContext {
  public:
-  enum class Role : uint8_t {
-    input,
-    narrow_input,
-    output,
-    scratch,
-    shared_scratch,
-    successor,
-    random
-  };
+  enum class Role : uint8_t { input, view, output, scratch, shared_scratch, successor, random };
   struct Binding {
     Role role;
     size_t slot = 0;
+    const Value* value = nullptr;
     size_t bytes = 0;
     void* address = nullptr;  ///< Set by whoever runs the kernel.
+
+    bool is_scratch() const {
+      return role == Role::scratch || role == Role::shared_scratch || role == Role::successor;
+    }
   };
 
-  explicit KernelContext(const Node& node, Shard shard = {}) : node_(&node), shard_(shard) {}
+  explicit KernelContext(const Node& node, Shard shard = {}, const Views* views = nullptr)
+      : node_(&node), shard_(shard), views_(views) {}
   KernelContext(const KernelContext&) = delete;
   KernelContext& operator=(const KernelContext&) = delete;
 
@@ -84,7 +94,7 @@ class KernelContext {
   /// The same, but 16-bit operands will do too.
   bool fits_float32() const;
 
-  /// Throws when the input is absent.
+  /// Dense. Throws when the input is absent.
   template <class T = void>
   Buffer<const T> input(size_t slot) {
     input_type(slot);
@@ -95,7 +105,20 @@ class KernelContext {
     return operand<const T>(Role::input, slot, node_->input(slot));
   }
   /// If a Cast only widened that input from 16 bits, this is what the Cast read.
-  Buffer<const float> narrowest_input(size_t slot);
+  Buffer<const float> narrowest_input(size_t slot) {
+    return operand<const float>(Role::input, slot, &narrowest(slot));
+  }
+  const Value& narrowest(size_t slot) const;
+
+  const Views* views() const { return views_; }
+  /// How an input lies. To give it dense, the plan may have to copy it.
+  View view_of(const Value& input) const { return view_in(views_, input); }
+  /// The first element of an input as it lies, on whatever boundary its offset leaves.
+  template <class T = void>
+  Buffer<const T> view_input(const Value& input) {
+    return operand<const T>(Role::view, 0, &input);
+  }
+
   /// Absent if the node lacks that output. Each one that it has must be written in full.
   template <class T = void>
   Buffer<T> output(size_t slot = 0) {
@@ -145,7 +168,7 @@ class KernelContext {
   void reset();
 
  private:
-  void* const* bind(Role role, size_t slot, size_t bytes);
+  void* const* bind(Role role, size_t slot, size_t bytes, const Value* value = nullptr);
   void* const* bind_operand(Role role, size_t slot, const Value& value);
   template <class T>
   Buffer<T> operand(Role role, size_t slot, const Value* value) {
@@ -154,7 +177,9 @@ class KernelContext {
 
   const Node* node_;
   Shard shard_;
+  const Views* views_;
   std::deque<Binding> bindings_;
+  std::map<std::tuple<Role, size_t, const Value*>, Binding*> bound_;
   std::vector<std::pair<size_t, size_t>> in_place_;
   double flops_ = 0;
 };
@@ -165,11 +190,14 @@ class KernelTable {
   using Factory = std::function<Kernel(KernelContext&)>;
 
   void add(std::string op, Factory factory) { factories_[std::move(op)] = std::move(factory); }
+  /// For each op that has a `scalar`, and no factory that takes the node.
+  void add_maps(Factory factory) { maps_ = std::move(factory); }
   /// Empty if there is no kernel for the node.
   Kernel compile(KernelContext& context) const;
 
  private:
   std::map<std::string, Factory, std::less<>> factories_;
+  Factory maps_;
 };
 
 /// A user's kernel for an op, which the `cpu` device tries before its own. Add it to the op's

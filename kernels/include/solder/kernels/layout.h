@@ -15,6 +15,9 @@ Ints broadcast_strides(const Ints& sizes, const Ints& to);
 /// The offset of the element that comes `index`th in row-major order.
 int64_t offset_of(int64_t index, const Ints& sizes, const Ints& strides);
 
+/// Whether its elements lie end to end, in row-major order.
+bool is_dense(const View& view, const Ints& sizes);
+
 /// `index`, counted from the front. Throws if it is out of range.
 int64_t checked_index(int64_t index, int64_t size);
 
@@ -29,6 +32,17 @@ struct Loops {
 
 /// The walk over an element-wise node's output, with strides for its inputs.
 Loops broadcast_loops(const KernelContext& context);
+
+/// An input of an element-wise node, with its strides over that node's output.
+struct MapOperand {
+  Buffer<const float> buffer;
+  Ints strides;
+
+  DType dtype() const { return buffer.dtype(); }
+};
+/// It is read where it lies, if that is on such a boundary, and along the output's last axis its
+/// elements are adjacent or all one. With `narrowest`, it is `context.narrowest(slot)`.
+MapOperand map_operand(KernelContext& context, size_t slot, int64_t alignment, bool narrowest);
 
 /// A tensor seen as [outer, length, inner].
 struct AxisSplit {
@@ -66,6 +80,7 @@ struct Move {
   int64_t from = 0;
   int64_t to = 0;
   Loops loops;
+  int64_t skew = 0;  ///< How many elements past an aligned address the source begins.
 };
 
 /// The ops that are nothing but moves.
@@ -73,17 +88,24 @@ inline constexpr const char* kMoveOps[] = {"Concat", "Expand", "Slice", "Split",
 std::vector<Move> moves_of(const KernelContext& context);
 Move slice_move(const Signature& slice);
 
-/// Products of dense matrices, [m,k] by [k,n]. In a batch, the loops find each pair.
+/// Products of matrices, [m,k] by [k,n], with a dense result. In a batch, the loops find each pair.
 struct Product {
   int64_t m = 1;
   int64_t n = 1;
   int64_t k = 1;
-  bool a_transposed = false;  ///< Stored [k,m]. Not in a batch.
+  bool a_transposed = false;  ///< Stored [k,m].
   bool b_transposed = false;  ///< Stored [n,k].
   Loops batch = {{}, {{}, {}}};
+  int64_t a_pitch = 0,
+          b_pitch = 0;  ///< From one stored row to the next, or 0 if they lie end to end.
 
-  static Product of_matmul(Ints a, Ints b);
+  int64_t a_row_stride() const { return a_pitch != 0 ? a_pitch : (a_transposed ? m : k); }
+  int64_t b_row_stride() const { return b_pitch != 0 ? b_pitch : (b_transposed ? k : n); }
   double flops() const;
+
+  /// Empty unless the rows or the columns of each operand are dense and do not overlap.
+  static std::optional<Product> of_matmul(Loops a, Loops b);
+  static Product of_matmul(const Ints& a, const Ints& b);
 };
 
 }  // namespace solder

@@ -1,0 +1,106 @@
+// Resize.
+#include <algorithm>
+#include <cmath>
+
+#include "common.h"
+
+namespace solder {
+namespace {
+
+constexpr size_t kRegion = 1;
+constexpr size_t kScales = 2;
+constexpr size_t kSizes = 3;
+
+struct Stretch {
+  Dim size;
+  double scale = 1;  ///< Meaningful where the input's size is static.
+};
+
+Ints resized_axes(const Signature& call) {
+  Ints axes = call.attributes.as<attr::Resize>().axes.value_or(ops::axis_range(0, call[0].rank()));
+  for (int64_t& axis : axes) axis = wrap_axis(axis, call[0].rank());
+  return axes;
+}
+
+std::vector<Stretch> stretches_of(const Signature& call) {
+  const Type& x = call[0];
+  std::vector<Stretch> all;
+  for (const Dim& size : x.dims()) all.push_back({size});
+  const Ints axes = resized_axes(call);
+  const auto number = [](const Dim& dim) {
+    return dim.is_static() ? static_cast<double>(dim.value()) : std::nan("");
+  };
+  const auto size = [](double value) {
+    return value >= 0 && value < 0x1p53 ? Dim(static_cast<int64_t>(value)) : Dim::unknown();
+  };
+  // ONNX Runtime multiplies in float32 and ONNX's checker in float64: 10 · 0.7 is 7 or 6.
+  const auto scaled = [&](const Dim& input, double scale, double rounding) {
+    const float product = static_cast<float>(number(input)) * static_cast<float>(scale);
+    const double result = std::floor(product + rounding);
+    const bool is_agreed = result == std::floor(number(input) * scale + rounding);
+    return is_agreed || call.attributes.has(kSettlesSizes) ? size(result) : Dim::unknown();
+  };
+
+  const std::optional<Shape> sizes = call.value(kSizes) ? ops::entries(call[kSizes]) : Shape{};
+  const Tensor* scales = call.value(kScales) ? call.value(kScales)->constant() : nullptr;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Dim& input = x.dim(axes[i]);
+    Stretch& stretch = all[axes[i]] = {Dim::unknown(), std::nan("")};
+    if (sizes && sizes->size() == axes.size()) {
+      stretch = {ops::as_size((*sizes)[i]), number((*sizes)[i]) / number(input)};
+    } else if (scales && scales->size() == std::ssize(axes)) {
+      const double scale = stretch.scale = scales->at(static_cast<int64_t>(i));
+      stretch.size = scale == std::floor(scale) ? input * size(scale) : scaled(input, scale, 0);
+    }
+  }
+  const std::string& policy = call.attributes.as<attr::Resize>().keep_aspect_ratio_policy;
+  if (policy == "stretch" || !call.value(kSizes) || axes.empty()) return all;
+  double scale = all[axes[0]].scale;
+  for (const int64_t axis : axes) {
+    const double own = all[axis].scale;
+    if (std::isnan(own) || (policy == "not_larger" ? own < scale : own > scale)) scale = own;
+  }
+  for (const int64_t axis : axes) all[axis] = {scaled(x.dim(axis), scale, 0.5), scale};
+  return all;
+}
+
+Type resized_type(const Signature& call) {
+  if (!call[0].shape) return {call[0].dtype};
+  Shape shape;
+  for (const Stretch& stretch : stretches_of(call)) shape.push_back(stretch.size);
+  return {call[0].dtype, shape};
+}
+
+}  // namespace
+
+std::vector<ResizeAxis> resize_axes(const Signature& resize) {
+  const bool has_scales = resize.value(kScales) && resize[kScales].sizes() != Ints{0};
+  std::vector<ResizeAxis> all;
+  for (const Stretch& stretch : stretches_of(resize)) {
+    all.push_back({.input = resize[0].dim(std::ssize(all)).value(),
+                   .output = stretch.size.value(),
+                   .scale = stretch.scale,
+                   .is_scale_rounded = has_scales});
+  }
+  if (resize.attributes.as<attr::Resize>().coordinate_transformation_mode != "tf_crop_and_resize")
+    return all;
+  const Ints axes = resized_axes(resize);
+  const Tensor* region = resize.value(kRegion) ? resize.value(kRegion)->constant() : nullptr;
+  if (!region || region->size() != 2 * std::ssize(axes))
+    fail("it needs a region with a start and an end for each of {} axes", axes.size());
+  for (int64_t i = 0; i < std::ssize(axes); ++i) {
+    all[axes[i]].start = region->at(i);
+    all[axes[i]].end = region->at(std::ssize(axes) + i);
+  }
+  return all;
+}
+
+void ops::register_resize(Registry& registry) {
+  register_op(registry, {.name = "Resize",
+                         .inputs = {"x", "region?", "scales?", "sizes?"},
+                         .defaults = Attributes::defaults<attr::Resize>(),
+                         .infer = [](const Signature& call) { return Types{resized_type(call)}; },
+                         .static_inputs = {kRegion, kScales, kSizes}});
+}
+
+}  // namespace solder

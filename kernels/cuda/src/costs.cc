@@ -1,0 +1,183 @@
+// What each kernel reads and writes. An element counts once when it is read, however many threads
+// read it, and once when it is written.
+#include "gpu/costs.h"
+
+#include <algorithm>
+#include <span>
+
+namespace solder::cuda {
+namespace {
+
+/// Of `count` elements of each array that is there.
+template <class... Arrays>
+int64_t bytes_in(int64_t count, Arrays... arrays) {
+  const auto width = []<class Array>(Array x) -> int64_t {
+    if constexpr (std::is_pointer_v<Array>) {
+      return x ? sizeof *x : 0;
+    } else {
+      return x ? bits(x.dtype) / 8 : 0;
+    }
+  };
+  return count * (width(arrays) + ...);
+}
+
+/// How many different places a walk visits in one operand.
+template <int kOperands>
+int64_t places_in(const Walk<kOperands>& walk, int operand) {
+  int64_t count = std::min<int64_t>(walk.count, 1);
+  for (int axis = 0; axis < walk.rank; ++axis)
+    count *= walk.strides[operand][axis] == 0 ? 1 : walk.sizes[axis];
+  return count;
+}
+
+int64_t bytes_in(int64_t count, const Indices& indices) {
+  return count * (indices.is_int64 ? 8 : 4);
+}
+
+int64_t epilogue_bytes(const Finishing& e, int64_t rows, int64_t columns) {
+  return bytes_in(rows * columns, e.saved_mask, e.factor, e.addend, e.slope, e.mask) +
+         bytes_in(columns, e.bias) + bytes_in(1, e.random);
+}
+
+/// An operand that a launch names twice is read once.
+class Reads {
+ public:
+  void add(Source x, int64_t count) {
+    const std::pair entry(x.data, bytes_in(count, x));
+    if (std::ranges::count(all_, entry) == 0) bytes_ += all_.emplace_back(entry).second;
+  }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  std::vector<std::pair<const void*, int64_t>> all_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace
+
+Launch cost_of(const Finish& a) {
+  return {"finish",
+          bytes_in(a.rows * a.columns, a.x, a.y) + epilogue_bytes(a.epilogue, a.rows, a.columns)};
+}
+
+Launch cost_of(const Gate& a) {
+  const Finishing& e = a.epilogue;
+  return {"gate", bytes_in(2 * a.rows * a.columns, a.z, e.slope) +
+                      bytes_in(a.rows * a.columns, a.hidden, e.mask) + bytes_in(1, e.random)};
+}
+
+Launch cost_of(const ActivationGrad& a) {
+  return {"activation_grad", bytes_in(a.count, a.dy, a.x, a.dx)};
+}
+
+Launch cost_of(const Sgd& a) { return {"sgd", bytes_in(a.count, a.w, a.g, a.next)}; }
+
+Launch cost_of(const AdamW& a) {
+  return {"adamw", bytes_in(a.count, a.w, a.g, a.m, a.v, a.next_w, a.next_m, a.next_v)};
+}
+
+Launch cost_of(const Map& a) {
+  Reads reads;
+  for (int k = 0; k < 3; ++k)
+    reads.add(a.x[k], places_in(a.rows, k) * (a.repeats[k] ? 1 : a.columns));
+  return {"map", reads.bytes() + bytes_in(a.rows.count * a.columns, a.y)};
+}
+
+Launch cost_of(const Chain& a) {
+  Reads reads;
+  for (const Chain::Link& link : std::span(a.links, a.count))
+    reads.add(link.x, places_in(link.rows, 0) * (link.repeats ? 1 : a.columns));
+  return {"chain", reads.bytes() + bytes_in(a.links[0].rows.count * a.columns, a.y)};
+}
+
+Launch cost_of(const Norm& a) {
+  return {"norm", bytes_in(a.rows * a.columns, a.x, a.sum, a.y) +
+                      bytes_in(a.columns, a.scale, a.shift) +
+                      epilogue_bytes(a.before, a.rows, a.columns)};
+}
+
+Launch cost_of(const NormGrad& a) {
+  Reads reads;
+  for (const Source x : {a.x, a.dy, a.addend}) reads.add(x, a.rows * a.columns);
+  return {"norm_grad", reads.bytes() + bytes_in(a.rows * a.columns, a.dx, a.mask, a.dropped) +
+                           bytes_in(a.columns, a.scale) +
+                           bytes_in(a.parts * a.columns, a.dscale, a.dshift, a.dbias)};
+}
+
+Launch cost_of(const Softmax& a) {
+  return {"softmax", bytes_in(a.outer * a.length * a.inner, a.x, a.y)};
+}
+
+Launch cost_of(const Sum& a, int64_t parts) {
+  return {"sum", bytes_in(a.outer * a.length * a.inner, a.x, a.scaled, a.factor, a.mask) +
+                     bytes_in(a.outer * parts * a.inner, a.y)};
+}
+
+Launch cost_of(const Copy& a) { return {"copy", (places_in(a.walk, 0) + a.walk.count) * a.unit}; }
+
+Launch cost_of(const Gather& a) {
+  return {"gather",
+          2 * a.walk.count * a.unit + bytes_in(places_in(a.walk, 1) * a.depth, a.indices)};
+}
+
+Launch cost_of(const GatherGrad& a) {
+  return {"gather_grad", bytes_in(a.outer * a.picks * a.inner, a.dy) +
+                             bytes_in(a.outer * std::min(a.picks, a.length) * a.inner, a.dx) +
+                             bytes_in(a.picks, a.indices)};
+}
+
+Launch cost_of(const Unfold& a) {
+  const int64_t unfolded = a.window.taps * a.window.outputs;
+  return {"unfold", bytes_in(a.planes * std::min(a.window.inputs, unfolded), a.x) +
+                        bytes_in(a.planes * unfolded, a.y)};
+}
+
+Launch cost_of(const DirectConvolution& a) {
+  const Window& w = a.window;
+  const int64_t weights = a.groups * a.depth * a.width * w.taps;
+  return {.kernel = "convolve",
+          .bytes = bytes_in(a.batch * a.groups * a.depth * w.inputs, a.x) + bytes_in(weights, a.w) +
+                   bytes_in(a.groups * a.width, a.bias) +
+                   bytes_in(a.batch * a.groups * a.width * w.outputs, a.y),
+          .kind = Launch::Kind::convolution,
+          .flops = 2 * static_cast<double>(weights) *
+                   static_cast<double>(a.batch * (a.is_transposed ? w.inputs : w.outputs))};
+}
+
+Launch cost_of(const Pool& a) {
+  return {"pool", bytes_in(a.planes * a.window.inputs, a.x) +
+                      bytes_in(a.planes * a.window.outputs, a.y, a.places)};
+}
+
+Launch cost_of(const MaxPoolGrad& a) {
+  return {"max_pool_grad", bytes_in(a.planes * a.window.inputs, a.dy, a.places) +
+                               bytes_in(a.planes * a.window.outputs, a.dx)};
+}
+
+Launch cost_of(const Quantize& a) {
+  return {"quantize", bytes_in(a.rows * a.columns, a.x) +
+                          bytes_in(Quantize::padded(a.rows) * Quantize::padded(a.columns), a.plain,
+                                   a.transposed)};
+}
+
+Launch cost_of(const AnyMap& a) {
+  Reads reads;
+  for (int k = 0; k < 3; ++k) reads.add(a.x[k], places_in(a.walk, k));
+  return {"any_map", reads.bytes() + bytes_in(a.walk.count, a.y)};
+}
+
+Launch cost_of(const AnyReduce& a) {
+  return {"any_reduce",
+          bytes_in(a.kept.count * a.reduced.count, a.x) + bytes_in(a.kept.count * a.parts, a.y)};
+}
+
+Launch cost_of(const AnyScan& a) {
+  return {"any_scan", bytes_in(a.outer * a.length * a.inner, a.x, a.y)};
+}
+
+Launch cost_of(const AnyScatter& a) {
+  const int64_t count = a.lines.count * a.picks;
+  return {"any_scatter", bytes_in(count, a.updates, a.y, a.y) + bytes_in(count, a.indices)};
+}
+
+}  // namespace solder::cuda

@@ -1,0 +1,33 @@
+// Each kernel's name, bytes and flops, as a plan lists them.
+#pragma once
+
+#include "kernels.h"
+
+namespace solder::cuda {
+
+Launch cost_of(const Finish& args);
+Launch cost_of(const Gate& args);
+Launch cost_of(const ActivationGrad& args);
+Launch cost_of(const Sgd& args);
+Launch cost_of(const AdamW& args);
+Launch cost_of(const Map& args);
+Launch cost_of(const Chain& args);
+Launch cost_of(const Norm& args);
+Launch cost_of(const NormGrad& args);
+Launch cost_of(const Softmax& args);
+Launch cost_of(const Copy& args);
+Launch cost_of(const Gather& args);
+Launch cost_of(const GatherGrad& args);
+Launch cost_of(const Unfold& args);
+Launch cost_of(const DirectConvolution& args);
+Launch cost_of(const Pool& args);
+Launch cost_of(const MaxPoolGrad& args);
+Launch cost_of(const Quantize& args);
+Launch cost_of(const AnyMap& args);
+Launch cost_of(const AnyReduce& args);
+Launch cost_of(const AnyScan& args);
+Launch cost_of(const AnyScatter& args);
+/// One stage, which leaves `parts` sums of each line.
+Launch cost_of(const Sum& args, int64_t parts);
+
+}  // namespace solder::cuda

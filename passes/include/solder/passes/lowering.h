@@ -1,0 +1,22 @@
+#pragma once
+
+#include "solder/passes/pass.h"
+
+namespace solder {
+
+/// What a device's passes know of it, and of the sizes that the graph first runs with.
+struct LoweringTarget {
+  /// For a node with static sizes.
+  std::function<bool(const Node&)> has_kernel;
+  bool takes_halves = false;         ///< Its products take 16-bit operands as they are.
+  bool takes_channels_last = false;  ///< Its convolutions and pooling want that layout.
+  std::vector<Type> input_types;     ///< Static, for each input of the graph.
+};
+
+/// They rewrite a flat graph until the device has a kernel for each node that can be given one. The
+/// result is right for any sizes, but the device may lack a kernel for others than the first.
+std::vector<Pass> lowering_passes(const LoweringTarget& target);
+/// Whether one of them has that name, on any device.
+bool is_lowering_pass(std::string_view name);
+
+}  // namespace solder

@@ -1,0 +1,51 @@
+// What becomes of a node that has no kernel: it computes in float32, or it is taken apart.
+#include "lowering/sweep.h"
+#include "solder/ir/op_geometry.h"
+#include "solder/kernels/widening.h"
+
+namespace solder::passes {
+namespace {
+
+/// A 16-bit node whose parts are products, or round only once, is better taken apart as it is.
+bool needs_float32(const Node& node, bool takes_halves) {
+  const OpDef& def = *node.def();
+  const bool stays_narrow = takes_halves && def.decompose && node.input(0) &&
+                            is_half(node.input(0)->dtype()) &&
+                            (def.forward ? *def.forward : def).precision.decomposes_narrow;
+  return should_widen(node) && !stays_narrow;
+}
+
+}  // namespace
+
+LoweringRule widen(const LoweringTarget& target) {
+  return {.name = "widen",
+          .summary = "Compute in float32 what has no 16-bit kernel",
+          .concerns = [takes_halves = target.takes_halves](
+                          const Node& node, bool) { return needs_float32(node, takes_halves); },
+          .rewrite = [has_kernel = target.has_kernel](Builder& builder, const Node& node,
+                                                      const Node& sized) -> std::optional<Exprs> {
+            if (has_kernel(sized)) return std::nullopt;
+            return in_float32(builder, node);
+          }};
+}
+
+LoweringRule decompose_composites(const LoweringTarget& target) {
+  return {
+      .name = "decompose",
+      .summary = "Replace each op that has no kernel by its decomposition",
+      .concerns =
+          [takes_halves = target.takes_halves](const Node& node, bool is_new) {
+            // The other passes have the first say on those.
+            if (is_new && (needs_float32(node, takes_halves) || node.def()->kind == OpKind::window))
+              return false;
+            return node.def()->decompose || node.attributes().has(kChannelsLast);
+          },
+      .rewrite = [has_kernel = target.has_kernel](Builder& builder, const Node& node,
+                                                  const Node& sized) -> std::optional<Exprs> {
+        if (has_kernel(sized)) return std::nullopt;
+        return node.attributes().has(kChannelsLast) ? with_channels_first(builder, node)
+                                                    : decompose(builder, node);
+      }};
+}
+
+}  // namespace solder::passes

@@ -1,0 +1,98 @@
+#include "lowering/sweep.h"
+
+#include <algorithm>
+#include <array>
+
+#include "solder/ir/limits.h"
+
+namespace solder {
+namespace passes {
+namespace {
+
+class Sweep {
+ public:
+  Sweep(Graph& graph, const LoweringRule& rule, const LoweringTarget& target)
+      : graph_(graph), rule_(rule), builder_(graph) {
+    // Nothing larger decides a size, and each plan folds the rest for its own sizes.
+    constexpr size_t kMostFoldedBytes = 1 << 14;
+    if (!std::ranges::all_of(graph.inputs(), &Type::is_static, &Value::type))
+      sample_.emplace(graph, target.input_types, kMostFoldedBytes);
+  }
+
+  /// Returns the number of rewrites.
+  size_t visit(Node* node, int depth = 0) {
+    if (depth > limits::kCallDepth) fail("{} decomposes without end", *node);
+    const Node* sized = with_sizes(node);
+    if (!sized || !rule_.concerns(*node, depth > 0)) return 0;
+    const size_t first = builder_->added().size();
+    const std::optional<Exprs> results = rule_.rewrite(*builder_, *node, *sized);
+    if (!results) return 0;
+    const std::span newest = std::span(builder_->added()).subspan(first);
+    const std::vector<Node*> added(newest.begin(), newest.end());
+    replace(node, *results, added);
+    size_t rewrites = 1;
+    for (Node* heir : added) rewrites += visit(heir, depth + 1);
+    return rewrites;
+  }
+
+ private:
+  /// Null if the sizes decide its results.
+  const Node* with_sizes(const Node* node) {
+    if (!sample_) return node;
+    const std::span<Node* const> copies = sample_->copy(*node);
+    return copies.size() == 1 && copies[0]->def() == node->def() ? copies[0] : nullptr;
+  }
+
+  void replace(Node* node, const Exprs& results, const std::vector<Node*>& added) {
+    for (Node* heir : added) {
+      graph_.place_at(heir, *node);
+      graph_.rename(heir, node->name());
+    }
+    std::vector<std::pair<Value*, Value*>> replaced;
+    for (Value* old : node->outputs()) {
+      if (!old) continue;
+      Value* result = results[old->slot()].value();
+      if (result->producer() && result->name().empty()) graph_.rename(result, old->name());
+      graph_.replace_all_uses(old, result);
+      replaced.emplace_back(old, result);
+    }
+    graph_.announce({rule_.name, std::array{node}, added, replaced});
+    graph_.erase(node);
+  }
+
+  Graph& graph_;
+  const LoweringRule& rule_;
+  FoldingBuilder builder_;
+  std::optional<Specialization> sample_;
+};
+
+}  // namespace
+
+Pass lowering_pass(LoweringRule rule, const LoweringTarget& target) {
+  Pass pass{.name = rule.name, .summary = rule.summary, .repeats = true};
+  pass.run = [rule = std::move(rule), target](Graph& graph, PassReport& report) {
+    std::vector<Node*> nodes = graph.nodes();
+    while (!nodes.empty() && !rule.concerns(*nodes.back(), false)) nodes.pop_back();
+    if (nodes.empty()) return;
+    Sweep sweep(graph, rule, target);
+    for (Node* node : nodes) report.rewrites += sweep.visit(node);
+    if (report.rewrites > 0) remove_dead_code(graph);
+  };
+  return pass;
+}
+
+}  // namespace passes
+
+std::vector<Pass> lowering_passes(const LoweringTarget& target) {
+  using namespace passes;
+  std::vector<Pass> list = {lowering_pass(widen(target), target)};
+  if (target.takes_channels_last) list.push_back(lowering_pass(channels_last(target), target));
+  list.push_back(lowering_pass(decompose_composites(target), target));
+  return list;
+}
+
+bool is_lowering_pass(std::string_view name) {
+  return std::ranges::count(lowering_passes({.takes_channels_last = true}), name, &Pass::name) > 0;
+}
+
+}  // namespace solder

@@ -1,0 +1,57 @@
+// The last two stages of a plan: binding each buffer to an address, and recording the step.
+#pragma once
+
+#include "buffers.h"
+#include "solder/runtime/executor.h"
+#include "solder/runtime/plan.h"
+
+namespace solder {
+
+class BoundStep {
+ public:
+  /// Where the addresses come from. On paper they are made up.
+  struct Memories {
+    std::function<Memory(size_t bytes)> arena;
+    std::function<Memory(const Tensor&)> constant;
+    std::vector<void*> inputs;
+    void* random = nullptr;  ///< Holds the `RandomState`.
+  };
+
+  /// `next` has, for each input that is carried state, the output that replaces it.
+  BoundStep(std::unique_ptr<Schedule> schedule, const std::vector<std::optional<size_t>>& next,
+            const Memories& memories, Device& device,
+            const std::function<void()>& before_update = {});
+
+  /// Records the step, unless it is recorded with these addresses. They are for inputs that are not
+  /// carried state, and a null one leaves that input where it is.
+  void record(const std::vector<void*>& inputs);
+
+  void run() const { recorded_(); }
+  std::vector<KernelTime> run_timed() const;
+  std::vector<PlannedLaunch> launches() const;
+
+  const Type& output_type(size_t output) const { return schedule_->outputs[output].first->type(); }
+  void download(size_t output, void* host) const;
+  const PlanSummary& summary() const { return summary_; }
+  size_t constant_bytes() const { return constant_bytes_; }
+
+ private:
+  void bind(const Memories& memories);
+  void bind_reads();
+  void* address_of(Location location) const;
+  void gather_kernels(const std::function<void()>& before_update);
+  /// Of `kernels_[i]`.
+  std::vector<PlannedLaunch> launches_of(size_t i) const;
+
+  Device& device_;
+  std::unique_ptr<Schedule> schedule_;
+  Buffers buffers_;
+  std::unordered_map<const Value*, void*> addresses_;  // By storage.
+  std::vector<Memory> memory_;
+  PlanSummary summary_;
+  size_t constant_bytes_ = 0;
+  std::vector<Kernel> kernels_;  // Those of the tasks, and then the copies of state.
+  Kernel recorded_;
+};
+
+}  // namespace solder

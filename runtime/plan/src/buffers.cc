@@ -1,0 +1,146 @@
+#include "buffers.h"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_set>
+
+#include "arena.h"
+
+namespace solder {
+namespace {
+
+using Binding = KernelContext::Binding;
+using Role = KernelContext::Role;
+
+void drop_unneeded_tasks(Schedule& schedule, std::vector<Carry>& carries) {
+  std::unordered_set<const Value*> needed{schedule.next_random};
+  for (const auto& [value, location] : schedule.outputs) needed.insert(location.storage);
+  const auto is_needed = [&](const Task::Access& x) { return needed.contains(x.location.storage); };
+  const auto draws = [](const Task::Access& x) { return x.binding->role == Role::random; };
+  const auto has_draws = [&](const Task& task) { return std::ranges::any_of(task.reads, draws); };
+  if (std::ranges::any_of(schedule.tasks, has_draws)) {
+    carries.push_back({schedule.random, {schedule.next_random}});
+  } else {
+    needed.erase(schedule.next_random);
+  }
+  for (auto task = schedule.tasks.rbegin(); task != schedule.tasks.rend(); ++task) {
+    if (std::ranges::none_of(task->writes, is_needed)) {
+      task->kernel = nullptr;
+      continue;
+    }
+    for (const Task::Access& read : task->reads) needed.insert(read.location.storage);
+  }
+  std::erase_if(schedule.tasks, [](const Task& task) { return !task.kernel; });
+}
+
+class Placer {
+ public:
+  Placer(Schedule& schedule, Buffers& buffers) : tasks_(schedule.tasks), buffers_(buffers) {
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      for (const Task::Access& read : tasks_[i].reads) last_use_[read.location.storage] = i;
+      for (const Task::Access& write : tasks_[i].writes) last_use_[write.location.storage] = i;
+    }
+    for (const auto& [value, location] : schedule.outputs)
+      last_use_[location.storage] = tasks_.size();
+    last_use_[schedule.next_random] = tasks_.size();
+  }
+
+  /// A state is overwritten by the task that computes its next value, if that is its last reader.
+  bool updates_in_place(const Carry& carry) {
+    const Value* next = carry.next.storage;
+    const auto last = last_use_.find(carry.state);
+    if (last == last_use_.end() || buffers_.in_place.contains(next) ||
+        bytes_of(next) != bytes_of(carry.state))
+      return false;
+    const Task& task = tasks_[last->second];
+    const Task::Access* read = only_read(task, carry.state);
+    const auto allows = [&](const std::pair<size_t, size_t>& slots) {
+      return task.context->node().output(slots.first) == next &&
+             read->binding->slot == slots.second;
+    };
+    if (!read || read->binding->bytes != bytes_of(next) ||
+        std::ranges::none_of(task.context->in_place(), allows))
+      return false;
+    buffers_.in_place[next] = carry.state;
+    buffers_.first_update = std::min(buffers_.first_update, last->second);
+    return true;
+  }
+
+  void place() {
+    std::vector<Lifetime> lifetimes;
+    std::vector<std::pair<const Value*, Binding*>> owners;
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      auto write = tasks_[i].writes.begin();
+      for (Binding& binding : tasks_[i].context->bindings()) {
+        if (binding.role == Role::output) {
+          const Value* storage = write++->location.storage;
+          if (buffers_.in_place.contains(storage) || !buffers_.results.try_emplace(storage).second)
+            continue;
+          lifetimes.push_back({bytes_of(storage), i, last_use_.at(storage)});
+          owners.emplace_back(storage, nullptr);
+        } else if (const Task::Access* input = dying_input(i, binding)) {
+          buffers_.successors.emplace_back(&binding, input->location);
+        } else if (binding.is_scratch()) {
+          lifetimes.push_back({binding.bytes, i, i});
+          owners.emplace_back(nullptr, &binding);
+        }
+      }
+    }
+    const ArenaLayout layout = lay_out_arena(lifetimes, Device::kAlignment);
+    buffers_.arena_bytes = layout.bytes;
+    for (size_t i = 0; i < owners.size(); ++i) {
+      const auto [storage, binding] = owners[i];
+      if (storage) buffers_.results[storage] = layout.offsets[i];
+      if (binding) buffers_.scratch.emplace_back(binding, layout.offsets[i]);
+    }
+    count_live_bytes(lifetimes);
+  }
+
+ private:
+  /// Null unless the task reads that storage in one way, as a dense input.
+  static const Task::Access* only_read(const Task& task, const Value* storage) {
+    const auto is_of_it = [&](const Task::Access& x) { return x.location.storage == storage; };
+    const auto found = std::ranges::find_if(task.reads, is_of_it);
+    return std::ranges::count_if(task.reads, is_of_it) == 1 &&
+                   found->binding->role == Role::input &&
+                   std::ranges::none_of(task.writes, is_of_it)
+               ? &*found
+               : nullptr;
+  }
+
+  const Task::Access* dying_input(size_t i, const Binding& binding) const {
+    if (binding.role != Role::successor) return nullptr;
+    const auto read = std::ranges::find_if(
+        tasks_[i].reads, [&](const Task::Access& x) { return x.binding->value == binding.value; });
+    if (read == tasks_[i].reads.end()) return nullptr;
+    const Value* storage = read->location.storage;
+    return storage->producer() && last_use_.at(storage) == i ? only_read(tasks_[i], storage)
+                                                             : nullptr;
+  }
+
+  void count_live_bytes(const std::vector<Lifetime>& lifetimes) {
+    std::vector<size_t>& live = buffers_.live_bytes;
+    live.resize(tasks_.size() + 2);
+    for (const auto& [bytes, first, last] : lifetimes) {
+      live[first] += bytes;
+      live[last + 1] -= bytes;
+    }
+    std::partial_sum(live.begin(), live.end(), live.begin());
+    live.pop_back();
+  }
+
+  std::vector<Task>& tasks_;
+  Buffers& buffers_;
+  std::unordered_map<const Value*, size_t> last_use_;  // By storage.
+};
+
+}  // namespace
+
+Buffers::Buffers(Schedule& schedule, std::vector<Carry> carries) : copies(std::move(carries)) {
+  drop_unneeded_tasks(schedule, copies);
+  Placer placer(schedule, *this);
+  std::erase_if(copies, [&](const Carry& carry) { return placer.updates_in_place(carry); });
+  placer.place();
+}
+
+}  // namespace solder

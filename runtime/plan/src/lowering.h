@@ -1,0 +1,72 @@
+// The first two stages of a plan: legalizing, and the device's passes.
+#pragma once
+
+#include <unordered_map>
+
+#include "solder/passes/lowering.h"
+#include "solder/runtime/collective.h"
+
+namespace solder {
+
+/// What is known of an input: its type and, if that decides the plan, its value.
+struct Argument {
+  Type type;
+  std::optional<Tensor> value;
+
+  bool operator==(const Argument& other) const {
+    return provably_same(type, other.type) && value == other.value;
+  }
+};
+using Arguments = std::vector<Argument>;
+
+/// Thrown if the values of these inputs decide a shape, an axis, a branch or a dropout's mode.
+struct InputsNeeded {
+  std::vector<size_t> indices;
+};
+
+/// The device that a graph is planned for, and how.
+struct PlanTarget {
+  Device& device;
+  const Registry& registry;
+  int64_t most_trips = 0;
+  Collective* collective = nullptr;  ///< May be null.
+  std::vector<std::string> skipped;
+
+  /// The user's own kernel, the collective's, or the device's. Empty if there is none.
+  Kernel kernel_for(KernelContext& context) const;
+  /// Whether that would give one. It allocates nothing.
+  bool has_kernel(const Node& node) const;
+};
+
+/// The node of the user's graph that another stands for. It has none if the plan added it.
+struct NodeOrigin {
+  const Node* node = nullptr;
+  std::string within;  ///< Which of its inner nodes, if it is a call, a branch or a loop.
+};
+std::string to_string(const NodeOrigin& origin);
+using Origins = std::unordered_map<const Node*, NodeOrigin>;
+
+/// A flat graph with the source's inputs and outputs, in which whatever constants decide has been
+/// computed. After `run_passes`, each node has a kernel if it can be given one.
+struct Lowering {
+  /// Sizes in `assumed` may be symbols. `source` must outlive this.
+  Lowering(const Graph& source, Arguments assumed, const PlanTarget& target);
+
+  /// `arguments` fit what is assumed.
+  void run_passes(const Arguments& arguments, const PlanTarget& target);
+  bool has_symbols() const;
+
+  Arguments assumed;
+  Graph graph;
+  Origins origins;
+};
+
+std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& target);
+std::vector<Type> types_of(const Arguments& arguments);
+/// For each input that is state, the output that is its next value.
+std::vector<std::optional<size_t>> next_outputs(const Graph& graph);
+/// What a lowering for these assumes. Each dynamic axis becomes a symbol, which axes of one name
+/// and size share, unless it is 0 or 1.
+Arguments assumptions_for(const Graph& source, const Arguments& arguments);
+
+}  // namespace solder

@@ -1,0 +1,132 @@
+// A plan on paper.
+#include "solder/runtime/plan.h"
+
+#include <numeric>
+
+#include "bound_step.h"
+#include "inputs.h"
+#include "planner.h"
+#include "solder/ir/state.h"
+
+namespace solder {
+namespace {
+
+/// The value that an input is given or has by default, or null.
+const Tensor* value_of(const Value& input, const PlanOptions& options) {
+  const auto given = options.inputs.find(input.name());
+  return given == options.inputs.end() ? input.stored() : &given->second;
+}
+
+void check_size(const Value& input, const Type& type) {
+  try {
+    byte_size(type.dtype, type.sizes());
+  } catch (const Error& error) {
+    fail("input {}: {}", input, error.what());
+  }
+}
+
+class Sketch {
+ public:
+  Sketch(Graph graph, Device& device, const PlanOptions& options)
+      : source(without_dead_code(std::move(graph))),
+        planner(source, {.device = device.on_paper(),
+                         .registry = source.registry(),
+                         .most_trips = limits::kTrips,
+                         .skipped = options.skipped}) {
+    const InputSizes sizes =
+        choose_sizes(source, options.sizes, options.inputs, AxisSizes().choices);
+    for (const Value* input : source.inputs()) {
+      const Tensor* value = value_of(*input, options);
+      arguments.push_back(
+          {{input->dtype(), to_shape(value ? value->sizes() : sizes.at(input->name()))}});
+    }
+    for (size_t i = 0; i < arguments.size(); ++i)
+      check_size(*source.inputs()[i], arguments[i].type);
+    while (!result.schedule) try_to_plan(options);
+  }
+
+  Graph source;
+  Planner planner;
+  Arguments arguments;
+  Planner::Result result;
+
+ private:
+  static Graph without_dead_code(Graph graph) {
+    remove_dead_code(graph);
+    return graph;
+  }
+
+  void try_to_plan(const PlanOptions& options) {
+    try {
+      result = planner.plan(arguments);
+    } catch (const InputsNeeded& needed) {
+      for (const size_t index : needed.indices) {
+        const Value& input = *source.inputs()[index];
+        const Tensor* value = value_of(input, options);
+        if (!value) fail("the plan depends on the value of input {}; give it with --inputs", input);
+        arguments[index].value = *value;
+      }
+    }
+  }
+};
+
+/// Aligned, and never touched.
+void* made_up_address() {
+  return reinterpret_cast<void*>(uintptr_t{1} << 40);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void count_inputs(const Sketch& sketch, StepPlan& plan) {
+  const StateTable& table = sketch.source.header().state;
+  for (size_t i = 0; i < sketch.arguments.size(); ++i) {
+    const Value& input = *sketch.source.inputs()[i];
+    const Type& type = sketch.arguments[i].type;
+    const size_t bytes = byte_size(type.dtype, type.sizes());
+    const auto entry = table.find(input.name());
+    if (!input.stored()) {
+      plan.inputs.emplace_back(input.name(), type);
+      plan.input_bytes += bytes;
+    } else if (entry != table.end() && entry->second.role != StateRole::parameter) {
+      plan.state_bytes += bytes;
+    } else {
+      plan.weight_bytes += bytes;
+    }
+  }
+}
+
+}  // namespace
+
+double StepPlan::estimated_seconds() const {
+  return std::transform_reduce(launches.begin(), launches.end(), 0.0, std::plus(),
+                               std::mem_fn(&PlannedLaunch::seconds));
+}
+
+StepPlan plan_step(const Graph& graph, Device& device, const PlanOptions& options) {
+  Sketch sketch(graph, device, options);
+  const auto made_up = [](const auto&) { return Memory(Memory(), made_up_address()); };
+  const BoundStep step(std::move(sketch.result.schedule), next_outputs(sketch.source),
+                       {.arena = made_up,
+                        .constant = made_up,
+                        .inputs = std::vector(sketch.arguments.size(), made_up_address()),
+                        .random = made_up_address()},
+                       device.on_paper());
+  StepPlan plan{.launches = step.launches(),
+                .weight_bytes = step.constant_bytes(),
+                .arena_bytes = step.summary().arena_bytes,
+                .workspace_bytes = device.workspace_bytes() + sizeof(RandomState),
+                .lowered = sketch.result.lowering->graph};
+  count_inputs(sketch, plan);
+  return plan;
+}
+
+LoweringTask lowering_of(const Graph& graph, Device& device, const PlanOptions& options) {
+  const Sketch sketch(graph, device, options);
+  Lowering legal(sketch.source, sketch.result.lowering->assumed, sketch.planner.target());
+  legal.graph.header().state = graph.header().state;
+  for (size_t i = 0; i < graph.inputs().size(); ++i) {
+    if (const Tensor* stored = graph.inputs()[i]->stored())
+      legal.graph.store(legal.graph.inputs()[i], *stored);
+  }
+  return {std::move(legal.graph), passes_for(sketch.arguments, sketch.planner.target())};
+}
+
+}  // namespace solder
