@@ -18,12 +18,18 @@ function(solder_cuda_module name)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS src/gpu/*.cu)
+list(FILTER sources EXCLUDE REGEX wgmma)
 add_library(solder_cuda_gpu OBJECT ${sources})
-target_link_libraries(solder_cuda_gpu PUBLIC solder_cuda_headers CUDA::cudart_static CUDA::cublasLt)
-target_compile_features(solder_cuda_gpu PRIVATE cuda_std_20)
-# Left to choose, nvcc rounds a product in one use and not in the next, and x·y - x·y is no longer 0.
-# The kernels spell out each fused multiply-add, so the emulator rounds as the GPU does.
-target_compile_options(solder_cuda_gpu PRIVATE
-  --fmad=false --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
-set_target_properties(solder_cuda_gpu PROPERTIES UNITY_BUILD OFF)
-solder_cuda_module(solder_cuda solder_cuda_gpu)
+# No other architecture has wgmma, and no later one will.
+add_library(solder_cuda_hopper OBJECT src/gpu/attention_wgmma.cu)
+set_target_properties(solder_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+foreach(target solder_cuda_gpu solder_cuda_hopper)
+  target_link_libraries(${target} PUBLIC solder_cuda_headers CUDA::cudart_static CUDA::cublasLt)
+  target_compile_features(${target} PRIVATE cuda_std_20)
+  # Left to choose, nvcc rounds a product in one use and not in the next, and x·y - x·y is no longer 0.
+  # The kernels spell out each fused multiply-add, so the emulator rounds as the GPU does.
+  target_compile_options(${target} PRIVATE
+    --fmad=false --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
+endforeach()
+solder_cuda_module(solder_cuda solder_cuda_gpu solder_cuda_hopper)

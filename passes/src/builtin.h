@@ -22,6 +22,7 @@ Pass hoist_reshapes();
 
 Pass fused_feedforward();
 Pass fused_attention();
+Pass fused_rotary();
 Pass merge_projections();
 Pass fold_batch_norm();
 Pass fused_convolution();

@@ -50,6 +50,7 @@ std::vector<std::string> barriers_in_kernels() {
 TEST(PlantedFault, EachMissingBarrier) {
   const std::vector<Text> cases = {
       {"float[70,600] x", "y = ReduceSum(x, a)", "int64[1] a = {1}"},
+      {"float[1,1,40,8] q", "y = solder.FusedAttention(q, q, q)"},
       {"float[70,9,8] x", "y = ReduceSum(x, a)", "int64[1] a = {1}"},
       {"float[70,16,17] x", "y = Transpose<perm = [0, 2, 1]>(x)"},
       {"float[400] x, float r", "e = Exp(x) y, m, v = solder.AdamW(x, x, x, e, r, t)",

@@ -40,7 +40,8 @@ void expect_finite_differences(const Graph& graph) {
 
 TEST(Gradients, MatchFiniteDifferencesForEveryOp) {
   // Rounding has no slope to measure. That op is held to Linear's gradients instead.
-  std::set<std::string> tried = {"Fp8LinearGrad"};
+  // The tiled one is held to the gradient of the attention that it replaces.
+  std::set<std::string> tried = {"Fp8LinearGrad", "TiledAttentionGrad"};
   for (const Text& text : op_cases("double")) {
     SCOPED_TRACE(text.nodes);
     Graph graph = parse(text);

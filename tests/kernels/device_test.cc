@@ -170,6 +170,16 @@ TEST_P(Kernels, AReluThatIsOffStopsTheGradientWhateverItsGateIs) {
   }
 }
 
+TEST_P(Kernels, CrossEntropyOverManyClasses) {
+  for (const char* reduction : {"mean", "sum", "none"}) {
+    check(
+        {"float[4,2100] x",
+         str(R"(w = Range(one, end, one) y = SoftmaxCrossEntropyLoss<ignore_index = 7, reduction = "{}">(x, t, w))",
+             reduction),
+         "int32[4] t = {2099, 7, 0, 1000}, float one = {1}, float end = {2101}"});
+  }
+}
+
 TEST_P(Kernels, AttentionAtAwkwardSizes) {
   for (const Ints& s : std::vector<Ints>{{0, 3, 2}, {1, 1, 1}, {7, 19, 5}, {13, 6, 17}}) {
     check(

@@ -54,6 +54,17 @@ TEST(FusedAttention, TakesScalesMasksGuardAndDropout) {
             "Transpose Not FusedAttention");
 }
 
+TEST(FusedAttention, ATargetKeepsTheGuardWhereAMaskIsInfinite) {
+  const Graph original =
+      parse({"float[1,1,2,4] q", "y = solder.FusedAttention<guards_nan = 1>(q, q, q, m)",
+             "float[2,2] m = {0, inf, 0, 0}"});
+  for (const Target target : {Target::onnx, Target::ort}) {
+    Graph spelled = original;
+    retarget(spelled, target, 23);
+    EXPECT_EQ(verify(original, spelled, make_device("reference")).kind, Verdict::Kind::agree);
+  }
+}
+
 TEST(FusedAttention, LeavesNearMisses) {
   EXPECT_EQ(from_scores("s = MatMul(q, kt) p = Softmax<axis = 2>(s)"), "MatMul Softmax MatMul");
   EXPECT_EQ(from_scores("s = MatMul(q, kt) p = Softmax(s)", "y, p"), "MatMul Softmax MatMul");

@@ -47,6 +47,8 @@ TEST(MixedPrecision, KeepsConstantsThatDoNotFitInFloat32) {
             "MatMul:16 Where:32 Softmax:32 MatMul:16");
   EXPECT_EQ(converted("m = Where(c, p, k) s = Softmax(m) y = MatMul(s, x)", "-inf", ""),
             "MatMul:16 Where:32 Softmax:32 MatMul:16");
+  EXPECT_EQ(converted("m = Where(c, p, k) b = Add(m, p) y = Softmax(b)", "-10000", ""),
+            "MatMul:16 Where:16 Add:32 Softmax:32");
   EXPECT_EQ(converted("z = Sub(p, p) e = Add(z, k) y = Log(e)", "1e-12", ""),
             "MatMul:16 Sub:16 Add:32 Log:32");
   EXPECT_EQ(converted("m = Mul(p, k) y = MatMul(m, x)", "1e6", "'m' could overflow float16"),

@@ -138,6 +138,23 @@ TEST(Plan, NamesTheNodeThatWasDecomposedOrInlined) {
   }
 }
 
+TEST(Plan, LetsAResultTakeThePlaceOfAnInputThatIsDoneWith) {
+  const auto arena_for = [](const char* outputs) {
+    Graph graph = parse({"float[4,4096] x", "e = Exp(x) y = SoftmaxCrossEntropyLoss(e, t)",
+                         "int64[4] t = {1,2,3,4}", outputs});
+    add_weighted_loss(graph);
+    const Node& gradient = *graph.find("x.grad")->producer()->input(0)->producer();
+    graph.add_output("de", gradient.output());
+    graph.remove_output("x.grad");
+    const Tensors inputs = generate_inputs(graph);
+    Executor executor(graph, make_device("cpu"));
+    EXPECT_TRUE(agree(Executor(graph, make_device("reference")).run(inputs), executor.run(inputs)));
+    return executor.plan_summary().arena_bytes >> 16;
+  };
+  EXPECT_EQ(arena_for("y"), 1U);
+  EXPECT_EQ(arena_for("y, e"), 2U);
+}
+
 TEST(Plan, AllocatesNothing) {
   const Graph graph = parse({"float[1000000,1000000] x", "t = Exp(x) y = MatMul(t, t)"});
   EXPECT_GE(plan_step(graph, *make_device("cpu")).peak_bytes(), size_t{12'000'000'000'000});

@@ -2,6 +2,7 @@
 
 #include "solder/ir/file.h"
 #include "solder/passes/precision.h"
+#include "solder/passes/training.h"
 #include "solder/runtime/dlpack.h"
 #include "solder/runtime/overflow.h"
 #include "solder/runtime/version.h"
@@ -203,6 +204,14 @@ TEST_P(Predicting, AnInputThatOverflowsIsNamed) {
   EXPECT_TRUE(fails_with("bfloat16 overflows in 'x'", [&] { predict(brain, {3.4e38, 0, 0, 0}); }));
 }
 
+TEST_P(Predicting, AGradientThatOverflowsIsNamed) {
+  Graph graph = parse({"float[2,2] x", "y = MatMul(x, w) loss = ReduceSum<keepdims = 0>(y)",
+                       "float[2,2] w = {1, 0, 0, 1}", "loss"});
+  differentiate(graph);
+  Predictor half = predictor_of(graph, {.precision = "fp16"});
+  EXPECT_TRUE(fails_with("'w.grad'", [&] { predict(half, {100, 1, 1, 1}); }));
+}
+
 TEST_P(Predicting, WhatFloat32GivesTooIsNoOverflow) {
   Predictor predictor =
       predictor_of(parse({"float[2,2] x", "y = MatMul(x, w)", kHundreds}), {.precision = "fp16"});
@@ -229,12 +238,8 @@ TEST_P(Predicting, AGuardHidesNoScoreThatOverflows) {
              "float[2,2] m = {0, 0, -inf, -inf}"}),
       {.precision = "fp16"});
   EXPECT_EQ(predict(predictor, {3, 3, 3, 3}), (std::vector<float>{3, 3, 0, 0}));
-  const std::vector<float> large(4, 300);
-  if (device_name() == "cpu") {  // Its scores are float32.
-    EXPECT_EQ(predict(predictor, large), (std::vector<float>{300, 300, 0, 0}));
-  } else {
-    EXPECT_TRUE(fails_with("overflows on the way to 'y'", [&] { predict(predictor, large); }));
-  }
+  // The scores are float32.
+  EXPECT_EQ(predict(predictor, {300, 300, 300, 300}), (std::vector<float>{300, 300, 0, 0}));
 }
 
 TEST_P(Predicting, HasAStreamOfItsOwnOnAGpu) {

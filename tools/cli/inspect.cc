@@ -91,7 +91,7 @@ Exit passes_command(const Arguments& arguments) {
                                  {"options", options}});
   }
   console.say("\nThe devices' passes, which run as a step is planned:");
-  for (const Pass& pass : lowering_passes({.takes_channels_last = true})) {
+  for (const Pass& pass : all_lowering_passes()) {
     console.say("{:<28}{}", pass.name, pass.summary);
     console["device_passes"].push_back({{"name", pass.name}, {"summary", pass.summary}});
   }
@@ -105,7 +105,7 @@ Exit ops_command(const Arguments& arguments) {
   console.say("|---|---|---|---|");
   for (const std::string& name : registry.names(OpDef::kKind)) {
     const auto& def = registry.at<OpDef>(name);
-    if (def.forward) continue;
+    if (def.forward || def.is_for_plans) continue;
     const std::string domain = def.since == OpDef::kNotStandard ? "solder" : def.domain;
     const bool has_gradient = registry.find<OpDef>(name + "Grad") != nullptr;
     console["ops"].push_back({{"name", name},

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 TOP = Path(__file__).resolve().parent
-SECONDS = {"models": 570, "checks": 450}
+SECONDS = {"models": 570, "attention": 240, "checks": 450}
 
 # Each is inputs, nodes, outputs, and the bytes moved for each element of an [R,C] matrix. A product
 # of depth 0 is a memset, which leaves a fused op with nothing but the pass that follows it.
@@ -49,6 +49,23 @@ KERNELS = {
     "transpose": (X, "y = Transpose(x)", "y", 8),
 }
 COPY = (X, "y = Identity(x)", "y", 8)
+
+# Batch, heads, heads of the keys, length, head size and dropout ratio.
+ATTENTIONS = {
+    "GPT-2": (8, 12, 12, 1024, 64, 0.1),
+    "TinyLlama": (2, 32, 4, 2048, 64, 0.0),
+    "Llama 8B": (1, 32, 8, 4096, 128, 0.0),
+}
+CAUSAL_ATTENTION = """<ir_version: 10, opset_import: ["": 22, "solder": 1]>
+g (bfloat16[{0},{1},{3},{4}] q, bfloat16[{0},{2},{3},{4}] k, bfloat16[{0},{2},{3},{4}] v,
+   bfloat16[{0},{1},{3},{4}] dy) => (y, dq, dk, dv)
+<int64[2] sizes = {{{3},{3}}}, int64 one = {{1}}> {{
+  low = ConstantOfShape<value = float[1] {{-3e38}}>(sizes)
+  b = Trilu(low, one)
+  y, w{mask} = solder.FusedAttention<{settings}>(q, k, v, b)
+  dq, dk, dv = solder.FusedAttentionGrad<{settings}, inputs = "dy,y,weights{named},q,k,v,bias">
+    (dy, y, w{mask}, q, k, v, b)
+}}"""
 
 
 class Failed(Exception):
@@ -95,7 +112,7 @@ class Run:
                 err += f"\nstopped after {left:.0f} s"
         with self.log.open("a") as log:
             log.write(f"$ {' '.join(words)}\n{out}{err}\n")
-        if process.returncode != 0:
+        if process.returncode != 0 or "so it is not used" in err:
             raise Failed((err.strip() or out.strip() or "it crashed").splitlines()[-1])
         return out
 
@@ -125,7 +142,8 @@ class Run:
     def sanitizer(self, tool: str) -> tuple[str, str]:
         if self.emulated or not shutil.which("compute-sanitizer", path=self.env["PATH"]):
             return "skipped", "needs a GPU and compute-sanitizer"
-        pattern = "*EveryOp/cuda:*Moves/cuda:*Narrow*/cuda:Small*/cuda*res1_drop11_tenth"
+        pattern = "*EveryOp/cuda:*Attention*Dropout/cuda:*Moves/cuda:*Narrow*/cuda"
+        pattern += ":Small*/cuda*res1_drop11_tenth"
         return self.tests(pattern, "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
 
     def solder(self, *arguments: object) -> Any:
@@ -192,6 +210,47 @@ class Run:
         for name, found in json.loads(results.read_text()).items():
             self.attempt(name, partial(self.whole_model, found))
 
+    def attention_on(self, cores: str, cudnn: list[float]) -> tuple[str, str]:
+        self.solder_env["SOLDER_TENSOR_CORES"] = cores
+        try:
+            result = self.solder("bench", "attention.onnxtxt", "--device", "cuda", "--profile")
+        finally:
+            del self.solder_env["SOLDER_TENSOR_CORES"]
+        ms = {row["op"]: row["ms"] for row in result["profile"]}
+        ours = [ms["FusedAttention"], ms["FusedAttentionGrad"]]
+        text = f"{ours[0]:.4g} + {ours[1]:.4g} ms"
+        if not cudnn:
+            raise Failed(f"{text}, but cuDNN was not measured")
+        forward, backward, dense = (
+            cudnn[0] / ours[0],
+            cudnn[1] / ours[1],
+            sum(cudnn[2:]) / sum(ours),
+        )
+        text += f"; {forward:.2f} and {backward:.2f} of cuDNN's speed (targets 0.8 and 0.7)"
+        status = self.against(1, min(forward / 0.8, backward / 0.7, dense))
+        return status, f"{text}, and {dense:.2f} of it with a dense mask (target 1)"
+
+    def cudnn(self, sizes: tuple[float, ...], times: list[float]) -> tuple[str, str]:
+        script = (sys.executable, TOP / "cudnn_attention.py", "cpu" if self.emulated else "cuda")
+        times += map(float, self.call(*script, *sizes, is_solder=False).split()[-4:])
+        text = "{:.4g} + {:.4g} ms; with a dense mask {:.4g} + {:.4g}".format(*times)
+        return "emulated" if self.emulated else "ok", text
+
+    def attention(self) -> None:
+        """Causal, forward and backward, on each kind of tensor core."""
+        for name, full in ATTENTIONS.items():
+            sizes = (1, 2, 1, 70, *full[4:]) if self.emulated else full
+            drops = sizes[5] > 0
+            settings = f"scale = {sizes[4] ** -0.5}" + drops * f", ratio = {sizes[5]}, seed = 1"
+            text = CAUSAL_ATTENTION.format(
+                *sizes, settings=settings, mask=drops * ", m", named=drops * ",mask"
+            )
+            (self.scratch / "attention.onnxtxt").write_text(text)
+            cudnn: list[float] = []
+            self.attempt(f"{name} attention: cuDNN", partial(self.cudnn, sizes, cudnn))
+            for cores in ("mma", "wgmma"):
+                self.attempt(f"{name} attention: {cores}", partial(self.attention_on, cores, cudnn))
+
     def checks(self) -> None:
         """The most telling first, in case time runs out."""
         self.attempt("device tests", partial(self.tests, "*/cuda"))
@@ -216,12 +275,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulated", action="store_true", help="try this script without a GPU")
     parser.add_argument("--out", type=Path, default=Path(), help="folder for table.md and log.txt")
-    parser.add_argument("--only", choices=SECONDS, help="the whole models, or all else")
+    parser.add_argument("--only", choices=SECONDS, help="run this part alone")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(options.emulated, options.out, Path(scratch))
-        for part, action in (("models", run.models), ("checks", run.checks)):
+        for part, action in zip(SECONDS, (run.models, run.attention, run.checks), strict=True):
             if options.only in (None, part):
                 run.deadline = time.monotonic() + SECONDS[part]
                 if not run.rows:

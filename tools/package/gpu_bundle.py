@@ -29,7 +29,7 @@ def lay_out(build: Path, top: Path) -> None:
     relocate(top, [top / name for name in BINARIES], loaded=[ONNXRUNTIME])
     (top / "tests/cases").mkdir(parents=True)
     shutil.copy(ROOT / "tests/cases/ops.txt", top / "tests/cases")
-    for script in ("run.py", "whole_models.py"):
+    for script in ("run.py", "whole_models.py", "cudnn_attention.py"):
         shutil.copy(ROOT / "tools/gpu_bundle" / script, top)
 
 

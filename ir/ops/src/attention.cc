@@ -1,10 +1,12 @@
-// FusedAttention, and the standard's Attention and RotaryEmbedding.
+// FusedAttention, what it becomes in a plan, and the standard's Attention.
 #include <cmath>
 
 #include <algorithm>
 #include "common.h"
 #include "grad_op.h"
+#include "heads.h"
 #include "solder/ir/fused_ops.h"
+#include "solder/ir/mask_cover.h"
 
 namespace solder {
 
@@ -24,19 +26,6 @@ DType score_type(const Attributes& attention) {
 
 namespace ops {
 namespace {
-
-/// [batch, heads, length, size], from that or from [batch, length, heads·size].
-Expr by_head(Expr x, int64_t heads) {
-  if (x.rank() == 4) return x;
-  if (x.rank() != 3 || heads < 1) fail("it cannot take {} apart into {} heads", x.type(), heads);
-  const Dim size = x.type().dim(2) / heads;
-  return transpose(reshape(x, {0, 0, heads, size.is_static() ? size.value() : -1}), {0, 2, 1, 3});
-}
-
-Expr merged_heads(Expr x) {
-  const Dim width = x.type().dim(1) * x.type().dim(3);
-  return reshape(transpose(x, {0, 2, 1, 3}), {0, 0, width.is_static() ? width.value() : -1});
-}
 
 /// Each head of `x`, once for each head of `q` that shares it.
 Expr shared_among(Expr x, Expr q) {
@@ -124,6 +113,58 @@ Exprs fused_attention_gradient(const GradCall& c) {
   return input_gradients(c, before, terms);
 }
 
+// Its gradient is derived from this, so it draws the mask again. On Solder's devices, which alone
+// run it, that is the same mask.
+Exprs decompose_tiled_attention(const Call& c) {
+  const Exprs all = decompose_fused_attention(c);
+  if (c.wanted.size() <= Attention::statistics || !c.wanted[Attention::statistics])
+    return {all[Attention::y]};
+  const Expr scores = widened(c.x[0].builder()(all[Attention::weights]->producer()->input(0)));
+  const Expr top = reduce("ReduceMax", scores, {-1}, true);
+  return {all[Attention::y],
+          concat({top, emit("Log", {reduce("ReduceSum", emit("Exp", {scores - top}), {-1}, true)})},
+                 -1)};
+}
+
+// A cover only saves work, so to call every tile mixed is right.
+Exprs decompose_mask_cover(const Call& c) {
+  const Expr any = *std::ranges::find_if(c.x, &Expr::value);
+  Expr covers = reshape(any.literal(Tensor::scalar(DType::uint8, static_cast<int>(Cover::mixed))),
+                        {1, 1, 1, 1});
+  for (const Expr& mask : c.x) {
+    if (mask) covers = emit("Expand", {covers, emit("Shape", {mask})});
+  }
+  return {emit("Slice", {covers, any.ints({0, 0}), any.ints({INT64_MAX, INT64_MAX}),
+                         any.ints({2, 3}), any.ints({kCoverTile, kCoverTile})})};
+}
+
+void register_tiled_attention(Registry& registry) {
+  register_op(registry, {.name = "TiledAttention",
+                         .since = OpDef::kNotStandard,
+                         .inputs = {"q", "k?", "v?", "bias?", "second_bias?", "keep?", "cover?"},
+                         .outputs = {"y", "statistics?"},
+                         .defaults = registry.at<OpDef>("FusedAttention").defaults,
+                         .infer =
+                             [](const Signature& call) {
+                               return infer_by_decomposing(call, decompose_tiled_attention, 2);
+                             },
+                         .decompose = decompose_tiled_attention,
+                         .kind = OpKind::attention,
+                         .is_for_plans = true});
+  register_op(registry, {.name = "MaskCover",
+                         .since = OpDef::kNotStandard,
+                         .inputs = {"bias?", "second_bias?", "keep?"},
+                         .defaults = Attributes::defaults<MaskFill>(),
+                         .infer =
+                             [](const Signature& call) {
+                               if (call.inputs.empty()) fail("it has no mask");
+                               return infer_by_decomposing(call, decompose_mask_cover, 1);
+                             },
+                         .decompose = decompose_mask_cover,
+                         .differentiable = false,
+                         .is_for_plans = true});
+}
+
 /// The standard op's masks, as one term to add to the scores. Absent if it has none.
 Expr standard_bias(const Call& c, Expr q, Expr k) {
   Expr bias;
@@ -197,67 +238,40 @@ Exprs decompose_attention(const Call& c) {
           stages[wrap_axis(given.qk_matmul_output_mode, 4)]};
 }
 
-Exprs decompose_rotary_embedding(const Call& c) {
-  const auto given = c.attributes.as<attr::RotaryEmbedding>();
-  const Expr x = by_head(c.x[0], given.num_heads);
-  const int64_t size = x.type().dim(3).value();
-  const int64_t turned = given.rotary_embedding_dim != 0 ? given.rotary_embedding_dim : size;
-  const auto table = [&](size_t i) {
-    return unsqueeze(slice(c.x[3] ? emit("Gather", {c.x[i], c.x[3]}) : c.x[i], -1, 0, turned / 2),
-                     {1});
-  };
-  const Expr cos = table(1);
-  const Expr sin = table(2);
-  // The two numbers of a pair are neighbours, or else half of the turned part apart.
-  const bool interleaved = given.interleaved;
-  const auto part = [&](int64_t which) {
-    return interleaved
-               ? emit("Slice", {x, x.ints({which}), x.ints({turned}), x.ints({3}), x.ints({2})})
-               : slice(x, 3, which * turned / 2, (which + 1) * turned / 2);
-  };
-  const Expr real = part(0);
-  const Expr imaginary = part(1);
-  Exprs parts = {real * cos - imaginary * sin, real * sin + imaginary * cos};
-  if (interleaved)
-    parts = {reshape(concat({unsqueeze(parts[0], {4}), unsqueeze(parts[1], {4})}, 4),
-                     {0, 0, 0, turned})};
-  if (turned < size) parts.push_back(slice(x, 3, turned, size));
-  return {c.x[0].rank() == 3 ? merged_heads(concat(parts, 3)) : concat(parts, 3)};
-}
-
 }  // namespace
 
 void register_attention(Registry& registry) {
-  register_op(
-      registry,
-      {.name = "FusedAttention",
-       .since = OpDef::kNotStandard,
-       .inputs = {"q", "k?", "v?", "bias?", "second_bias?", "keep?"},
-       .outputs = {"y", "weights?", "mask?"},
-       .defaults = {{"scale", 1.0},
-                    {"fill", 0.0},
-                    {"fills_last", 0},
-                    {"guards_nan", 0},
-                    {"merges_heads", 0},
-                    {"heads", 0},
-                    {"kv_heads", 0}},
-       .infer =
-           [](const Signature& call) {
-             if (const DType dtype = common_dtype(call, 0, Attention::v); !is_float(dtype))
-               fail("it cannot take {}", dtype);
-             return infer_by_decomposing(call, decompose_fused_attention, 3);
-           },
-       .decompose = decompose_fused_attention,
-       .gradient = fused_attention_gradient,
-       .saved =
-           [](const Attributes& attributes) {
-             std::vector<size_t> slots = {Attention::weights};
-             if (Attention::of(attributes).ratio != 0) slots.push_back(Attention::mask);
-             return slots;
-           },
-       .streams = seeds_of_ratios,
-       .kind = OpKind::attention,
-       .precision = {.choice = kProducts.choice, .is_bounded = true, .decomposes_narrow = true}});
+  register_op(registry, {.name = "FusedAttention",
+                         .since = OpDef::kNotStandard,
+                         .inputs = {"q", "k?", "v?", "bias?", "second_bias?", "keep?"},
+                         .outputs = {"y", "weights?", "mask?"},
+                         .defaults = {{"scale", 1.0},
+                                      {"fill", 0.0},
+                                      {"fills_last", 0},
+                                      {"guards_nan", 0},
+                                      {"merges_heads", 0},
+                                      {"heads", 0},
+                                      {"kv_heads", 0}},
+                         .infer =
+                             [](const Signature& call) {
+                               if (const DType dtype = common_dtype(call, 0, Attention::v);
+                                   !is_float(dtype))
+                                 fail("it cannot take {}", dtype);
+                               return infer_by_decomposing(call, decompose_fused_attention, 3);
+                             },
+                         .decompose = decompose_fused_attention,
+                         .gradient = fused_attention_gradient,
+                         .saved =
+                             [](const Attributes& attributes) {
+                               std::vector<size_t> slots = {Attention::weights};
+                               if (Attention::of(attributes).ratio != 0)
+                                 slots.push_back(Attention::mask);
+                               return slots;
+                             },
+                         .streams = seeds_of_ratios,
+                         .kind = OpKind::attention,
+                         .precision = {.choice = kProducts.choice, .is_bounded = true}});
+  register_tiled_attention(registry);
   register_composite(registry,
                      {.name = "Attention",
                       .since = 23,
@@ -267,12 +281,6 @@ void register_attention(Registry& registry) {
                       .decompose = decompose_attention,
                       .kind = OpKind::attention,
                       .precision = kDecomposesNarrow});
-  register_op(registry, {.name = "RotaryEmbedding",
-                         .since = 23,
-                         .inputs = {"x", "cos", "sin", "positions?"},
-                         .defaults = Attributes::defaults<attr::RotaryEmbedding>(),
-                         .infer = like_input,
-                         .decompose = decompose_rotary_embedding});
 }
 
 }  // namespace ops

@@ -21,6 +21,7 @@ void register_builtin_ops(Registry& registry) {
   ops::register_windows(registry);
   ops::register_resize(registry);
   ops::register_attention(registry);
+  ops::register_rotary(registry);
   ops::register_chain(registry);
   ops::register_quantization(registry);
   ops::register_onnxruntime(registry);

@@ -23,6 +23,7 @@ void register_norms(Registry& registry);
 void register_windows(Registry& registry);
 void register_resize(Registry& registry);
 void register_attention(Registry& registry);
+void register_rotary(Registry& registry);
 void register_chain(Registry& registry);
 void register_quantization(Registry& registry);
 void register_onnxruntime(Registry& registry);

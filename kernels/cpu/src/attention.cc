@@ -1,40 +1,12 @@
-// Attention, a head at a time. Going forward, only a strip of rows of the scores exists at once.
+// Attention, a head at a time. Only a few rows of the scores exist at once, and the backward pass
+// computes them again. Keys that the masks hide at the end of those rows are left out.
 #include <array>
 #include <cmath>
 
-#include "machine.h"
-#include "solder/ir/gradient.h"
-#include "solder/ir/op_geometry.h"
+#include "row_masks.h"
 
 namespace solder::cpu {
 namespace {
-
-/// A matrix for each batch item and head, whose rows are dense.
-struct Heads {
-  size_t slot = 0;
-  int64_t batch = 0, count = 0, rows = 0, columns = 0;
-  int64_t first = 0, batch_stride = 0, head_stride = 0, row_stride = 0;
-
-  static Heads of(size_t slot, const Ints& s, int64_t heads) {
-    if (s.size() == 4)
-      return {slot, s[0], s[1], s[2], s[3], 0, s[1] * s[2] * s[3], s[2] * s[3], s[3]};
-    return {slot, s[0], heads, s[1], s[2] / heads, 0, s[1] * s[2], s[2] / heads, s[2]};
-  }
-  int64_t at(int64_t item, int64_t head, int64_t row = 0) const {
-    return first + item * batch_stride + head * head_stride + row * row_stride;
-  }
-};
-
-/// What is added to the scores, or chooses among them.
-template <class T>
-struct Term {
-  Buffer<const T> buffer;
-  Ints strides;
-
-  const T* row(int64_t item, int64_t head, int64_t index) const {
-    return buffer.get() + item * strides[0] + head * strides[1] + index * strides[2];
-  }
-};
 
 struct Matrix {
   const float* data;
@@ -42,240 +14,277 @@ struct Matrix {
   int64_t column_stride = 1;
 };
 
-class AttentionKernel {
- public:
-  /// `first` is the slot of the forward op's first input.
-  AttentionKernel(const Machine& machine, KernelContext& context, size_t first)
+/// The right operand of products.
+struct Packed {
+  float* data;
+  int64_t depth, columns;
+};
+
+/// What the two directions share.
+class HeadKernel {
+ protected:
+  HeadKernel(const Machine& machine, KernelContext& context, const AttentionLayout& layout)
       : machine_(machine),
         vector_(*machine.vector),
-        a_(Attention::of(context.attributes())),
-        score_type_(score_type(context.attributes())),
-        rule_(DropoutRule::of(a_.ratio, a_.stream)) {
-    const auto heads_of = [&](size_t slot, int64_t count) {
-      return Heads::of(slot, context.input_sizes(first + slot), count);
-    };
-    if (context.node().input(first + Attention::k)) {
-      q_ = heads_of(Attention::q, a_.heads);
-      k_ = heads_of(Attention::k, a_.kv_heads);
-      v_ = heads_of(Attention::v, a_.kv_heads);
-    } else {
-      q_ = k_ = v_ = heads_of(Attention::q, a_.heads + 2 * a_.kv_heads);
-      q_.count = a_.heads;
-      k_.count = v_.count = a_.kv_heads;
-      k_.first = q_.count * q_.columns;
-      v_.first = k_.first + k_.count * k_.columns;
-    }
-    y_ = Heads::of(0,
-                   a_.merges_heads ? Ints{q_.batch, q_.rows, q_.count * v_.columns}
-                                   : Ints{q_.batch, q_.count, q_.rows, v_.columns},
-                   std::max<int64_t>(q_.count, 1));
-    scores_ = {q_.batch, q_.count, q_.rows, k_.rows};
-    is_plain_ = element_count(scores_) * q_.columns * v_.columns > 0 && k_.batch == q_.batch &&
-                v_.batch == q_.batch && k_.count == v_.count && k_.count > 0 &&
-                q_.count % k_.count == 0;
-    for (const size_t slot : {Attention::bias, Attention::second_bias, Attention::keep}) {
-      const Value* term = context.node().input(first + slot);
-      is_plain_ = is_plain_ &&
-                  (!term || to_ints(broadcast(term->type().dims(), to_shape(scores_))) == scores_);
-    }
-    if (!is_plain_) return;
-    for (const Heads* x : {&q_, &k_, &v_}) inputs_[x->slot] = context.input<float>(first + x->slot);
-    keep_ = term<uint8_t>(context, first + Attention::keep);
-    context.add_flops((first == 0 ? 2.0 : 4.0) *
-                      static_cast<double>(element_count(scores_) * (q_.columns + v_.columns)));
-  }
+        a_(layout),
+        masks_(machine, context, layout),
+        inputs_{layout.operand(context, Attention::q, 1), layout.operand(context, Attention::k, 1),
+                layout.operand(context, Attention::v, 1)},
+        random_(layout.settings.ratio != 0 ? context.random() : Buffer<const RandomState>()) {}
 
-  Kernel forward(KernelContext& context) && {
-    if (!is_plain_) return {};
-    for (const size_t slot : {Attention::bias, Attention::second_bias}) {
-      if (context.node().input(slot)) biases_.push_back(term<float>(context, slot));
-    }
-    const int64_t heads = q_.batch * q_.count;
-    const int64_t strips = (q_.rows + kStripRows - 1) / kStripRows;
-    const int64_t pieces = std::min(strips, (int64_t{2} * machine_.threads + heads - 1) / heads);
-    const int64_t floats = packed_size(q_.columns, k_.rows) + packed_size(k_.rows, v_.columns) +
-                           padded(kStripRows * k_.rows);
-    const Epilogue dropout{.dropout = rule_.within(context.shard(), heads * q_.rows * k_.rows)};
-    return [=, self = *this, y = context.output_or_scratch<float>(0, heads * q_.rows * v_.columns),
-            weights = context.output<float>(Attention::weights),
-            mask = context.output<uint8_t>(Attention::mask),
-            random = a_.ratio != 0 ? context.random() : Buffer<const RandomState>(),
-            scratch = context.scratch<float>(machine_.threads * floats)] {
-      Epilogue e = dropout;
-      e.random = random.get();
-      e.mask = mask.get();
-      self.machine_.for_tasks(heads * pieces, [&](int64_t task, int thread) {
-        const auto row = [&](int64_t piece) {
-          return std::min(strips * piece / pieces * kStripRows, self.q_.rows);
-        };
-        self.attend(task / pieces, row(task % pieces), row(task % pieces + 1), e, y.get(),
-                    weights.get(), scratch.get() + thread * floats);
-      });
-    };
-  }
-
-  Kernel backward(KernelContext& context) && {
-    const Node& node = context.node();
-    if (!is_plain_ || node.output(Attention::bias) || node.output(Attention::second_bias))
-      return {};
-    const GradLayout layout = GradLayout::of(node);
-    std::array<Out, 3> gradients;
-    for (const Heads* x : {&q_, &k_, &v_})
-      gradients[x->slot] = context.output_or_scratch<float>(x->slot, x->batch * x->batch_stride);
-    const int64_t longest = std::max(q_.rows, k_.rows);
-    const int64_t widest = std::max(q_.columns, v_.columns);
-    const int64_t floats = std::max(packed_size(longest, widest), packed_size(widest, longest)) +
-                           2 * padded(q_.rows * k_.rows);
-    return [=, self = *this, dy = context.input<float>(0),
-            weights = context.input<float>(layout.y(Attention::weights)),
-            mask = a_.ratio != 0 ? context.input<uint8_t>(layout.y(Attention::mask))
-                                 : Buffer<const uint8_t>(),
-            scratch = context.scratch<float>(machine_.threads * floats)] {
-      const int64_t group = self.q_.count / self.k_.count;
-      self.machine_.for_tasks(self.k_.batch * self.k_.count, [&](int64_t task, int thread) {
-        for (int64_t head = task * group; head < (task + 1) * group; ++head)
-          self.differentiate(head, dy.get(), weights.get(), mask.get(), gradients,
-                             scratch.get() + thread * floats);
-      });
-    };
-  }
-
- private:
-  template <class T>
-  Term<T> term(KernelContext& context, size_t slot) const {
-    if (!context.node().input(slot)) return {};
-    return {context.input<T>(slot), broadcast_strides(context.input_sizes(slot), scores_)};
-  }
   static int64_t padded(int64_t floats) { return (floats + 15) / 16 * 16; }
   int64_t packed_size(int64_t depth, int64_t columns) const {
     return padded(
         depth * ((columns + vector_.panel_width - 1) / vector_.panel_width * vector_.panel_width));
   }
-  const float* data(const Heads& x, int64_t item, int64_t head, int64_t row = 0) const {
-    return inputs_[x.slot].get() + x.at(item, head, row);
+
+  /// Of q, k or v. `head` is one of the queries'.
+  Matrix input(size_t which, int64_t item, int64_t head, int64_t row = 0) const {
+    const auto& [buffer, layout] = inputs_[which];
+    return {buffer.get() + layout.at(item, own_head(which, head), row), layout.row};
+  }
+  int64_t own_head(size_t which, int64_t head) const {
+    return which == Attention::q ? head : head / (a_.heads / a_.kv_heads);
   }
 
-  /// c (+)= a · the packed panels.
-  void multiply(Matrix a, const float* panels, float* c, int64_t c_stride, int64_t rows,
-                int64_t columns, int64_t depth, bool accumulate = false) const {
-    for (int64_t row = 0; row < rows; row += kStripRows) {
+  /// Packs `x`, or its transpose, at `room`, which then moves past it.
+  Packed pack(Matrix x, bool is_transposed, int64_t depth, int64_t columns, float*& room) const {
+    vector_.pack_panels(x.data, x.row_stride, is_transposed, depth, columns, room);
+    return {std::exchange(room, room + packed_size(depth, columns)), depth, columns};
+  }
+
+  struct Extent {
+    int64_t rows, columns, depth;
+  };
+  /// c (+)= a · the first rows and columns of b.
+  void multiply(Matrix a, Packed b, float* c, int64_t c_stride, Extent size,
+                bool accumulate = false) const {
+    const int64_t width = size.depth == b.depth ? size.columns : vector_.panel_width;
+    for (int64_t row = 0; row < size.rows; row += kStripRows) {
       const float* strip = a.data + row * a.row_stride;
-      vector_.multiply({strip, a.row_stride, a.column_stride, panels, c + row * c_stride, c_stride,
-                        std::min(kStripRows, rows - row), columns, depth, accumulate, strip});
-    }
-  }
-
-  void fill_hidden(float* scores, int64_t item, int64_t head, int64_t row, float fill) const {
-    if (!keep_.buffer) return;
-    const uint8_t* kept = keep_.row(item, head, row);
-    for (int64_t i = 0, step = keep_.strides[3]; i < k_.rows; ++i)
-      scores[i] = kept[i * step] ? scores[i] : fill;
-  }
-
-  void round_row(float* scores) const {
-    constexpr int64_t kPiece = 512;
-    uint16_t halves[kPiece];
-    for (int64_t done = 0; done < k_.rows; done += kPiece) {
-      const int64_t count = std::min(kPiece, k_.rows - done);
-      vector_.narrow(score_type_, scores + done, count, halves);
-      vector_.widen(score_type_, halves, count, scores + done);
-    }
-  }
-
-  /// Rows `begin` up to `end` of one head, which is counted across the batch.
-  void attend(int64_t index, int64_t begin, int64_t end, const Epilogue& dropout, float* y,
-              float* weights, float* keys) const {
-    const int64_t item = index / q_.count;
-    const int64_t head = index % q_.count;
-    const int64_t shared = head / (q_.count / k_.count);
-    const int64_t length = k_.rows;
-    float* const values = keys + packed_size(q_.columns, length);
-    float* const strip = values + packed_size(length, v_.columns);
-    vector_.pack_panels(data(k_, item, shared), k_.row_stride, true, q_.columns, length, keys);
-    vector_.pack_panels(data(v_, item, shared), v_.row_stride, false, length, v_.columns, values);
-    for (int64_t top = begin; top < end; top += kStripRows) {
-      const int64_t rows = std::min(kStripRows, end - top);
-      multiply({data(q_, item, head, top), q_.row_stride}, keys, strip, length, rows, length,
-               q_.columns);
-      for (int64_t row = top; row < top + rows; ++row) {
-        float* const s = strip + (row - top) * length;
-        if (a_.scale != 1) vector_.binary(Binary::mul, s, 1, &a_.scale, 0, length, s);
-        if (!a_.fills_last) fill_hidden(s, item, head, row, a_.fill);
-        for (const Term<float>& bias : biases_) {
-          vector_.binary(Binary::add, s, 1, bias.row(item, head, row), bias.strides[3], length, s);
-          if (is_half(score_type_)) round_row(s);
-        }
-        if (a_.fills_last) fill_hidden(s, item, head, row, a_.fill);
-        vector_.softmax(s, length, s);
-        const int64_t at = (index * q_.rows + row) * length;
-        if (weights) std::copy_n(s, length, weights + at);
-        // One weight is NaN only if its whole row is.
-        if (a_.guards_nan && std::isnan(*s)) std::fill_n(s, length, 0.0F);
-        if (dropout.random) vector_.finish(dropout, {at, 0, length}, s, s);
+      for (int64_t column = 0; column < size.columns; column += width) {
+        vector_.multiply({strip, a.row_stride, a.column_stride, b.data + column * b.depth,
+                          c + row * c_stride + column, c_stride,
+                          std::min(kStripRows, size.rows - row),
+                          std::min(width, size.columns - column), size.depth, accumulate, strip});
       }
-      multiply({strip, length}, values, y + y_.at(item, head, top), y_.row_stride, rows, v_.columns,
-               length);
     }
   }
 
-  void differentiate(int64_t index, const float* dy, const float* weights, const uint8_t* mask,
-                     const std::array<Out, 3>& gradients, float* used) const {
-    const int64_t item = index / q_.count;
-    const int64_t head = index % q_.count;
-    const int64_t group = q_.count / k_.count;
-    const int64_t shared = head / group;
-    const int64_t length = k_.rows;
-    float* const d = used + padded(q_.rows * length);
-    float* const panels = d + padded(q_.rows * length);
-    dy += y_.at(item, head);
+  /// Turns products into weights. Returns false if the guard makes zeros of them.
+  bool weigh(ScoreRow row, int64_t count, float* s) const {
+    masks_.apply(row, count, s);
+    vector_.softmax(s, count, s);
+    return !a_.settings.guards_nan || !std::isnan(*s);  // One is NaN only if all are.
+  }
 
-    vector_.pack_panels(data(v_, item, shared), v_.row_stride, true, v_.columns, length, panels);
-    multiply({dy, y_.row_stride}, panels, d, length, q_.rows, length, v_.columns);
-    const Epilogue dropout{.saved_mask = mask, .dropout = rule_};
-    for (int64_t row = 0; row < q_.rows; ++row) {
-      const int64_t at = (index * q_.rows + row) * length;
-      float* const ds = d + row * length;
-      vector_.finish(dropout, {at, 0, length}, weights + at, used + row * length);
-      if (a_.guards_nan && std::isnan(weights[at])) std::fill_n(used + row * length, length, 0.0F);
-      if (mask) vector_.finish(dropout, {at, 0, length}, ds, ds);
-      vector_.softmax_grad(weights + at, length, ds);
-      fill_hidden(ds, item, head, row, 0);
-      vector_.binary(Binary::mul, ds, 1, &a_.scale, 0, length, ds);
-    }
-    // Each gradient is a · b, where b has a row for each column of a.
-    const auto gradient = [&](const Heads& x, int64_t own_head, Matrix a, const float* b,
-                              const Heads& of_b, bool accumulate) {
-      vector_.pack_panels(b, of_b.row_stride, false, of_b.rows, of_b.columns, panels);
-      multiply(a, panels, gradients[x.slot].get() + x.at(item, own_head), x.row_stride, x.rows,
-               x.columns, of_b.rows, accumulate);
-    };
-    gradient(q_, head, {d, length}, data(k_, item, shared), k_, false);
-    gradient(k_, shared, {d, 1, length}, data(q_, item, head), q_, head % group != 0);
-    gradient(v_, shared, {used, 1, length}, dy, y_, head % group != 0);
+  void drop(ScoreRow row, int64_t count, float* x) const {
+    const int64_t first = ((row.item * a_.heads + row.head) * a_.queries + row.query) * a_.keys;
+    vector_.finish({.random = random_.get(), .dropout = a_.dropout}, {first, 0, count}, x, x);
   }
 
   Machine machine_;
   const VectorKernels& vector_;
-  Attention a_;
-  DType score_type_;
-  DropoutRule rule_;
-  Heads q_, k_, v_, y_;
-  Ints scores_;
-  bool is_plain_ = false;  // Nothing is empty, and only the terms broadcast.
-  std::array<In, 3> inputs_;
-  std::vector<Term<float>> biases_;
-  Term<uint8_t> keep_;
+  AttentionLayout a_;
+  RowMasks masks_;
+  std::array<HeadOperand, 3> inputs_;
+  Buffer<const RandomState> random_;
 };
+
+class Forward : HeadKernel {
+ public:
+  Forward(const Machine& machine, KernelContext& context, const AttentionLayout& layout)
+      : HeadKernel(machine, context, layout),
+        floats_(packed_size(a_.size, a_.keys) + packed_size(a_.keys, a_.value_size) +
+                padded(kStripRows * a_.keys)),
+        y_(context.output<float>()),
+        scratch_(context.scratch<float>(machine.threads * floats_)) {
+    context.add_flops(a_.flops(a_.size + a_.value_size));
+  }
+
+  void operator()() const {
+    masks_.find_reaches();
+    const int64_t heads = a_.batch * a_.heads;
+    const int64_t strips = (a_.queries + kStripRows - 1) / kStripRows;
+    const int64_t pieces = std::min(strips, (int64_t{2} * machine_.threads + heads - 1) / heads);
+    machine_.for_tasks(heads * pieces, [&](int64_t task, int thread) {
+      const auto [head, piece] = std::div(task, pieces);
+      const auto start = [&](int64_t i) {
+        return std::min(strips * i / pieces * kStripRows, a_.queries);
+      };
+      attend({head / a_.heads, head % a_.heads, start(piece)}, start(piece + 1),
+             scratch_.get() + thread * floats_);
+    });
+  }
+
+ private:
+  /// From that row up to query `end` of its head.
+  void attend(ScoreRow top, int64_t end, float* room) const {
+    const Packed keys = pack(input(Attention::k, top.item, top.head), true, a_.size, a_.keys, room);
+    const Packed values =
+        pack(input(Attention::v, top.item, top.head), false, a_.keys, a_.value_size, room);
+    for (; top.query < end; top.query += kStripRows) {
+      const int64_t rows = std::min(kStripRows, end - top.query);
+      const int64_t count = masks_.reach(top, rows);
+      multiply(input(Attention::q, top.item, top.head, top.query), keys, room, count,
+               {rows, count, a_.size});
+      for (int64_t i = 0; i < rows; ++i) {
+        const ScoreRow row{top.item, top.head, top.query + i};
+        float* const s = room + i * count;
+        if (!weigh(row, count, s)) std::fill_n(s, count, 0.0F);
+        if (random_) drop(row, count, s);
+      }
+      multiply({room, count}, values, y_.get() + a_.y.at(top.item, top.head, top.query), a_.y.row,
+               {rows, a_.value_size, count});
+    }
+  }
+
+  int64_t floats_;
+  Out y_, scratch_;
+};
+
+class Backward : HeadKernel {
+ public:
+  Backward(const Machine& machine, KernelContext& context, const AttentionLayout& layout)
+      : HeadKernel(machine, context, layout),
+        block_(std::min(16 * kStripRows, a_.queries)),
+        pitch_(padded(a_.keys) + 16),  // A power of two would put a column into one cache set.
+        floats_(packed_size(a_.size, a_.keys) + packed_size(a_.value_size, a_.keys) +
+                packed_size(a_.keys, a_.size) + packed_size(block_, a_.size) +
+                packed_size(block_, a_.value_size) + (2 * block_ + 1) * pitch_),
+        dy_(context.input<float>(0)),
+        scratch_(context.scratch<float>(machine.threads * floats_)),
+        batch_parts_(a_.batch),
+        head_parts_(a_.kv_heads) {
+    context.add_flops(a_.flops(3 * a_.size + 2 * a_.value_size));
+    for (size_t which = 0; which < gradients_.size(); ++which) {
+      const size_t slot = a_.slots[which];
+      gradients_[which] = slot != which
+                              ? gradients_[slot]
+                              : context.output_or_scratch<float>(
+                                    slot, element_count(context.input_sizes(a_.first + slot)));
+    }
+    for (const size_t slot : {Attention::bias, Attention::second_bias}) {
+      if (!context.node().output(slot)) continue;
+      const Ints sizes = context.output_sizes(slot);
+      const Ints strides = broadcast_strides(sizes, Ints(4));
+      dbiases_.push_back({context.output<float>(slot), strides, element_count(sizes)});
+      // No two threads may add to one element.
+      if (strides[0] == 0) batch_parts_ = 1;
+      if (strides[1] == 0) head_parts_ = 1;
+    }
+  }
+
+  void operator()() const {
+    masks_.find_reaches();
+    for (const BiasGradient& d : dbiases_) std::fill_n(d.buffer.get(), d.count, 0.0F);
+    machine_.for_tasks(batch_parts_ * head_parts_, [&](int64_t task, int thread) {
+      for (int64_t item = task / head_parts_; item < a_.batch; item += batch_parts_) {
+        for (int64_t head = task % head_parts_; head < a_.kv_heads; head += head_parts_)
+          differentiate(item, head, scratch_.get() + thread * floats_);
+      }
+    });
+  }
+
+ private:
+  struct BiasGradient {
+    Out buffer;
+    Ints strides;
+    int64_t count;
+  };
+  struct SharedHead {
+    Packed keys_transposed, values_transposed, keys;
+  };
+
+  float* gradient(size_t which, int64_t item, int64_t head, int64_t row = 0) const {
+    return gradients_[which].get() + a_.dense[which].at(item, own_head(which, head), row);
+  }
+
+  /// One head of the keys, with all the queries that share it.
+  void differentiate(int64_t item, int64_t kv_head, float* room) const {
+    const int64_t group = a_.heads / a_.kv_heads;
+    const int64_t first = kv_head * group;
+    const SharedHead shared{
+        pack(input(Attention::k, item, first), true, a_.size, a_.keys, room),
+        pack(input(Attention::v, item, first), true, a_.value_size, a_.keys, room),
+        pack(input(Attention::k, item, first), false, a_.keys, a_.size, room)};
+    for (int64_t key = 0; key < a_.keys; ++key) {
+      std::fill_n(gradient(Attention::k, item, first, key), a_.size, 0.0F);
+      std::fill_n(gradient(Attention::v, item, first, key), a_.value_size, 0.0F);
+    }
+    for (int64_t head = first; head < first + group; ++head) {
+      for (int64_t top = 0; top < a_.queries; top += block_)
+        differentiate({item, head, top}, shared, room);
+    }
+  }
+
+  void differentiate(ScoreRow top, const SharedHead& shared, float* room) const {
+    const auto [item, head, query] = top;
+    const int64_t rows = std::min(block_, a_.queries - query);
+    const int64_t count = masks_.reach(top, rows);
+    const Matrix q = input(Attention::q, item, head, query);
+    const Matrix dy{dy_.get() + a_.y.at(item, head, query), a_.y.row};
+    const Packed packed_q = pack(q, false, rows, a_.size, room);
+    const Packed packed_dy = pack(dy, false, rows, a_.value_size, room);
+    float* const weights = room;
+    float* const d = weights + block_ * pitch_;
+    multiply(q, shared.keys_transposed, weights, pitch_, {rows, count, a_.size});
+    multiply(dy, shared.values_transposed, d, pitch_, {rows, count, a_.value_size});
+    for (int64_t i = 0; i < rows; ++i)
+      through_softmax({item, head, query + i}, count, weights + i * pitch_, d + i * pitch_,
+                      d + block_ * pitch_);
+    multiply({d, pitch_}, shared.keys, gradient(Attention::q, item, head, query),
+             a_.dense[Attention::q].row, {rows, a_.size, count});
+    multiply({d, 1, pitch_}, packed_q, gradient(Attention::k, item, head),
+             a_.dense[Attention::k].row, {count, a_.size, rows}, true);
+    multiply({weights, 1, pitch_}, packed_dy, gradient(Attention::v, item, head),
+             a_.dense[Attention::v].row, {count, a_.value_size, rows}, true);
+  }
+
+  /// `s` goes from the products to the weights that the values met, and `d` from the gradient of
+  /// those to the gradient of the products.
+  void through_softmax(ScoreRow row, int64_t count, float* s, float* d, float* kept) const {
+    const bool counts = weigh(row, count, s);
+    if (random_) {
+      std::fill_n(kept, count, 1.0F);
+      drop(row, count, kept);
+      vector_.binary(Binary::mul, d, 1, kept, 1, count, d);
+    }
+    vector_.softmax_grad(s, count, d);
+    if (!counts) std::fill_n(s, count, 0.0F);
+    if (random_) vector_.binary(Binary::mul, s, 1, kept, 1, count, s);
+    if (a_.settings.fills_last) masks_.fill(row, count, 0, d);
+    for (const BiasGradient& dbias : dbiases_) {
+      float* const sums = dbias.buffer.get() + row.offset(dbias.strides);
+      if (dbias.strides[3] == 0) {
+        *sums += static_cast<float>(vector_.sum(d, count));
+      } else {
+        vector_.accumulate(d, count, sums);
+      }
+    }
+    if (!a_.settings.fills_last) masks_.fill(row, count, 0, d);
+    vector_.binary(Binary::mul, d, 1, &a_.settings.scale, 0, count, d);
+  }
+
+  int64_t block_, pitch_, floats_;
+  In dy_;
+  Out scratch_;
+  std::array<Out, 3> gradients_;
+  std::vector<BiasGradient> dbiases_;
+  int64_t batch_parts_, head_parts_;
+};
+
+template <class Direction>
+Kernel attention(const Machine& machine, KernelContext& context) {
+  const std::optional<AttentionLayout> layout = AttentionLayout::of(context);
+  return layout ? Kernel(Direction(machine, context, *layout)) : Kernel();
+}
 
 }  // namespace
 
 void add_attention_kernels(const Kernels& kernels) {
-  kernels.add("FusedAttention", [](const Machine& machine, KernelContext& context) {
-    return AttentionKernel(machine, context, 0).forward(context);
-  });
-  kernels.add("FusedAttentionGrad", [](const Machine& machine, KernelContext& context) {
-    return AttentionKernel(machine, context, GradLayout::of(context.node()).x()).backward(context);
-  });
+  kernels.add("TiledAttention", attention<Forward>);
+  kernels.add("TiledAttentionGrad", attention<Backward>);
 }
 
 }  // namespace solder::cpu

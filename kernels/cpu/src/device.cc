@@ -40,12 +40,17 @@ class CpuDevice final : public Device {
     add_movement_kernels(kernels);
     add_row_kernels(kernels);
     add_attention_kernels(kernels);
+    add_loss_kernels(kernels);
+    add_rotary_kernels(kernels);
     add_window_kernels(kernels);
   }
 
   std::string name() const override { return "cpu"; }
   DeviceTraits traits() const override {
-    return {.takes_own_kernels = true, .takes_views = true, .takes_channels_last = true};
+    return {.takes_own_kernels = true,
+            .takes_views = true,
+            .takes_channels_last = true,
+            .attention = AttentionTiling::rows};
   }
   Device& on_paper() override {
     if (!weights_) return *this;

@@ -66,8 +66,11 @@ Gemm::Blocking Gemm::choose_blocking() const {
                     block_size(p_.k, 4 * threads, kDepth));
   }
   // A strip of a takes up to 18 KiB of the L1 cache. A transposed a is packed one such depth at a
-  // time.
-  const int64_t depth = depth_up_to(p_.a_transposed ? 384 : 768);
+  // time, and less of it if it is as tall as a vocabulary.
+  constexpr int64_t kMostPacked = 8 << 20;
+  const int64_t depth = depth_up_to(
+      p_.a_transposed ? std::clamp<int64_t>(kMostPacked / std::max<int64_t>(p_.m, 1), 128, 384)
+                      : 768);
   if (packing_ != Packing::by_task) {
     // With few rows a block of b is soon done with, so the next one shares the cache with it.
     const bool streams = p_.m <= kFewRows;

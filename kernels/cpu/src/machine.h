@@ -103,6 +103,8 @@ void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 void add_attention_kernels(const Kernels& kernels);
+void add_loss_kernels(const Kernels& kernels);
+void add_rotary_kernels(const Kernels& kernels);
 void add_window_kernels(const Kernels& kernels);
 /// Whether it is a depthwise convolution or a max pooling that needs no other layout.
 bool slides_over_planes(const Node& node);

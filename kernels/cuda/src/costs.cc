@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <span>
 
+#include "gpu/attention.h"
+
 namespace solder::cuda {
 namespace {
 
@@ -37,6 +39,21 @@ int64_t bytes_in(int64_t count, const Indices& indices) {
 int64_t epilogue_bytes(const Finishing& e, int64_t rows, int64_t columns) {
   return bytes_in(rows * columns, e.saved_mask, e.factor, e.addend, e.slope, e.mask) +
          bytes_in(columns, e.bias) + bytes_in(1, e.random);
+}
+
+int64_t bytes_in(const Broadcast& term, int64_t batch, int64_t heads, int64_t rows,
+                 int64_t columns) {
+  const auto along = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
+  return bytes_in(along(term.batch, batch) * along(term.head, heads) * along(term.row, rows) *
+                      along(term.column, columns),
+                  term.x);
+}
+
+int64_t bytes_in(const Masks& masks, int64_t batch, int64_t heads, int64_t rows, int64_t columns) {
+  int64_t bytes = 0;
+  for (const Broadcast& term : {masks.biases[0], masks.biases[1], masks.keep})
+    bytes += bytes_in(term, batch, heads, rows, columns);
+  return bytes;
 }
 
 /// An operand that a launch names twice is read once.
@@ -158,6 +175,55 @@ Launch cost_of(const Quantize& a) {
   return {"quantize", bytes_in(a.rows * a.columns, a.x) +
                           bytes_in(Quantize::padded(a.rows) * Quantize::padded(a.columns), a.plain,
                                    a.transposed)};
+}
+
+Launch cost_of(const FindCovers& a) {
+  return {"mask_cover", bytes_in(a.masks, a.batch, a.heads, a.rows, a.columns) +
+                            bytes_in(int64_t{a.batch} * a.heads * a.rows, a.tops)};
+}
+
+Launch cost_of(const TiledAttention& a, TiledAttention::Part part) {
+  const int64_t keys = int64_t{a.batch} * a.kv_heads * a.keys;
+  Launch cost{.bytes = bytes_in(a.rows() * a.size, a.q.x) + bytes_in(keys * a.size, a.k.x) +
+                       bytes_in(keys * a.value_size, a.v.x) +
+                       bytes_in(a.rows() * a.value_size, a.dy.x) +
+                       bytes_in(a.masks, a.batch, a.heads, a.queries, a.keys) +
+                       bytes_in(a.covers, a.batch, a.heads, tiles_in(a.queries), tiles_in(a.keys)) +
+                       bytes_in(a.padded_rows() * tiles_in(a.keys), a.kept) +
+                       bytes_in(a.padded_rows(), a.lines),
+              .kind = Launch::Kind::attention,
+              .operands = a.cores == Cores::plain ? DType::float32 : a.q.x.dtype};
+  const int64_t results =
+      bytes_in(a.rows() * a.value_size, a.y.x) + bytes_in(2 * a.rows(), a.statistics);
+  int depth = a.size + a.value_size;
+  switch (part) {
+    case TiledAttention::Part::forward:
+      cost.kernel = "attention";
+      cost.bytes +=
+          a.partial ? bytes_in(a.splits * a.rows() * (a.value_size + 2), a.partial) : results;
+      break;
+    case TiledAttention::Part::queries:
+      cost.kernel = "attention_queries";
+      cost.bytes += results + bytes_in(a.rows() * a.size, a.dq.x);
+      depth += a.size;
+      break;
+    case TiledAttention::Part::keys:
+      cost.kernel = "attention_keys";
+      cost.bytes += bytes_in(keys * a.size, a.dk.x) + bytes_in(keys * a.value_size, a.dv.x);
+      depth *= 2;
+      break;
+    case TiledAttention::Part::bias:
+      cost.kernel = "attention_bias";
+      cost.bytes += bytes_in(int64_t{a.bias_batch} * a.bias_heads * a.queries * a.keys, a.dbias.x);
+  }
+  cost.flops = 2.0 * static_cast<double>(a.rows()) * a.keys * depth;
+  return cost;
+}
+
+Launch cost_of(const Rotate& a) {
+  return {"rotate", bytes_in(a.batch * a.heads * a.rows * a.size, a.x.x, a.y.x) +
+                        bytes_in(a.cos, a.batch, a.heads, a.rows, a.size) +
+                        bytes_in(a.sin, a.batch, a.heads, a.rows, a.size)};
 }
 
 Launch cost_of(const AnyMap& a) {

@@ -70,6 +70,7 @@ class CudaDevice final : public Device {
         gpu_(std::move(gpu)),
         constants_(options.weights ? options.weights : std::make_shared<ConstantCache>()) {
     const Kernels kernels(table_, gpu_);
+    add_attention_kernels(kernels, gpu_, warn_);
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
@@ -84,6 +85,7 @@ class CudaDevice final : public Device {
     return {.computes_on_host = false,
             .takes_views = true,
             .takes_halves = true,
+            .attention = AttentionTiling::squares,
             .alignment = kAlignment,
             .memory_bytes = gpu_.model().memory_bytes};
   }

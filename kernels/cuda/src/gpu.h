@@ -116,6 +116,8 @@ Kernel move_elements(const Gpu& gpu, const Move& move, int64_t width, Buffer<con
                      Buffer<char> y);
 
 std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
+void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
+                           std::function<void(const std::string&)> warn);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_reduction_kernels(const Kernels& kernels);

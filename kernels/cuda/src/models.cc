@@ -12,6 +12,7 @@ GpuModel GpuModel::named(std::string_view name) {
                  .capability = 90,
                  .multiprocessors = 132,
                  .memory_bytes = size_t{80} << 30,
+                 .shared_bytes = 227 << 10,
                  .half_flops = 650e12,
                  .attention_flops = 350e12,
                  .float_flops = 50e12,
@@ -27,6 +28,7 @@ GpuModel GpuModel::named(std::string_view name) {
           .capability = 80,
           .multiprocessors = 108,
           .memory_bytes = size_t{80} << 30,
+          .shared_bytes = 163 << 10,
           .half_flops = 205e12,
           .attention_flops = 110e12,
           .float_flops = 14.5e12,
@@ -40,6 +42,7 @@ GpuModel GpuModel::of(const cudaDeviceProp& gpu) {
   model.capability = 10 * gpu.major + gpu.minor;
   model.multiprocessors = gpu.multiProcessorCount;
   model.memory_bytes = gpu.totalGlobalMem;
+  model.shared_bytes = static_cast<int>(gpu.sharedMemPerBlockOptin);
   return model;
 }
 

@@ -15,6 +15,7 @@ struct GpuModel {
   int capability = 0;  ///< Ten times the compute capability.
   int multiprocessors = 0;
   size_t memory_bytes = 0;
+  int shared_bytes = 0;  ///< The most that a block can have.
   /// What good kernels reach in a second, which is less than the data sheet's peak.
   double half_flops = 0, attention_flops = 0, float_flops = 0, bytes_per_second = 0;
 

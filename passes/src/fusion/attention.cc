@@ -67,25 +67,18 @@ Pat fused(const Pat& q, const Pat& k, const Pat& v) {
       .as("fused");
 }
 
-/// The matched FusedAttention, to be changed and emitted again.
+/// The matched attention, to be changed and emitted again.
 struct Revision {
+  std::string op;
   Exprs x;
   Attributes attributes;
 
   explicit Revision(const Match& m)
-      : x(m["fused"].builder()(m.node("fused").inputs())),
+      : op(m.node("fused").op()),
+        x(m["fused"].builder()(m.node("fused").inputs())),
         attributes(m.node("fused").attributes()) {}
-  Expr emitted() const { return emit("FusedAttention", x, attributes); }
+  Expr emitted() const { return emit(op, x, attributes); }
 };
-
-Pat swapped_heads(const Pat& x) { return Transpose(x).with("perm", Ints{0, 2, 1, 3}); }
-
-/// Whether those are [batch, length, heads·size] and [batch, length, heads, size].
-bool splits_heads(const Type& merged, const Type& split) {
-  return merged.shape && split.shape && split.dim(2).is_static() && split.dim(3).is_static() &&
-         split.dim(2) != 0 && split.dim(3) != 0 &&
-         merged.dims() == Shape{split.dim(0), split.dim(1), split.dim(2) * split.dim(3)};
-}
 
 /// `split` with its heads side by side, or absent. That is most often what it was made from.
 Expr before_splitting(Expr merged, Expr split) {
@@ -180,6 +173,11 @@ Pass fused_attention() {
   rules.insert(rules.end(),
                {{"attention", spelled_out(), attention},
                 {"shared_heads", fused(q, repeated("k"), repeated("v")), take_repeats},
+                {"standard_shared_heads",
+                 op("Attention", {q, repeated("k"), repeated("v"), maybe_var("mask")})
+                     .with_any_attributes()
+                     .as("fused"),
+                 take_repeats},
                 {"scaled_queries", fused(scaled(q, ""), var("k"), var("v")), take_scale},
                 take_split("split_queries", Attention::q),
                 take_split("split_keys", Attention::k),

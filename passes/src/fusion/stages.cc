@@ -165,6 +165,14 @@ Exprs side_by_side(Builder& builder, const std::vector<const Node*>& linears) {
   return merged;
 }
 
+Pat swapped_heads(const Pat& x) { return Transpose(x).with("perm", Ints{0, 2, 1, 3}); }
+
+bool splits_heads(const Type& merged, const Type& split) {
+  return merged.shape && split.shape && split.dim(2).is_static() && split.dim(3).is_static() &&
+         split.dim(2) != 0 && split.dim(3) != 0 &&
+         merged.dims() == Shape{split.dim(0), split.dim(1), split.dim(2) * split.dim(3)};
+}
+
 std::vector<std::string> raising_passes() {
   return {"inference_dropout", "hoist_reshapes", "raise_layer_norm", "raise_rms_norm"};
 }

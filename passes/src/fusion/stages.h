@@ -36,6 +36,11 @@ Exprs side_by_side(Builder& builder, const std::vector<const Node*>& linears);
 /// The columns that a Linear gives. Throws unless that is a fixed number.
 int64_t width_of(const Node& linear);
 
+/// From [batch, length, heads, size] to [batch, heads, length, size], or back.
+Pat swapped_heads(const Pat& x);
+/// Whether those are [batch, length, heads·size] and [batch, length, heads, size].
+bool splits_heads(const Type& merged, const Type& split);
+
 /// The passes that give these parts their one spelling.
 std::vector<std::string> raising_passes();
 

@@ -15,6 +15,11 @@ bool needs_float32(const Node& node, bool takes_halves) {
   return should_widen(node) && !stays_narrow;
 }
 
+bool has_a_pass_of_its_own(const Node& node) {
+  const OpDef& def = *node.def();
+  return def.kind == OpKind::window || (def.forward ? *def.forward : def).kind == OpKind::attention;
+}
+
 }  // namespace
 
 LoweringRule widen(const LoweringTarget& target) {
@@ -30,22 +35,21 @@ LoweringRule widen(const LoweringTarget& target) {
 }
 
 LoweringRule decompose_composites(const LoweringTarget& target) {
-  return {
-      .name = "decompose",
-      .summary = "Replace each op that has no kernel by its decomposition",
-      .concerns =
-          [takes_halves = target.takes_halves](const Node& node, bool is_new) {
-            // The other passes have the first say on those.
-            if (is_new && (needs_float32(node, takes_halves) || node.def()->kind == OpKind::window))
-              return false;
-            return node.def()->decompose || node.attributes().has(kChannelsLast);
-          },
-      .rewrite = [has_kernel = target.has_kernel](Builder& builder, const Node& node,
-                                                  const Node& sized) -> std::optional<Exprs> {
-        if (has_kernel(sized)) return std::nullopt;
-        return node.attributes().has(kChannelsLast) ? with_channels_first(builder, node)
-                                                    : decompose(builder, node);
-      }};
+  return {.name = "decompose",
+          .summary = "Replace each op that has no kernel by its decomposition",
+          .concerns =
+              [takes_halves = target.takes_halves](const Node& node, bool is_new) {
+                // The other passes have the first say on those.
+                if (is_new && (needs_float32(node, takes_halves) || has_a_pass_of_its_own(node)))
+                  return false;
+                return node.def()->decompose || node.attributes().has(kChannelsLast);
+              },
+          .rewrite = [has_kernel = target.has_kernel](Builder& builder, const Node& node,
+                                                      const Node& sized) -> std::optional<Exprs> {
+            if (has_kernel(sized)) return std::nullopt;
+            return node.attributes().has(kChannelsLast) ? with_channels_first(builder, node)
+                                                        : decompose(builder, node);
+          }};
 }
 
 }  // namespace solder::passes

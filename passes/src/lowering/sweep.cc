@@ -85,14 +85,20 @@ Pass lowering_pass(LoweringRule rule, const LoweringTarget& target) {
 
 std::vector<Pass> lowering_passes(const LoweringTarget& target) {
   using namespace passes;
-  std::vector<Pass> list = {lowering_pass(widen(target), target)};
+  std::vector<Pass> list;
+  if (target.attention != AttentionTiling::none) list.push_back(tile_attention(target));
+  list.push_back(lowering_pass(widen(target), target));
   if (target.takes_channels_last) list.push_back(lowering_pass(channels_last(target), target));
   list.push_back(lowering_pass(decompose_composites(target), target));
   return list;
 }
 
+std::vector<Pass> all_lowering_passes() {
+  return lowering_passes({.takes_channels_last = true, .attention = AttentionTiling::rows});
+}
+
 bool is_lowering_pass(std::string_view name) {
-  return std::ranges::count(lowering_passes({.takes_channels_last = true}), name, &Pass::name) > 0;
+  return std::ranges::count(all_lowering_passes(), name, &Pass::name) > 0;
 }
 
 }  // namespace solder

@@ -16,6 +16,7 @@ struct LoweringRule {
 
 Pass lowering_pass(LoweringRule rule, const LoweringTarget& target);
 
+Pass tile_attention(const LoweringTarget& target);
 LoweringRule widen(const LoweringTarget& target);
 LoweringRule channels_last(const LoweringTarget& target);
 LoweringRule decompose_composites(const LoweringTarget& target);

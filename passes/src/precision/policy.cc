@@ -37,13 +37,29 @@ bool is_square(const Node& node) {
   return first.op == "Mul" && node.input(first.operand) == node.input(0);
 }
 
+/// Whether a softmax takes `value`, as it is or after up to `steps` cheap maps.
+bool are_scores(const Value& value, int steps = 3) {
+  return std::ranges::any_of(value.uses(), [&](const Use& use) {
+    const Node* reader = use.node;
+    if (!reader || !reader->def()) return false;
+    const bool is_map = reader->def()->kind == OpKind::map || reader->is("FusedElementwise");
+    return reader->is("Softmax") || reader->is("LogSoftmax") ||
+           (steps > 0 && is_map && are_scores(*reader->output(), steps - 1));
+  });
+}
+
 /// Scores may have a mask of any size added to them.
 bool is_residual_of_scores(const Node& node, size_t slot) {
   return node.is("FusedLinearResidual") &&
-         slot == Block::of(node.op(), node.attributes()).residual &&
-         std::ranges::any_of(node.output()->uses(), [](const Use& use) {
-           return use.node && use.node->op().ends_with("Softmax");
-         });
+         slot == Block::of(node.op(), node.attributes()).residual && are_scores(*node.output(), 0);
+}
+
+/// In 16 bits, a mask such as -10,000 would swallow the other terms of a row that it hides.
+bool adds_up_scores(const Node& node, const std::vector<const OpDef*>& ops) {
+  const auto adds = [](const OpDef* op) {
+    return op->scalar == Scalar::add || op->scalar == Scalar::sub;
+  };
+  return std::ranges::any_of(ops, adds) && are_scores(*node.output());
 }
 
 }  // namespace
@@ -127,8 +143,8 @@ Policy::Decision Policy::decide(const Node& node) {
   const OpDef* def = node.def();
   const bool is_product = def && (def->precision.choice == Choice::narrow || is_embedding(node));
   const auto is_cheap = [](const OpDef* op) { return op->precision.choice == Choice::follows; };
-  const bool follows =
-      def && (def->moves_data || (!is_square(node) && std::ranges::all_of(ops, is_cheap)));
+  const bool follows = def && (def->moves_data || (std::ranges::all_of(ops, is_cheap) &&
+                                                   !is_square(node) && !adds_up_scores(node, ops)));
 
   Decision decision;
   bool any_narrow = false;

@@ -9,7 +9,7 @@
 namespace solder::passes {
 namespace {
 
-/// Whether some row of a bias may leave no key in sight.
+/// Whether some row of a bias may leave no key in sight, or make its softmax NaN.
 bool may_hide_a_row(Expr bias) {
   constexpr double kHiding = -100;
   const Tensor* known = bias->constant();
@@ -17,7 +17,9 @@ bool may_hide_a_row(Expr bias) {
   const int64_t keys = known->sizes().back();
   for (int64_t first = 0; first < known->size(); first += keys) {
     const auto is_seen = [&](int64_t i) { return known->at(i) > kHiding; };
-    if (std::ranges::none_of(std::views::iota(first, first + keys), is_seen)) return true;
+    const auto spoils = [&](int64_t i) { return !(known->at(i) < HUGE_VAL); };
+    const auto row = std::views::iota(first, first + keys);
+    if (std::ranges::none_of(row, is_seen) || std::ranges::any_of(row, spoils)) return true;
   }
   return false;
 }
@@ -105,9 +107,9 @@ class Operands {
 
   /// The node's result, from the runtime's in either layout.
   Expr finished(Expr y) const {
-    // Runtimes differ on a row in which everything is hidden.
+    // Runtimes differ on a row in which everything is hidden, and none has the guard for +∞.
     if (a.guards_nan && may_hide_rows) {
-      Expr sees = emit("Greater", {row_maxima(bias), bias.scalar(-HUGE_VAL)});
+      Expr sees = emit("Less", {emit("Abs", {row_maxima(bias)}), bias.scalar(HUGE_VAL)});
       while (sees.rank() < 4) sees = unsqueeze(sees, {0});
       if (y.rank() == 3 && sees.type().dim(1) == 1) {
         sees = emit("Squeeze", {sees, sees.ints({1})});

@@ -18,6 +18,6 @@ struct ArenaLayout {
 };
 
 /// Places buffers so that no two overlap in both time and space. `buffers` is sorted by `first`.
-ArenaLayout lay_out_arena(const std::vector<Lifetime>& buffers, size_t alignment);
+ArenaLayout lay_out_arena(std::vector<Lifetime> buffers, size_t alignment);
 
 }  // namespace solder

@@ -68,7 +68,8 @@ class Placer {
 
   void place() {
     std::vector<Lifetime> lifetimes;
-    std::vector<std::pair<const Value*, Binding*>> owners;
+    std::unordered_map<const Value*, size_t>& places =
+        buffers_.results;  // At first, in `lifetimes`.
     for (size_t i = 0; i < tasks_.size(); ++i) {
       auto write = tasks_[i].writes.begin();
       for (Binding& binding : tasks_[i].context->bindings()) {
@@ -76,23 +77,25 @@ class Placer {
           const Value* storage = write++->location.storage;
           if (buffers_.in_place.contains(storage) || !buffers_.results.try_emplace(storage).second)
             continue;
+          if (const Value* input =
+                  storage == binding.value ? overwritten_input(i, binding) : nullptr) {
+            lifetimes[places[storage] = places.at(input)].last = last_use_.at(storage);
+            continue;
+          }
+          places[storage] = lifetimes.size();
           lifetimes.push_back({bytes_of(storage), i, last_use_.at(storage)});
-          owners.emplace_back(storage, nullptr);
         } else if (const Task::Access* input = dying_input(i, binding)) {
           buffers_.successors.emplace_back(&binding, input->location);
         } else if (binding.is_scratch()) {
+          buffers_.scratch.emplace_back(&binding, lifetimes.size());
           lifetimes.push_back({binding.bytes, i, i});
-          owners.emplace_back(nullptr, &binding);
         }
       }
     }
     const ArenaLayout layout = lay_out_arena(lifetimes, Device::kAlignment);
     buffers_.arena_bytes = layout.bytes;
-    for (size_t i = 0; i < owners.size(); ++i) {
-      const auto [storage, binding] = owners[i];
-      if (storage) buffers_.results[storage] = layout.offsets[i];
-      if (binding) buffers_.scratch.emplace_back(binding, layout.offsets[i]);
-    }
+    for (auto& [storage, place] : places) place = layout.offsets[place];
+    for (auto& [binding, place] : buffers_.scratch) place = layout.offsets[place];
     count_live_bytes(lifetimes);
   }
 
@@ -116,6 +119,20 @@ class Placer {
     const Value* storage = read->location.storage;
     return storage->producer() && last_use_.at(storage) == i ? only_read(tasks_[i], storage)
                                                              : nullptr;
+  }
+
+  /// The result in the arena that this output may take the place of, since nothing reads it later.
+  const Value* overwritten_input(size_t i, const Binding& output) const {
+    for (const auto& [to, from] : tasks_[i].context->in_place()) {
+      for (const Task::Access& read : tasks_[i].reads) {
+        const Value* storage = read.location.storage;
+        if (to == output.slot && from == read.binding->slot && only_read(tasks_[i], storage) &&
+            buffers_.results.contains(storage) && last_use_.at(storage) == i &&
+            bytes_of(storage) == output.bytes && read.binding->bytes == output.bytes)
+          return storage;
+      }
+    }
+    return nullptr;
   }
 
   void count_live_bytes(const std::vector<Lifetime>& lifetimes) {

@@ -104,11 +104,14 @@ Lowering::Lowering(const Graph& source, Arguments assumed, const PlanTarget& tar
 }
 
 std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& target) {
-  const DeviceTraits traits = target.device.traits();
+  DeviceTraits traits = target.device.traits();
+  if (traits.takes_own_kernels && target.registry.find<CpuKernel>("FusedAttention"))
+    traits.attention = AttentionTiling::none;
   return lowering_passes(
       {.has_kernel = [target](const Node& node) { return target.has_kernel(node); },
        .takes_halves = traits.takes_halves,
        .takes_channels_last = traits.takes_channels_last,
+       .attention = traits.attention,
        .input_types = types_of(arguments)});
 }
 

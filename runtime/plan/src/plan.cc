@@ -1,6 +1,7 @@
 // A plan on paper.
 #include "solder/runtime/plan.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "bound_step.h"
@@ -70,10 +71,16 @@ class Sketch {
   }
 };
 
-/// Aligned, and never touched.
-void* made_up_address() {
-  return reinterpret_cast<void*>(uintptr_t{1} << 40);  // NOLINT(performance-no-int-to-ptr)
-}
+/// They are aligned, a terabyte apart, and never touched.
+class MadeUpAddresses {
+ public:
+  void* next() {
+    return reinterpret_cast<void*>(++count_ << 40);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+ private:
+  uintptr_t count_ = 0;
+};
 
 void count_inputs(const Sketch& sketch, StepPlan& plan) {
   const StateTable& table = sketch.source.header().state;
@@ -102,12 +109,15 @@ double StepPlan::estimated_seconds() const {
 
 StepPlan plan_step(const Graph& graph, Device& device, const PlanOptions& options) {
   Sketch sketch(graph, device, options);
-  const auto made_up = [](const auto&) { return Memory(Memory(), made_up_address()); };
+  MadeUpAddresses addresses;
+  const auto made_up = [&](const auto&) { return Memory(Memory(), addresses.next()); };
+  std::vector<void*> inputs(sketch.arguments.size());
+  std::ranges::generate(inputs, [&] { return addresses.next(); });
   const BoundStep step(std::move(sketch.result.schedule), next_outputs(sketch.source),
                        {.arena = made_up,
                         .constant = made_up,
-                        .inputs = std::vector(sketch.arguments.size(), made_up_address()),
-                        .random = made_up_address()},
+                        .inputs = std::move(inputs),
+                        .random = addresses.next()},
                        device.on_paper());
   StepPlan plan{.launches = step.launches(),
                 .weight_bytes = step.constant_bytes(),

@@ -57,6 +57,12 @@ class Schedule::Scheduler {
     NodeOrigin origin;
   };
 
+  /// Profiles and plans go by the op that users know.
+  static std::string task_name(const OpDef& def) {
+    if (def.forward) return task_name(*def.forward) + "Grad";
+    return def.name == "TiledAttention" ? "FusedAttention" : def.name;
+  }
+
   static const Value* behind_reshapes(const Value* value) {
     while (value->producer() && value->producer()->def()->is_view)
       value = value->producer()->input(0);
@@ -178,7 +184,7 @@ class Schedule::Scheduler {
   }
 
   void add_kernel(const Node& node, const NodeOrigin& origin) {
-    Task task{node.op(), origin, context_for(node)};
+    Task task{task_name(*node.def()), origin, context_for(node)};
     task.kernel = target_.kernel_for(*task.context);
     if (!task.kernel && lowering_.has_symbols() && (node.def()->decompose || should_widen(node)))
       throw AssumptionBroken();

@@ -78,25 +78,6 @@ Values converted_results(const Graph& graph, const Node& node, const TensorNames
   return results;
 }
 
-/// The GPU runs an attention's decomposition, whose 16-bit scores a mask or a guard could hide.
-void expose_scores(Graph& graph, const TensorNames& own) {
-  for (Node* node : graph.nodes()) {
-    const auto has_rank = [](const Value* x) { return !x || x->type().shape; };
-    if (!node->is("FusedAttention") || converted_results(graph, *node, own).empty() ||
-        !std::ranges::all_of(node->inputs(), has_rank))
-      continue;
-    Builder builder(graph);
-    const Exprs results = decompose(builder, *node);
-    for (Node* part : builder.added()) graph.place_at(part, *node);
-    for (Value* y : node->outputs()) {
-      if (!y) continue;
-      graph.rename(results[y->slot()].value(), y->name());
-      graph.replace_all_uses(y, results[y->slot()].value());
-    }
-    graph.erase(node);
-  }
-}
-
 /// The tensors in one of which any overflow shows.
 Values to_watch(const Graph& graph, const TensorNames& own) {
   Values watched;
@@ -204,7 +185,6 @@ OverflowCheck::OverflowCheck(Graph converted, TensorNames own, std::shared_ptr<D
       device_(std::move(device)),
       options_(std::move(options)) {
   options_.initial_pool_bytes = 0;
-  if (device_->traits().takes_halves) expose_scores(converted_, own_);
   graph_ = converted_;
   Values totals;
   for (Value* y : to_watch(graph_, own_))

@@ -30,7 +30,10 @@ Graph graph_for(const Config& config, TensorNames& own_halves) {
   own_halves = half_tensors(graph);
   manager.apply(graph);
   // Nothing here carries the state that a conversion adds.
-  graph.keep_first_outputs(outputs.size());
+  if (graph.outputs().size() > outputs.size()) {
+    graph.keep_first_outputs(outputs.size());
+    remove_dead_code(graph);
+  }
   return graph;
 }
 

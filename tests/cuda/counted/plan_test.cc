@@ -37,9 +37,10 @@ void expect_as_planned(Graph graph, const Settings& settings, const InputSizes& 
     SCOPED_TRACE(str("launch {}: {} of {}", i, launch.kernel, plan.launches[i].op));
     EXPECT_EQ(real[i].threads, launch.threads);
     EXPECT_LE(real[i].bytes, launch.bytes + kSettingsBytes);
-    // A plan cannot know which indices repeat.
-    const bool has_indices = std::string_view(launch.kernel).starts_with("gather");
-    EXPECT_GE(real[i].bytes + kSettingsBytes, has_indices ? 0 : launch.bytes);
+    // A plan cannot know which indices repeat, nor which tiles a mask hides.
+    const bool is_a_bound = std::string_view(launch.kernel).starts_with("gather") ||
+                            launch.kind == Launch::Kind::attention;
+    EXPECT_GE(real[i].bytes + kSettingsBytes, is_a_bound ? 0 : launch.bytes);
     planned_bytes += launch.bytes;
     real_bytes += real[i].bytes;
   }

@@ -34,7 +34,7 @@ void enqueue(cudaStream_t stream, std::function<void()> work);
 bool is_capturing();
 
 /// Runs `thread` once for each thread of the grid.
-void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread);
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread);
 
 namespace memory {
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -37,6 +38,7 @@ namespace {
 
 std::string reason;
 std::set<cudaStream_t> streams;
+std::map<const void*, size_t> granted_bytes;  // Of dynamic shared memory, by kernel.
 
 cudaError_t call(std::string_view name, const std::function<void()>& body) {
   return static_cast<cudaError_t>(answer(name, cudaErrorUnknown, body));
@@ -63,6 +65,10 @@ void drain(CUstream_st& stream) {
 
 int number(const std::string& name, int otherwise) {
   return setting(name).empty() ? otherwise : std::stoi(std::string(setting(name)));
+}
+
+size_t most_shared_bytes() {
+  return (capability() == 90 ? 227 : (capability() == 80 ? 163 : 99)) << 10;
 }
 
 void require_side(const void* address, size_t bytes, bool on_device) {
@@ -111,12 +117,15 @@ cudaError_t launch_kernel(const KernelCall& kernel, dim3 grid, dim3 block, size_
                 within(uint64_t{block.x} * block.y * block.z, 1024),
             cudaErrorInvalidConfiguration, "the grid or the block is beyond the limits");
     require(kernel.bytes <= 4096, cudaErrorInvalidValue, "the argument is too large");
-    require(shared_bytes == 0, cudaErrorNotSupported, "dynamic shared memory is not emulated");
+    require(
+        shared_bytes <=
+            std::max<size_t>(48 << 10, granted_bytes[reinterpret_cast<const void*>(kernel.kernel)]),
+        cudaErrorInvalidValue, "the kernel has not asked for so much shared memory");
     const auto* first = static_cast<const char*>(kernel.argument);
     enqueue(stream, [=, frozen = std::vector<char>(first, first + kernel.bytes)] {
       memory::check_pointers(frozen.data(), frozen.size());
       tally::begin_launch(int64_t{grid.x} * grid.y * grid.z * block.x * block.y * block.z);
-      run_grid(grid, block, [&] { kernel.run(kernel.kernel, frozen.data()); });
+      run_grid(grid, block, shared_bytes, [&] { kernel.run(kernel.kernel, frozen.data()); });
     });
   });
 }
@@ -153,6 +162,16 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
                    .major = capability() / 10,
                    .minor = capability() % 10,
                    .multiProcessorCount = number("MULTIPROCESSORS", 1)};
+    properties->sharedMemPerBlockOptin = most_shared_bytes();
+  });
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  return call(__func__, [&] {
+    require(attribute == cudaFuncAttributeMaxDynamicSharedMemorySize &&
+                std::cmp_less_equal(value, most_shared_bytes()),
+            cudaErrorInvalidValue, "a block cannot have so much shared memory");
+    granted_bytes[kernel] = value;
   });
 }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "emulator.h"
@@ -50,6 +51,8 @@ struct Fiber {
   uint3 index{};
   unsigned mask = 0;  // At an exchange.
   uint64_t value = 0;
+  void* operands = nullptr;  // At an instruction of the whole warp.
+  void (*instruction)(void* const*) = nullptr;
   uint32_t line = 0;  // At a barrier.
 };
 
@@ -60,6 +63,7 @@ void* scheduler = nullptr;
 const std::function<void()>* body = nullptr;
 uint64_t exchanged[kWarp];
 std::string_view ignored_barrier;
+const char* complaint = nullptr;
 
 void yield(State state) {
   current->state = state;
@@ -123,16 +127,22 @@ void run_warp(std::span<Fiber> warp, const std::vector<size_t>& lanes) {
       current = &warp[lane];
       threadIdx = current->index;
       simt_switch(&scheduler, current->stack);
+      if (complaint) throw Refusal{cudaErrorLaunchFailure, std::exchange(complaint, nullptr)};
       waiting += current->state == State::at_exchange;
     }
     if (waiting == 0) return;
     require(waiting == kWarp, cudaErrorLaunchFailure,
             "only some lanes of a warp reached a shuffle");
+    void* operands[kWarp];
     for (size_t lane = 0; lane < kWarp; ++lane) {
+      require(warp[lane].instruction == warp[0].instruction, cudaErrorLaunchFailure,
+              "the lanes of a warp reached different instructions");
+      operands[lane] = warp[lane].operands;
       require(warp[lane].mask == 0xffffffff, cudaErrorNotSupported,
               "partial masks are not emulated");
       exchanged[lane] = warp[lane].value;
     }
+    if (warp[0].instruction) warp[0].instruction(operands);
   }
 }
 
@@ -164,13 +174,27 @@ void barrier(std::source_location where) {
 const uint64_t* exchange(unsigned mask, uint64_t value) {
   current->mask = mask;
   current->value = value;
+  current->instruction = nullptr;
   yield(State::at_exchange);
   return exchanged;
 }
 
+void as_warp(void* mine, void (*work)(void* const* lanes)) {
+  current->mask = 0xffffffff;
+  current->operands = mine;
+  current->instruction = work;
+  yield(State::at_exchange);
+}
+
+// No exception can leave a fiber, so the scheduler throws it.
+void stop_thread(const char* reason) {
+  complaint = reason;
+  while (true) yield(State::at_exchange);
+}
+
 unsigned lane() { return (current - fibers) % kWarp; }
 
-void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
+void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread) {
   const std::string_view order = setting("ORDER");
   ignored_barrier = setting("IGNORED_BARRIER");
   gridDim = grid;
@@ -181,6 +205,7 @@ void run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
   const std::vector<size_t> lanes = turns(kWarp, order);
   for (const size_t index : turns(size_t{grid.x} * grid.y * grid.z, order)) {
     blockIdx = coordinates(index, grid);
+    instructions::begin_block(shared_bytes);
     run_block(threads, order, lanes);
   }
 }

@@ -14,6 +14,8 @@
 #include <cstring>
 #include <source_location>
 
+#include "ptx.h"
+
 namespace solder::emulator {
 
 /// A kernel with its one argument, which the launch copies.
@@ -29,6 +31,10 @@ cudaError_t launch_kernel(const KernelCall& call, dim3 grid, dim3 block, size_t 
 void barrier(std::source_location where);
 /// Waits for the warp, and returns the value of each lane. They last until the next call.
 const uint64_t* exchange(unsigned mask, uint64_t value);
+/// Waits for the warp. Then `work` runs once, on what each lane gave.
+void as_warp(void* mine, void (*work)(void* const* lanes));
+/// The launch fails.
+[[noreturn]] void stop_thread(const char* reason);
 unsigned lane();
 
 }  // namespace solder::emulator

@@ -21,14 +21,20 @@ constexpr unsigned threads_for(int64_t wanted, int64_t most) {
 /// Launches at most `blocks` blocks, so every kernel loops over its work.
 template <class Args>
 void start(Stream stream, void (*kernel)(Args), int64_t blocks, dim3 threads, Args args,
-           Launch cost) {
+           Launch cost, int shared_bytes = 0) {
   if (blocks == 0) return;
   cost.blocks = std::min(blocks, int64_t{64} * stream.multiprocessors);
   cost.threads = cost.blocks * threads.x * threads.y;
   if (stream.listing) return stream.listing->push_back(cost);
+  if (shared_bytes > 0) {
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+          "cudaFuncSetAttribute");
+  }
   void* arguments[] = {&args};
-  check(cudaLaunchKernel(kernel, dim3(cost.blocks), threads, arguments, 0, stream.handle),
-        "cudaLaunchKernel");
+  check(
+      cudaLaunchKernel(kernel, dim3(cost.blocks), threads, arguments, shared_bytes, stream.handle),
+      "cudaLaunchKernel");
 }
 template <class Args>
 void start(Stream stream, void (*kernel)(Args), int64_t blocks, dim3 threads, const Args& args) {

@@ -36,6 +36,13 @@ struct DeviceOptions {
   std::string gpu;
 };
 
+/// How a device's attention does without storing its scores.
+enum class AttentionTiling : uint8_t {
+  none,
+  rows,     ///< Whole rows at a time.
+  squares,  ///< Square tiles. It saves each row's statistics, and is told the cover of its masks.
+};
+
 /// What planning must know of a device.
 struct DeviceTraits {
   bool computes_on_host = true;
@@ -43,6 +50,7 @@ struct DeviceTraits {
   bool takes_views = false;        ///< If not, it has kernels for the ops that only move elements.
   bool takes_halves = false;       ///< Its products take 16-bit operands as they are.
   bool takes_channels_last = false;
+  AttentionTiling attention = AttentionTiling::none;
   int64_t alignment = 1;    ///< The boundary on which its kernels need a dense operand.
   size_t memory_bytes = 0;  ///< All that it has, or 0 if that is the host's.
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "solder/kernels/device.h"
 #include "solder/passes/pass.h"
 
 namespace solder {
@@ -10,13 +11,16 @@ struct LoweringTarget {
   std::function<bool(const Node&)> has_kernel;
   bool takes_halves = false;         ///< Its products take 16-bit operands as they are.
   bool takes_channels_last = false;  ///< Its convolutions and pooling want that layout.
-  std::vector<Type> input_types;     ///< Static, for each input of the graph.
+  AttentionTiling attention = AttentionTiling::none;
+  std::vector<Type> input_types;  ///< Static, for each input of the graph.
 };
 
 /// They rewrite a flat graph until the device has a kernel for each node that can be given one. The
 /// result is right for any sizes, but the device may lack a kernel for others than the first.
 std::vector<Pass> lowering_passes(const LoweringTarget& target);
-/// Whether one of them has that name, on any device.
+/// Those of all devices, to list them.
+std::vector<Pass> all_lowering_passes();
+/// Whether one of those has that name.
 bool is_lowering_pass(std::string_view name);
 
 }  // namespace solder

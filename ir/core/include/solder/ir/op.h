@@ -115,6 +115,9 @@ struct OpDef {
   /// The formula of a map that has no decomposition. More than two inputs combine from the left.
   std::optional<Scalar> scalar;
 
+  /// Only a device's passes make it. It is never folded, and no list of ops has it.
+  bool is_for_plans = false;
+
   bool is_standard_in(int opset) const { return domain.empty() && since <= opset; }
   bool variadic_outputs() const { return outputs.back().ends_with("..."); }
   /// Outputs beyond the results, such as masks and statistics, have no gradient.

@@ -81,8 +81,11 @@ struct Block {
 /// With 16-bit operands, a float32 bias or a fill beyond their range makes scores and weights
 /// float32.
 struct Attention {
-  enum Input : uint8_t { q, k, v, bias, second_bias, keep };
+  enum Input : uint8_t { q, k, v, bias, second_bias, keep, cover };
   enum Output : uint8_t { y, weights, mask };  ///< `weights` is the softmax, saved for backward.
+  /// In a plan it is a TiledAttention, which may take its masks' `cover`. In place of the weights,
+  /// that may give each row's greatest score and the logarithm of its softmax's sum.
+  enum TiledOutput : uint8_t { statistics = 1 };
 
   float scale = 1;
   float fill = 0;
@@ -95,6 +98,27 @@ struct Attention {
   int64_t stream = 0;
 
   static Attention of(const Attributes& attributes);
+};
+
+/// The attributes of MaskCover, which are those of its attention.
+struct MaskFill {
+  float fill = 0;
+  bool fills_last = false;
+  void each(auto field) {
+    field("fill", fill);
+    field("fills_last", fills_last);
+  }
+};
+
+/// FusedRotaryEmbedding: y = x·cos + turned(x)·sin, where `turned` takes each pair (a, b) of the
+/// last axis to (-b, a).
+struct Rotary {
+  bool interleaved = false;  ///< A pair is two neighbours, and not half of the axis apart.
+  int64_t heads = 0;  ///< If not 0, x is [batch, length, heads·size], and y has its heads apart.
+  void each(auto field) {
+    field("interleaved", interleaved);
+    field("heads", heads);
+  }
 };
 
 /// FusedElementwise starts with its first input, and applies one op after another.
