@@ -52,8 +52,14 @@ function(solder_suite name filter)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.\n\\[  SKIPPED \\] [0-9]+ tests.\n$" ${ARGN})
 endfunction()
 solder_suite(quick -FullSize*:*Kernels*:*/cuda*:*/emulated*)
-solder_suite(kernels *Kernels*/cpu*:*Kernels*/reference)
-solder_suite(emulated */emulated*-FullSize*)
+# The sanitizers take the kernels' tests with one number of threads, and in one order of the emulator's.
+set(three_threads *Kernels*/cpu:*Kernels*/cpu_*_3)
+set(other_orders *Kernels*/emulated_forward:*Kernels*/emulated_reversed)
+solder_suite(kernels ${three_threads}:*Kernels*/reference)
+solder_suite(kernels_other_threads *Kernels*/cpu*-${three_threads} LABELS slow)
+solder_suite(emulated */emulated*-FullSize*:${other_orders})
+# By then the kernels are compiled.
+solder_suite(emulated_other_orders ${other_orders} LABELS slow DEPENDS emulated)
 solder_suite(gpu */cuda*)
 # In these six, any two of the five choices meet in each of their four combinations.
 set(sample

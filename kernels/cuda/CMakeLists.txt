@@ -3,9 +3,13 @@ target_include_directories(solder_cuda_headers INTERFACE src)
 target_include_directories(solder_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(solder_cuda_headers INTERFACE solder::solder)
 
-file(GLOB sources CONFIGURE_DEPENDS module.cc src/*.cc)
-add_library(solder_cuda_host OBJECT ${sources})
-target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers)
+file(READ src/codegen/prelude.cuh prelude)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/codegen/prelude.cuh)
+configure_file(src/codegen/prelude.cc.in prelude.cc @ONLY)
+
+file(GLOB sources CONFIGURE_DEPENDS module.cc src/*.cc src/codegen/*.cc)
+add_library(solder_cuda_host OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/prelude.cc)
+target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers ${CMAKE_DL_LIBS})
 target_compile_definitions(solder_cuda_host PRIVATE SOLDER_VERSION="${PROJECT_VERSION}")
 
 # A loadable back end: the host code, with `ARGN` for the kernels and CUDA's libraries.
@@ -33,3 +37,4 @@ foreach(target solder_cuda_gpu solder_cuda_hopper)
   set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
 endforeach()
 solder_cuda_module(solder_cuda solder_cuda_gpu solder_cuda_hopper)
+target_sources(solder_cuda PRIVATE real_compiler.cc)

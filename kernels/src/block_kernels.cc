@@ -102,12 +102,6 @@ class Forward : Stages {
     to.epilogue.scale = block_.branch_scale;
     to.epilogue.addend_scale = block_.residual_scale;
     to.epilogue.mask = context_.output<uint8_t>(block_.mask);
-    if (is_post && !is_fp8(stage)) {
-      kernels_.push_back(steps_.product_and_norm(context_, product_of(stage), h_,
-                                                 operands_.weight(stage.weight), to,
-                                                 norm_with_shift(block_.output_width), y));
-      return;
-    }
     multiply(stage, to);
     if (is_post) kernels_.push_back(steps_.norm(norm_with_shift(block_.output_width), to.y, y));
   }

@@ -103,11 +103,6 @@ Epilogue addresses_of(const EpilogueBuffers& e) {
           e.addend_scale, e.slope.get(),  e.mask.get()};
 }
 
-Kernel BlockSteps::product_and_norm(KernelContext& context, const Product& p, In a, In b,
-                                    const Outlet& to, const RowNorm& row_norm, Out y) const {
-  return in_sequence({product(context, p, a, b, to), norm(row_norm, to.y, y)});
-}
-
 Kernel BlockSteps::weight_and_bias_gradient(KernelContext& context, const Product& p, In a, In b,
                                             Out dw, bool dy_is_a, Out db) const {
   return in_sequence({pass(context, p.k, dy_is_a ? p.m : p.n, dy_is_a ? a : b, {.column_sums = db}),
@@ -117,7 +112,9 @@ Kernel BlockSteps::weight_and_bias_gradient(KernelContext& context, const Produc
 void add_block_kernels(KernelTable& table, const std::shared_ptr<const BlockSteps>& steps) {
   const auto add = [&](const std::string& op, Kernel (*make)(const BlockSteps&, KernelContext&)) {
     table.add(op, [steps, make](KernelContext& context) {
-      return context.node().input(0) && context.fits_float32() ? make(*steps, context) : Kernel();
+      return context.node().input(0) && context.fits_float32() && steps->takes(context.node())
+                 ? make(*steps, context)
+                 : Kernel();
     });
   };
   for (const std::string op :

@@ -132,15 +132,14 @@ std::optional<RotaryLayout> RotaryLayout::of(KernelContext& context) {
   if (!broadcasts_to(node.input(first + 1), sizes) || !broadcasts_to(node.input(first + 2), sizes))
     return std::nullopt;
   const bool is_backward = is_grad(node);
-  const RotaryLayout result{
-      .sizes = sizes,
-      .from = head_operand(context, 0, is_backward ? 0 : heads, 1),
-      .result = context.output<float>(),
-      .to = is_backward ? dense_by_head(given, heads) : dense_by_head(sizes, 0),
-      .cos = Term::of(context, first + 1),
-      .sin = Term::of(context, first + 2),
-      .is_interleaved = is_interleaved,
-      .is_backward = is_backward};
+  RotaryLayout result{.sizes = sizes,
+                      .from = head_operand(context, 0, is_backward ? 0 : heads, 1),
+                      .result = context.output<float>(),
+                      .to = is_backward ? dense_by_head(given, heads) : dense_by_head(sizes, 0),
+                      .cos = Term::of(context, first + 1),
+                      .sin = Term::of(context, first + 2),
+                      .is_interleaved = is_interleaved,
+                      .is_backward = is_backward};
   if (result.cos.strides.back() == 0 || result.sin.strides.back() == 0) return std::nullopt;
   return result;
 }

@@ -96,9 +96,13 @@ Kernel KernelTable::compile(KernelContext& context) const {
 }
 
 DropoutRule dropout_rule(const KernelContext& context, size_t first) {
-  const Node& node = context.node();
+  return dropout_rule({std::span(context.node().inputs()).subspan(first), context.attributes()},
+                      context.shard());
+}
+
+DropoutRule dropout_rule(const Signature& dropout, Shard shard) {
   const auto number = [&](size_t slot, double absent) {
-    const Value* value = node.input(first + slot);
+    const Value* value = dropout.value(slot);
     const std::optional<double> scalar = value ? value->scalar() : absent;
     if (!scalar) fail("the ratio and mode of a Dropout must be scalars");
     return *scalar;
@@ -106,8 +110,8 @@ DropoutRule dropout_rule(const KernelContext& context, size_t first) {
   const double ratio = number(2, 0) != 0 ? number(1, 0.5) : 0;
   if (!(ratio >= 0 && ratio < 1)) fail("dropout ratio {} is not in [0, 1)", ratio);
   if (ratio == 0) return {};
-  return DropoutRule::of(ratio, node.attributes().as<attr::Dropout>().seed)
-      .within(context.shard(), element_count(context.input_sizes(0)));
+  return DropoutRule::of(ratio, dropout.attributes.as<attr::Dropout>().seed)
+      .within(shard, element_count(dropout[0].sizes()));
 }
 
 Activation activation_of(const Node& node) {

@@ -47,7 +47,9 @@ std::vector<PassReport> PassManager::apply(Graph& graph, const Hooks& hooks) con
     reports.push_back(run_pass(pass, graph));
     if (hooks.after) hooks.after(reports.back());
   };
-  for (const Pass& pass : passes_) run(pass);
+  for (const Pass& pass : passes_) {
+    if (!pass.waits) run(pass);
+  }
 
   // A late pass may open the way for an early one. What that does counts toward its last report.
   constexpr size_t kMostRounds = 8;
@@ -64,6 +66,9 @@ std::vector<PassReport> PassManager::apply(Graph& graph, const Hooks& hooks) con
     report.rewrites += again.rewrites;
     idle = 0;
     if (hooks.after) hooks.after(again);
+  }
+  for (const Pass& pass : passes_) {
+    if (pass.waits) run(pass);
   }
   const auto has_rewritten = [](const PassReport& x) {
     return x.rewrites > 0 && x.pass != "dead_code";

@@ -5,8 +5,12 @@ add_library(solder_emulated_kernels OBJECT ${kernels})
 target_compile_options(solder_emulated_kernels PRIVATE
   -include ${CMAKE_CURRENT_SOURCE_DIR}/emulator/simt.h -Wno-unknown-pragmas)
 
+file(READ emulator/generated.cuh prelude)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS emulator/generated.cuh)
+configure_file(emulator/generated.cc.in generated.cc @ONLY)
+
 file(GLOB sources CONFIGURE_DEPENDS emulator/*.cc)
-add_library(solder_emulator OBJECT ${sources})
+add_library(solder_emulator OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/generated.cc)
 
 foreach(target solder_emulated_kernels solder_emulator)
   target_link_libraries(${target} PUBLIC solder_cuda_headers)

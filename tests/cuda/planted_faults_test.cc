@@ -36,7 +36,8 @@ bool passes(const Text& text) {
 std::vector<std::string> barriers_in_kernels() {
   std::vector<std::string> places;
   for (const auto& entry :
-       std::filesystem::directory_iterator(source_path("kernels/cuda/src/gpu"))) {
+       std::filesystem::recursive_directory_iterator(source_path("kernels/cuda/src"))) {
+    if (!entry.is_regular_file()) continue;
     std::ifstream file(entry.path());
     int number = 1;
     for (std::string line; std::getline(file, line); ++number) {
@@ -53,10 +54,10 @@ TEST(PlantedFault, EachMissingBarrier) {
       {"float[1,1,40,8] q", "y = solder.FusedAttention(q, q, q)"},
       {"float[70,9,8] x", "y = ReduceSum(x, a)", "int64[1] a = {1}"},
       {"float[70,16,17] x", "y = Transpose<perm = [0, 2, 1]>(x)"},
-      {"float[400] x, float r", "e = Exp(x) y, m, v = solder.AdamW(x, x, x, e, r, t)",
-       "int64 t = {2}", "y, m, v"},
+      {"float[9,600] x, float[600] s", "y = LayerNormalization(x, s)"},
       {"float[1,250] x, float[250,250] w", R"(y = solder.Fp8Linear(x, w, "", s, s, s))",
-       "float[3] s = {1, 1, 1}"}};
+       "float[3] s = {1, 1, 1}"},
+      {"float[260,1032] x", "m = ReduceMax(x, a) y = Equal(x, m)", "int64[1] a = {1}"}};
   const auto all_pass = [&] {
     return std::ranges::all_of(std::vector{"forward", "reversed", "shuffled"},
                                [&](const char* order) {

@@ -1,6 +1,8 @@
 // Tiled attention and rotary positions, against the reference device.
 #include <numeric>
 
+#include <algorithm>
+
 #include "solder/passes/training.h"
 #include "solder/runtime/plan.h"
 #include "support/devices.h"
@@ -190,7 +192,9 @@ TEST_P(AttentionKernels, TurnRotaryPositions) {
       const Tensors inputs = generate_inputs(graph);
       EXPECT_TRUE(agree(Executor(graph, make_device("reference")).run(inputs),
                         Executor(graph, device).run(inputs), {*type == 'f' ? 1e-6 : 1e-2, 1e-6}));
-      EXPECT_EQ(count(plan_step(graph, *device).lowered, "FusedRotaryEmbeddingGrad"), 1);
+      const StepPlan plan = plan_step(graph, *device);
+      EXPECT_EQ(count(plan.lowered, "FusedRotaryEmbeddingGrad"), device->name() == "cpu" ? 1 : 0);
+      EXPECT_EQ(std::ranges::count(plan.launches, "Neg", &PlannedLaunch::op), 0);
     }
   }
 }

@@ -81,7 +81,8 @@ TEST(Executor, NamesTheNodeThatFails) {
 TEST(Executor, ReusesTheArena) {
   std::string nodes;
   for (int i = 0; i < 20; ++i) nodes += str("x{} = Tanh(x{}) ", i + 1, i);
-  Executor executor = executor_for({"float[1024] x0", nodes, "", "x20"});
+  Executor executor(parse({"float[1024] x0", nodes, "", "x20"}), make_device("cpu"),
+                    {.skipped = unfused()});
   executor.set_inputs({{"x0", Tensor(DType::float32, {1024})}});
   EXPECT_EQ(executor.plan_summary().arena_bytes, 2 * 4096U);
 }

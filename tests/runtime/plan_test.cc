@@ -17,10 +17,11 @@ std::string launched(const StepPlan& plan) {
 
 class Views : public OnDevice {
  protected:
-  /// The ops that are launched, once the results are known to be right.
+  /// The ops that are launched with no regions, once the results are known to be right.
   std::string launches_of(const Text& text) {
     EXPECT_TRUE(matches_reference(text, device));
-    return launched(plan_step(parse(text), *device));
+    EXPECT_TRUE(matches_reference(text, device, unfused()));
+    return launched(plan_step(parse(text), *device, {.skipped = {kFuseRegions, "fuse_parts"}}));
   }
 };
 

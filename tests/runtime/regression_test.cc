@@ -43,22 +43,14 @@ std::string name_of(const testing::TestParamInfo<Setting>& info) {
   return name;
 }
 
-/// Computes FusedFeedForwardGrad as if the block had no residual.
-class ForgetsTheResidual final : public ForwardingDevice {
- public:
-  using ForwardingDevice::ForwardingDevice;
-
-  Kernel compile(KernelContext& context) override {
-    if (!context.node().is("FusedFeedForwardGrad")) return ForwardingDevice::compile(context);
-    // The kernel is made while the attribute is wrong; the node is then put right again.
-    auto& attributes = const_cast<Attributes&>(context.attributes());
-    attributes.set("residual", 0);
-    Kernel kernel = ForwardingDevice::compile(context);
-    attributes.set("residual", 1);
-    EXPECT_TRUE(kernel) << "the device has no fused backward kernel";
-    return kernel;
+/// Its FusedFeedForwardGrad computes as if the block had no residual.
+Graph forgetting_the_residual(Graph graph) {
+  for (const Node* node : graph.nodes()) {
+    if (node->is("FusedFeedForwardGrad"))
+      const_cast<Attributes&>(node->attributes()).set("residual", 0);
   }
-};
+  return graph;
+}
 
 class Regression : public testing::TestWithParam<Setting> {
  protected:
@@ -81,8 +73,8 @@ class Regression : public testing::TestWithParam<Setting> {
     return result;
   }
 
-  double second_loss(const Graph& training) const {
-    Executor executor(training, device, {.carry_state = true});
+  double second_loss(const Graph& training, std::vector<std::string> skipped = {}) const {
+    Executor executor(training, device, {.carry_state = true, .skipped = std::move(skipped)});
     executor.set_inputs(inputs);
     executor.step();
     const double first = executor.output("loss").at(0);
@@ -97,19 +89,18 @@ class Regression : public testing::TestWithParam<Setting> {
 };
 
 TEST_P(Regression, FusingKeepsEveryGradientAndTheSecondLoss) {
-  const Tensors gradients = Executor(graph, device).run(inputs);
+  const Tensors gradients = Executor(graph, device, {.skipped = unfused()}).run(inputs);
   EXPECT_EQ(gradients.size(), 11U);
   EXPECT_TRUE(agree(gradients, Executor(fused(), device).run(inputs), kGradients));
 
   const FeedForward& model = GetParam().model;
   if (model.residual && model.dropout1 && model.dropout2 && device->name() != "reference") {
-    const Tensors faulty =
-        Executor(fused(), std::make_shared<ForgetsTheResidual>(device)).run(inputs);
+    const Tensors faulty = Executor(forgetting_the_residual(fused()), device).run(inputs);
     EXPECT_FALSE(agree(gradients, faulty, kGradients)) << "a planted fault went unnoticed";
   }
 
   add_optimizer(graph, {Optimizer::Kind::sgd, 0.001});
-  const double expected = second_loss(graph);
+  const double expected = second_loss(graph, unfused());
   EXPECT_NEAR(second_loss(fused()), expected, 1e-8 + 1e-5 * std::abs(expected));
 }
 

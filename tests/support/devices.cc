@@ -59,13 +59,13 @@ std::vector<std::string> fast_devices() {
   return names;
 }
 
-testing::AssertionResult matches_reference(const Text& text,
-                                           const std::shared_ptr<Device>& device) {
+testing::AssertionResult matches_reference(const Text& text, const std::shared_ptr<Device>& device,
+                                           const std::vector<std::string>& skipped) {
   struct Case {
     Graph graph;
     Tensors inputs, outputs;
   };
-  const ExecutorOptions options{.seed = 0x123456789abcdef};
+  const ExecutorOptions options{.seed = 0x123456789abcdef, .skipped = skipped};
   static std::map<std::string, std::vector<Case>>
       known;  // The reference runs once for all devices.
   std::vector<Case>& cases = known[text.inputs + text.nodes + text.constants];

@@ -25,7 +25,8 @@ class OnDevice : public testing::TestWithParam<std::string> {
 };
 
 /// Whether the device gives the reference's results: forward alone, and with every gradient.
-testing::AssertionResult matches_reference(const Text& text, const std::shared_ptr<Device>& device);
+testing::AssertionResult matches_reference(const Text& text, const std::shared_ptr<Device>& device,
+                                           const std::vector<std::string>& skipped = {});
 
 /// The base of a device with a planted fault.
 class ForwardingDevice : public Device {

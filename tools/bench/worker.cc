@@ -14,9 +14,12 @@ int main(int argc, char** argv) {
   using namespace solder;
   if (argc != 7) return 2;
   Graph graph = load_model(argv[1]);
-  if (std::string_view(argv[6]) == "fused") PassManager(default_passes()).apply(graph);
+  const bool is_fused = std::string_view(argv[6]) == "fused";
+  if (is_fused) PassManager(default_passes()).apply(graph);
   const auto device = make_device(argv[4], {.threads = std::stoi(argv[5])});
-  Executor executor(graph, device, {.carry_state = true});
+  Executor executor(
+      graph, device,
+      {.carry_state = true, .skipped = is_fused ? std::vector<std::string>() : unfused()});
   Tensors outputs = executor.run(load_inputs(argv[2], graph));
   for (const auto& [name, entry] : graph.header().state) outputs.erase(entry.next);
   save_outputs(std::exchange(outputs, {}), argv[3], graph);

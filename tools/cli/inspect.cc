@@ -90,7 +90,8 @@ Exit passes_command(const Arguments& arguments) {
                                  {"needs", pass.needs},
                                  {"options", options}});
   }
-  console.say("\nThe devices' passes, which run as a step is planned:");
+  console.say("");
+  console.say("The devices' passes, which run as a step is planned:");
   for (const Pass& pass : all_lowering_passes()) {
     console.say("{:<28}{}", pass.name, pass.summary);
     console["device_passes"].push_back({{"name", pass.name}, {"summary", pass.summary}});

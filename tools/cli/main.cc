@@ -96,6 +96,7 @@ class Grammar {
   void device() {
     option("--device", a_.device, "NAME", "cpu (default), cuda or reference");
     flag("--tf32", a_.tf32, "On cuda, let products round their operands to TF32");
+    flag("--tune", a_.tune, "On cuda, time the ways to run each kernel, and remember the fastest");
     option("--threads", a_.threads, "N", "Threads on the cpu device (default: one for each core)")
         ->check(CLI::Range(1, 1024).description(""));
     seed();

@@ -97,14 +97,15 @@ Exit plan_command(const Arguments& arguments) {
   Graph graph = load_model(arguments.model);
   spare_weights(graph, arguments.report);
   prepare(graph, arguments);
-  const PlanOptions options{
-      .sizes = sizes_of(arguments), .inputs = data_of(arguments, graph), .skipped = arguments.skip};
+  const PlanOptions options{.sizes = sizes_of(arguments),
+                            .inputs = data_of(arguments, graph),
+                            .skipped = arguments.skipped_in_plans()};
   const StepPlan plan = optimize_and_plan(graph, options_of(arguments), *device, options);
 
   console["device"] = device->name();
   if (!gpu.empty()) console["gpu"] = gpu;
   if (arguments.text) {
-    std::istringstream lines(to_string(plan.lowered));
+    std::istringstream lines(to_string(plan));
     console["text"] = lines.str();
     for (std::string line; std::getline(lines, line);) console.say("{}", line);
   }

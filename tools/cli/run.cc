@@ -78,7 +78,8 @@ Exit run_command(const Arguments& arguments) {
   const Tensors inputs = data_of(arguments, graph);
   const TensorNames own_halves = half_tensors(graph);
   optimize(graph, options_of(arguments));
-  const ExecutorOptions options{.seed = arguments.random_seed(), .skipped = arguments.skip};
+  const ExecutorOptions options{.seed = arguments.random_seed(),
+                                .skipped = arguments.skipped_in_plans()};
   OverflowCheck overflow(graph, own_halves, device, options);
   Executor executor(overflow.graph(), device, options);
   const Tensors outputs = executor.run(inputs);
@@ -108,7 +109,9 @@ Exit bench_command(const Arguments& arguments) {
   const ExecutorOptions options{.seed = arguments.random_seed(),
                                 .carry_state = !state_of(original).empty(),
                                 .skipped = arguments.skip};
-  std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, options)},
+  ExecutorOptions as_it_is = options;
+  as_it_is.skipped = unfused(arguments.skip);
+  std::array<Contestant, 2> contestants = {{{"unoptimized", Executor(original, device, as_it_is)},
                                             {"optimized", Executor(optimized, device, options)}}};
   for (Contestant& contestant : contestants) contestant.executor.set_inputs(inputs);
   // They take turns, with each other and with the measurement of the peak, so that a change in the

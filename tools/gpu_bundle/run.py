@@ -17,25 +17,29 @@ from pathlib import Path
 from typing import Any
 
 TOP = Path(__file__).resolve().parent
-SECONDS = {"models": 570, "attention": 240, "checks": 450}
+SECONDS = {"models": 570, "attention": 240, "checks": 570}
 
-# Each is inputs, nodes, outputs, and the bytes moved for each element of an [R,C] matrix. A product
-# of depth 0 is a memset, which leaves a fused op with nothing but the pass that follows it.
+# Each is inputs, nodes, outputs, and the bytes moved for each element of an [R,C] matrix.
 X = "float[{R},{C}] x"
-NO_PRODUCT = "float[{R},0] a, float[0,{C}] w, float[{C}] b"
+HALVES = "bfloat16[{R},{C}] x, bfloat16[{R},{C}] z"
+DROPOUT = (
+    "r = Constant<value_float=0.1>() on = Constant<value=bool {1}>() d, mask = Dropout(h, r, on)"
+)
 KERNELS = {
     "bias + GELU + dropout": (
-        NO_PRODUCT,
-        'y, slope = solder.FusedLinearActivation<activation="gelu", ratio=0.1, seed=1>(a, w, b)',
-        "y, slope",
-        16,
+        X + ", float[{C}] b",
+        f"s = Add(x, b) h = Gelu(s) {DROPOUT}",
+        "d, mask",
+        9,
     ),
-    "bias + dropout + residual + norm": (
-        f"{NO_PRODUCT}, {X}",
-        "y, mask, inner = solder.FusedLinearResidualNorm<ratio=0.1, seed=1>(a, w, b, x, b, b)",
-        "y, mask, inner",
-        21,
+    "dropout + residual + norm": (
+        X + ", float[{R},{C}] h, float[{C}] b",
+        f"{DROPOUT} s = Add(d, x) y = LayerNormalization(s, b, b)",
+        "y, mask, s",
+        17,
     ),
+    "gate, bfloat16": (HALVES, "s = Sigmoid(x) a = Mul(x, s) y = Mul(a, z)", "y", 6),
+    "GELU, bfloat16": ("bfloat16[{R},{C}] x", "y = Gelu(x)", "y", 4),
     "layer norm": (X + ", float[{C}] s", "y = LayerNormalization(x, s, s)", "y", 8),
     "layer norm backward": (
         X + ", float[{R},{C}] d, float[{C}] s",
@@ -88,6 +92,7 @@ class Run:
             "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),
             "SOLDER_CUDA_BACKEND": str(TOP / "lib" / module),
             "SOLDER_SOURCE_DIR": str(TOP),
+            "SOLDER_CACHE_DIR": os.environ.get("SOLDER_CACHE_DIR", str(scratch / "kernels")),
         }
 
     def call(self, *command: object, seconds: float = 90, is_solder: bool = True) -> str:
@@ -133,7 +138,10 @@ class Run:
         return "ok", self.call("nvidia-smi", query, "--format=csv,noheader").strip()
 
     def tests(self, pattern: str, *wrapper: str) -> tuple[str, str]:
-        out = self.call(*wrapper, TOP / "bin/solder_tests", f"--gtest_filter={pattern}")
+        # The first to run compiles some 1,500 kernels.
+        out = self.call(
+            *wrapper, TOP / "bin/solder_tests", f"--gtest_filter={pattern}", seconds=300
+        )
         passed = re.search(r"PASSED  \] ([1-9]\d*)", out)
         if not passed or "SKIPPED" in out:
             raise Failed("they were skipped: the CUDA device cannot be used")
@@ -143,7 +151,7 @@ class Run:
         if self.emulated or not shutil.which("compute-sanitizer", path=self.env["PATH"]):
             return "skipped", "needs a GPU and compute-sanitizer"
         pattern = "*EveryOp/cuda:*Attention*Dropout/cuda:*Moves/cuda:*Narrow*/cuda"
-        pattern += ":Small*/cuda*res1_drop11_tenth"
+        pattern += ":*RegionKernels*/cuda:Small*/cuda*res1_drop11_tenth"
         return self.tests(pattern, "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
 
     def solder(self, *arguments: object) -> Any:
@@ -157,7 +165,7 @@ class Run:
             f"g ({inputs.format(R=rows, C=columns)}) => ({outputs}) {{ {nodes} }}"
         )
         result = self.solder("bench", "kernel.onnxtxt", "--device", "cuda")
-        rate = moved * rows * columns / result["unoptimized"]["median_ms"] / 1e6
+        rate = moved * rows * columns / result["optimized"]["median_ms"] / 1e6
         if kernel is COPY:
             self.copy_rate = rate
             return "emulated" if self.emulated else "ok", f"{rate:.4g} GB/s"
@@ -177,7 +185,7 @@ class Run:
         ratio = result["speedup"]
         return self.against(1.2, ratio), f"{fused:.4g} ms, {ratio:.2f}x unfused (target 1.2x)"
 
-    def whole_model(self, found: dict[str, Any]) -> tuple[str, str]:
+    def whole_model(self, name: str, found: dict[str, Any]) -> tuple[str, str]:
         if "solder_ms" not in found:
             raise Failed(found.get("solder_error", "Solder's step was not measured"))
         ours = f"{found['solder_ms']:.4g} ms"
@@ -188,7 +196,8 @@ class Run:
             raise Failed(f"{ours}, but torch.compile's step was not measured")
         ratio = min(peers.values()) / found["solder_ms"]
         theirs = ", ".join(f"{mode} {ms:.4g}" for mode, ms in peers.items())
-        return self.against(1, ratio), f"{ours}, {ratio:.2f}x the faster of PyTorch {theirs}"
+        target = 1.3 if name.endswith("-1x128") else 1.1
+        return self.against(target, ratio), f"{ours}, {ratio:.2f}x the faster of PyTorch {theirs}"
 
     def models(self) -> None:
         """One step of each whole model, beside PyTorch eager and compiled."""
@@ -208,7 +217,7 @@ class Run:
                 self.rows.append(("whole models", "FAILED", str(error)))
                 return
         for name, found in json.loads(results.read_text()).items():
-            self.attempt(name, partial(self.whole_model, found))
+            self.attempt(name, partial(self.whole_model, name, found))
 
     def attention_on(self, cores: str, cudnn: list[float]) -> tuple[str, str]:
         self.solder_env["SOLDER_TENSOR_CORES"] = cores

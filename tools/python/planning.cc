@@ -17,7 +17,7 @@ auto plan_of(Graph& graph, const nb::dict& given, const std::string& gpu,
                                           *settings.chosen_device({.gpu = gpu}),
                                           {.sizes = {sizes.begin(), sizes.end()},
                                            .inputs = views_of(inputs),
-                                           .skipped = settings.skip});
+                                           .skipped = settings.skipped_in_plans()});
   std::vector<
       std::tuple<std::string, Names, std::string, double, int64_t, std::optional<int64_t>, double>>
       launches;
@@ -31,7 +31,7 @@ auto plan_of(Graph& graph, const nb::dict& given, const std::string& gpu,
                                                 {"inputs", plan.input_bytes},
                                                 {"arena", plan.arena_bytes},
                                                 {"workspace", plan.workspace_bytes}};
-  return std::tuple(launches, memory, to_string(plan.lowered));
+  return std::tuple(launches, memory, to_string(plan));
 }
 
 }  // namespace

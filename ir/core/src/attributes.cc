@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "solder/ir/type.h"
+#include "solder/ir/graph.h"
 
 namespace solder {
 namespace {
@@ -13,6 +13,9 @@ struct Printer {
   std::string operator()(const std::string& text) const { return '"' + text + '"'; }
   std::string operator()(const Ints& numbers) const { return list_text(numbers); }
   std::string operator()(const Tensor& tensor) const { return to_string(Type::of(tensor)); }
+  std::string operator()(const std::shared_ptr<const Graph>& graph) const {
+    return str("{} nodes", graph->node_count());
+  }
   std::string operator()(const std::vector<float>& numbers) const {
     std::vector<std::string> parts(numbers.size());
     std::ranges::transform(numbers, parts.begin(), *this);

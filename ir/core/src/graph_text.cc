@@ -1,4 +1,5 @@
 // Graphs and their parts as text for people.
+#include <sstream>
 #include <unordered_map>
 
 #include "solder/ir/op.h"
@@ -112,7 +113,14 @@ std::string to_string(const Graph& graph) {
     const char* kind = source->origin() == Origin::input ? "input" : "constant";
     add(str("{} {}: {}", kind, label(source), source->type()));
   }
-  for (const Node* node : graph.nodes()) add(line(*node, label));
+  for (const Node* node : graph.nodes()) {
+    add(line(*node, label));
+    for (const auto& [name, attribute] : node->attributes()) {
+      const auto* body = std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
+      std::istringstream lines(body ? to_string(**body) : "");
+      for (std::string inner; std::getline(lines, inner);) text += "    " + inner + '\n';
+    }
+  }
   for (const Graph::Output& output : graph.outputs()) {
     const std::string value = label(output.value);
     add(str("output {}{}", output.name, value == output.name ? "" : " = " + value));

@@ -146,9 +146,11 @@ void put_attribute(const std::string& name, const Attribute& attribute, onnx::No
   } else if (const auto* reals = std::get_if<std::vector<float>>(&attribute.value)) {
     proto.set_type(P::FLOATS);
     proto.mutable_floats()->Assign(reals->begin(), reals->end());
-  } else {
+  } else if (const auto* tensor = std::get_if<Tensor>(&attribute.value)) {
     proto.set_type(P::TENSOR);
-    put_tensor(std::get<Tensor>(attribute.value), *proto.mutable_t());
+    put_tensor(*tensor, *proto.mutable_t());
+  } else {
+    fail("{} is only for plans, and cannot be saved", node.op_type());
   }
 }
 

@@ -26,6 +26,7 @@ void register_builtin_ops(Registry& registry) {
   ops::register_quantization(registry);
   ops::register_onnxruntime(registry);
   ops::register_scaled(registry);
+  ops::register_fusion(registry);
 }
 
 Registry& default_registry() {

@@ -28,6 +28,7 @@ void register_chain(Registry& registry);
 void register_quantization(Registry& registry);
 void register_onnxruntime(Registry& registry);
 void register_scaled(Registry& registry);
+void register_fusion(Registry& registry);
 
 using Decompose = std::function<Exprs(const Call&)>;
 /// The types that a decomposition gives.

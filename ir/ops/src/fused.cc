@@ -201,7 +201,9 @@ Step norm_step(const Block& block, const Exprs& inputs, Expr x) {
   return {"LayerNormalization", {x, inputs[block.scale], inputs[block.shift]}, attributes};
 }
 
-Expr scaled(Expr x, float factor) { return factor == 1 ? x : x * factor; }
+Expr scaled(Expr x, float factor) {
+  return factor == 1 ? x : cast(widened(x) * factor, x->dtype());
+}
 
 /// The result of the `expand` stage, and its slope, from that of its linear layer.
 std::pair<Expr, Expr> expand_forward(const Block& block, Expr z) {
@@ -316,7 +318,7 @@ void register_block(Registry& registry, OpDef def) {
     if (attributes.get_or<std::string>("gate", "none") != "none") words.emplace_back("gated");
     return join(words, "_");
   };
-  def.precision.choice = kProducts.choice;
+  def.precision = kProducts;
   register_op(registry, std::move(def));
 }
 

@@ -30,13 +30,28 @@ Expr gelu_curve(Expr x, bool tanh) {
               : emit("Erf", {x / std::numbers::sqrt2});
 }
 
+/// Φ(x), with no cancellation where it is small.
+Expr gelu_gate(Expr x, bool tanh) {
+  return tanh ? emit("Sigmoid", {x * (2 * kTanhScale + 2 * kTanhScale * kTanhCubic * (x * x))})
+              : emit("NormalCdf", {x});
+}
+
 Exprs decompose_gelu(const Call& c) {
+  if (c.attributes.has(kForKernels))
+    return {c.x[0] * gelu_gate(c.x[0], is_tanh_gelu(c.attributes))};
   return {0.5 * c.x[0] * (1 + gelu_curve(c.x[0], is_tanh_gelu(c.attributes)))};
 }
 
 Exprs gelu_gradient(const GradCall& c) {
   const Expr x = widened(c.x[0]);
   const bool tanh = is_tanh_gelu(c.attributes);
+  if (c.attributes.has(kForKernels)) {
+    const Expr gate = gelu_gate(x, tanh);
+    const Expr growth =
+        tanh ? gate * (1 - gate) * (2 * kTanhScale + 6 * kTanhScale * kTanhCubic * (x * x))
+             : emit("Exp", {-0.5 * (x * x)}) * (kTanhScale / 2);
+    return {c.dy[0] * cast(gate + x * growth, c.x[0]->dtype())};
+  }
   const Expr curve = gelu_curve(x, tanh);
   const Expr bell =
       tanh ? (1 - curve * curve) * (1 + 3 * kTanhCubic * x * x) : emit("Exp", {-0.5 * x * x});

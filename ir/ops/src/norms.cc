@@ -48,7 +48,8 @@ Ints last_axes(const Call& c) {
 }
 
 Exprs decompose_layer_norm(const Call& c) {
-  const Standardized s(c, last_axes(c), Centring::once);
+  const Standardized s(c, last_axes(c),
+                       c.attributes.has(kForKernels) ? Centring::twice : Centring::once);
   const auto stash = static_cast<DType>(c.attributes.as<attr::LayerNorm>().stash_type);
   const Expr y = cast(s.unit, c.x[0]->dtype()) * c.x[1];
   return {c.x[2] ? y + c.x[2] : y, cast(s.mean, stash), cast(1 / s.deviation, stash)};

@@ -1,4 +1,6 @@
 // Parameter updates, as PyTorch defines them. Where `applies` is false, all stays as it is.
+#include <cmath>
+
 #include "common.h"
 
 namespace solder::ops {
@@ -24,6 +26,10 @@ Exprs decompose_adamw(const Call& c) {
   const double beta2 = settings.beta2;
   // In float32, 1 - 0.999^step would keep only four digits.
   const auto correction = [&](double beta) {
+    if (c.attributes.has(kForKernels)) {  // Those have no float64, and this form cancels nothing.
+      const Expr t = emit("Tanh", {cast(c.x[5], w->dtype()) * (-std::log(beta) / 2)});
+      return 2 * t / (1 + t);
+    }
     const Expr step = cast(c.x[5], DType::float64);
     return cast(1 - emit("Pow", {step.scalar(beta), step}), w->dtype());
   };

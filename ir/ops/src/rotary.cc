@@ -25,6 +25,16 @@ Exprs decompose_fused_rotary(const Call& c) {
   return {x * c.x[1] + turned_pairs(x, is_interleaved) * c.x[2]};
 }
 
+// Turning a pair back is turning it and changing its sign.
+Exprs fused_rotary_gradient(const GradCall& c) {
+  const auto [is_interleaved, heads] = c.attributes.as<Rotary>();
+  const Expr x = heads != 0 ? by_head(c.x[0], heads) : c.x[0];
+  const Expr dy = c.dy[0];
+  const Expr dx = unbroadcast(dy * c.x[1] - turned_pairs(dy * c.x[2], is_interleaved), x);
+  return {x.rank() == c.x[0].rank() ? dx : merged_heads(dx), unbroadcast(dy * x, c.x[1]),
+          unbroadcast(dy * turned_pairs(x, is_interleaved), c.x[2])};
+}
+
 Exprs decompose_rotary_embedding(const Call& c) {
   const auto given = c.attributes.as<attr::RotaryEmbedding>();
   const Expr x = by_head(c.x[0], given.num_heads);
@@ -69,6 +79,7 @@ void register_rotary(Registry& registry) {
                                return infer_by_decomposing(call, decompose_fused_rotary, 1);
                              },
                          .decompose = decompose_fused_rotary,
+                         .gradient = fused_rotary_gradient,
                          .precision = kFollows});
   register_op(registry, {.name = "RotaryEmbedding",
                          .since = 23,

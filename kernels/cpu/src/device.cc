@@ -38,6 +38,7 @@ class CpuDevice final : public Device {
     const Kernels kernels(table_, machine_);
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
+    add_region_kernel(kernels);
     add_row_kernels(kernels);
     add_attention_kernels(kernels);
     add_loss_kernels(kernels);
@@ -50,7 +51,8 @@ class CpuDevice final : public Device {
     return {.takes_own_kernels = true,
             .takes_views = true,
             .takes_channels_last = true,
-            .attention = AttentionTiling::rows};
+            .attention = AttentionTiling::rows,
+            .regions = Regions::interpreted};
   }
   Device& on_paper() override {
     if (!weights_) return *this;

@@ -86,6 +86,11 @@ class Kernels {
       return (context.*takes)() ? Kernel(make(machine, context)) : Kernel();
     });
   }
+  void add_for_any_type(const std::string& op,
+                        Kernel (*make)(const Machine&, KernelContext&)) const {
+    table_.add(
+        op, [machine = machine_, make](KernelContext& context) { return make(machine, context); });
+  }
   /// For the float32 ops that have a `scalar`.
   void add_maps(Kernel (*make)(const Machine&, KernelContext&)) const {
     table_.add_maps([machine = machine_, make](KernelContext& context) {
@@ -101,6 +106,7 @@ class Kernels {
 std::shared_ptr<BlockSteps> make_block_steps(const Machine& machine);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
+void add_region_kernel(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 void add_attention_kernels(const Kernels& kernels);
 void add_loss_kernels(const Kernels& kernels);

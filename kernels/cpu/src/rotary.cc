@@ -13,7 +13,10 @@ struct RotaryRow {
 /// Pair j is the elements j·kStep and j·kStep + apart.
 template <int kStep>
 void turn(const RotaryRow& row, int64_t pairs, int64_t apart, bool is_backward) {
-  const auto [x, cos, sin, y] = row;
+  const float* x = row.x;
+  const float* cos = row.cos;
+  const float* sin = row.sin;
+  float* y = row.y;
   // The gradient turns the other way, and each element takes the other's sine.
   const float sign = is_backward ? -1 : 1;
   const float* first_sin = is_backward ? sin + apart : sin;

@@ -1,4 +1,4 @@
-// Attention and rotary positions: from nodes to the arguments of their kernels.
+// Attention: from nodes to the arguments of its kernels.
 #include "solder/ir/gradient.h"
 #include "solder/kernels/heads.h"
 #include "tensor_cores.h"
@@ -212,23 +212,6 @@ Kernel attention(const Gpu& gpu, TensorCores& cores, KernelContext& context) {
   return (is_grad(context.node()) ? attention_backward : attention_forward)(gpu, context, a, sizes);
 }
 
-Kernel rotary(const Gpu& gpu, KernelContext& context) {
-  const std::optional<RotaryLayout> found = RotaryLayout::of(context);
-  if (!found || std::max(found->cos.strides[2], found->sin.strides[2]) > INT32_MAX) return {};
-  return gpu.kernel([r = *found] {
-    return Rotate{.x = heads_at(r.from.buffer, r.from.layout),
-                  .y = heads_at(r.result, r.to),
-                  .cos = broadcast_of(r.cos),
-                  .sin = broadcast_of(r.sin),
-                  .batch = r.sizes[0],
-                  .heads = r.sizes[1],
-                  .rows = r.sizes[2],
-                  .size = r.sizes[3],
-                  .is_interleaved = r.is_interleaved,
-                  .is_backward = r.is_backward};
-  });
-}
-
 }  // namespace
 
 void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
@@ -240,8 +223,6 @@ void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
   kernels.add_real("TiledAttention", tiled);
   kernels.add_real("TiledAttentionGrad", tiled);
   kernels.add("MaskCover", mask_cover);
-  kernels.add_real("FusedRotaryEmbedding", rotary);
-  kernels.add_real("FusedRotaryEmbeddingGrad", rotary);
 }
 
 }  // namespace solder::cuda

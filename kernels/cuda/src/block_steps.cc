@@ -1,5 +1,5 @@
-// The steps of a block on the GPU: cuBLASLt does what its epilogues do exactly, and one pass of
-// our own does the rest.
+// Linear layers on the GPU. cuBLASLt does what its epilogues do exactly, and any other block is
+// taken apart into those and regions.
 #include <algorithm>
 
 #include "gemm.h"
@@ -9,24 +9,33 @@ namespace {
 
 bool has_work(const Product& p) { return p.m * p.n * p.k * element_count(p.batch.sizes) != 0; }
 
-Finishing finishing(const EpilogueBuffers& e) {
-  return {typed(e.bias),  e.activation,    e.random.get(), e.saved_mask.get(),
-          e.dropout,      typed(e.factor), e.scale,        typed(e.addend),
-          e.addend_scale, typed(e.slope),  e.mask.get()};
-}
-
-float mask_scale(const EpilogueBuffers& e) { return static_cast<float>(e.dropout.scale * e.scale); }
-
-/// ReLU's epilogue would turn NaN into 0. A residual enters before the activation.
-std::optional<Gemm::Ending> ending_for(const Outlet& to) {
-  const EpilogueBuffers& e = to.epilogue;
-  if (to.column_sums || e.random || e.saved_mask || e.factor || e.slope || e.scale != 1 ||
-      e.addend_scale != 1)
-    return std::nullopt;
+Gemm::Ending ending_for(const EpilogueBuffers& e) {
   if (e.activation.kind == Activation::none)
     return e.bias ? Gemm::Ending::bias : Gemm::Ending::none;
-  if (e.activation.kind != Activation::gelu_tanh || e.addend) return std::nullopt;
   return e.bias ? Gemm::Ending::bias_gelu : Gemm::Ending::gelu;
+}
+
+/// y = activation(x + bias) + addend, for where the library offers no such epilogue.
+Kernel generated_epilogue(const Gpu& gpu, KernelContext& context, const Ints& sizes, In x,
+                          const Outlet& to) {
+  Graph graph;
+  Builder builder(graph, [](Builder& own, const Node& node) {
+    return node.def()->decompose ? std::optional(decompose(own, node)) : std::nullopt;
+  });
+  std::unordered_map<const Value*, In> buffers;
+  const auto operand = [&](In buffer, const Ints& own) {
+    Value* value = graph.add_input("", {buffer.dtype(), to_shape(own)});
+    buffers[value] = buffer;
+    return cast(builder(value), DType::float32);
+  };
+  const EpilogueBuffers& e = to.epilogue;
+  Expr y = operand(x, sizes);
+  y = activated(e.bias ? y + operand(e.bias, {sizes[1]}) : y, e.activation);
+  y = cast(e.addend ? y + operand(e.addend, sizes) : y, to.y.dtype());
+  const TapeSource all{[](const Node&) { return true; }};
+  return launch_tapes(gpu, context, tapes_for(all, {y.value()}).value_or(std::vector<Tape>()),
+                      {.input = [&](const Value& value) { return buffers.at(&value); },
+                       .output = [&](const Value&) { return to.y; }});
 }
 
 class Steps final : public BlockSteps {
@@ -34,6 +43,18 @@ class Steps final : public BlockSteps {
   explicit Steps(const Gpu& gpu) : gpu_(gpu) {}
 
   bool takes_halves() const override { return true; }
+
+  /// ReLU's epilogue would turn NaN into 0, and there is none for the exact GELU.
+  bool takes(const Node& node) const override {
+    const std::string& op = (node.def()->forward ? *node.def()->forward : *node.def()).name;
+    if (op == "MatMul" || op == "Linear" || op == "Fp8Linear") return true;
+    if (!node.is("FusedLinearResidual") && !node.is("FusedLinearActivation")) return false;
+    const Block block = Block::of(op, node.attributes());
+    const Block::Stage& stage = block.expand ? block.expand : block.project;
+    return !stage.drops && !node.input(stage.scalings) && !node.output(1) &&
+           block.gate == Gate::none && block.branch_scale == 1 && block.residual_scale == 1 &&
+           (!block.expand || block.activation.kind == Activation::gelu_tanh);
+  }
 
   /// FP8 products sum along the dense axis of both operands.
   Kernel quantize(KernelContext& context, const Quantizing& q, Quantized& result) const override {
@@ -100,9 +121,9 @@ class Steps final : public BlockSteps {
 
   Kernel product(KernelContext& context, const Product& p, In a, In b,
                  const Outlet& to) const override {
-    if (const std::optional<Gemm::Ending> ending = ending_for(to); ending && has_work(p)) {
+    if (has_work(p)) {
       if (const std::optional<Gemm> gemm =
-              Gemm::plan(gpu_, p, {a.dtype(), b.dtype(), to.y.dtype()}, *ending)) {
+              Gemm::plan(gpu_, p, {a.dtype(), b.dtype(), to.y.dtype()}, ending_for(to.epilogue))) {
         context.add_flops(p.flops());
         return [=, gemm = *gemm] {
           gemm(a.get(), b.get(), to.epilogue.addend.get(), to.y.get(), to.epilogue.bias.get());
@@ -110,13 +131,6 @@ class Steps final : public BlockSteps {
       }
     }
     return in_sequence({plain_product(context, p, a, b, to.y), pass(context, p.m, p.n, to.y, to)});
-  }
-
-  Kernel product_and_norm(KernelContext& context, const Product& p, In a, In b, const Outlet& to,
-                          const RowNorm& norm, Out y) const override {
-    const Out sum = to.y == y ? Out() : to.y;
-    return in_sequence(
-        {plain_product(context, p, a, b, to.y), normalize(norm, to.y, to.epilogue, sum, y)});
   }
 
   Kernel weight_and_bias_gradient(KernelContext& context, const Product& p, In a, In b, Out dw,
@@ -133,80 +147,14 @@ class Steps final : public BlockSteps {
 
   Kernel pass(KernelContext& context, int64_t rows, int64_t columns, In x,
               const Outlet& to) const override {
-    const EpilogueBuffers& e = to.epilogue;
     if (!to.column_sums) {
-      if (x == In(to.y) && e.is_empty()) return [] {};
-      return gpu_.kernel(
-          [=] { return Finish{finishing(e), typed(x), typed(to.y), rows, columns}; });
+      if (x == In(to.y) && to.epilogue.is_empty()) return [] {};
+      return generated_epilogue(gpu_, context, {rows, columns}, x, to);
     }
     const Out scratch =
         context.shared_scratch<float>(Sum::scratch_for(gpu_.stream(), 1, rows, columns));
-    return gpu_.kernel([=] {
-      return Sum{.x = typed(x),
-                 .y = typed(to.column_sums),
-                 .scratch = scratch.get(),
-                 .outer = 1,
-                 .length = rows,
-                 .inner = columns,
-                 .scaled = typed(to.y),
-                 .factor = typed(e.factor),
-                 .mask = e.saved_mask.get(),
-                 .mask_scale = mask_scale(e)};
-    });
-  }
-
-  Kernel norm(const RowNorm& norm, In x, Out y) const override {
-    return normalize(norm, x, {}, {}, y);
-  }
-
-  Kernel norm_gradient(KernelContext& context, const NormGradient& g) const override {
-    const int64_t columns = g.norm.columns;
-    const int64_t parts = NormGrad::parts_for(gpu_.stream(), g.norm.rows, columns);
-    std::vector<Kernel> steps(1);
-    const auto parts_of = [&](Out total) {
-      if (!total || (parts == 1 && !is_half(total.dtype()))) return total;
-      const Out rows = context.scratch<float>(parts * columns);
-      steps.push_back(
-          gpu_.kernel([=] { return Sum{typed(rows), typed(total), nullptr, 1, parts, columns}; }));
-      return rows;
-    };
-    const Out dscale = parts_of(g.dscale);
-    const Out dshift = parts_of(g.dshift);
-    const Out dbias = parts_of(g.then.column_sums);
-    steps[0] = gpu_.kernel([=] {
-      return NormGrad{.x = typed(g.x),
-                      .dy = typed(g.dy),
-                      .scale = typed(g.norm.scale),
-                      .addend = typed(g.addend),
-                      .dx = typed(g.dx),
-                      .addend_scale = g.addend_scale,
-                      .mask = g.then.epilogue.saved_mask.get(),
-                      .mask_scale = mask_scale(g.then.epilogue),
-                      .dropped = typed(g.then.y),
-                      .dscale = dscale.get(),
-                      .dshift = dshift.get(),
-                      .dbias = dbias.get(),
-                      .epsilon = g.norm.epsilon,
-                      .centres = g.norm.centres,
-                      .rows = g.norm.rows,
-                      .columns = columns,
-                      .parts = parts};
-    });
-    return in_sequence(std::move(steps));
-  }
-
-  Kernel gate(const Gating& g) const override {
-    return gpu_.kernel([g] {
-      return Gate{finishing(g.epilogue), typed(g.z), typed(g.hidden),
-                  g.gate_is_first,       g.rows,     g.columns};
-    });
-  }
-
-  Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const override {
     return gpu_.kernel(
-        [=, walk = *walk_of<3>({{rows, 2}, {{columns, 0}, {2 * columns, columns}}})] {
-          return Map{Scalar::by_slope, {typed(dh), typed(slope)}, {}, typed(dz), walk, columns};
-        });
+        [=] { return Sum{typed(x), typed(to.column_sums), scratch.get(), 1, rows, columns}; });
   }
 
  private:
@@ -229,14 +177,6 @@ class Steps final : public BlockSteps {
     return [=, gemm = plan(p, {a.dtype(), b.dtype(), y.dtype()})] {
       gemm(a.get(), b.get(), nullptr, y.get(), nullptr);
     };
-  }
-
-  Kernel normalize(const RowNorm& norm, In x, const EpilogueBuffers& before, Out sum, Out y) const {
-    return gpu_.kernel([=] {
-      return Norm{finishing(before), typed(x),    typed(norm.scale), typed(norm.shift),
-                  typed(sum),        typed(y),    norm.epsilon,      norm.centres,
-                  norm.rows,         norm.columns};
-    });
   }
 
   const Gpu& gpu_;

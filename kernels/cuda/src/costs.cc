@@ -36,11 +36,6 @@ int64_t bytes_in(int64_t count, const Indices& indices) {
   return count * (indices.is_int64 ? 8 : 4);
 }
 
-int64_t epilogue_bytes(const Finishing& e, int64_t rows, int64_t columns) {
-  return bytes_in(rows * columns, e.saved_mask, e.factor, e.addend, e.slope, e.mask) +
-         bytes_in(columns, e.bias) + bytes_in(1, e.random);
-}
-
 int64_t bytes_in(const Broadcast& term, int64_t batch, int64_t heads, int64_t rows,
                  int64_t columns) {
   const auto along = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
@@ -72,27 +67,6 @@ class Reads {
 
 }  // namespace
 
-Launch cost_of(const Finish& a) {
-  return {"finish",
-          bytes_in(a.rows * a.columns, a.x, a.y) + epilogue_bytes(a.epilogue, a.rows, a.columns)};
-}
-
-Launch cost_of(const Gate& a) {
-  const Finishing& e = a.epilogue;
-  return {"gate", bytes_in(2 * a.rows * a.columns, a.z, e.slope) +
-                      bytes_in(a.rows * a.columns, a.hidden, e.mask) + bytes_in(1, e.random)};
-}
-
-Launch cost_of(const ActivationGrad& a) {
-  return {"activation_grad", bytes_in(a.count, a.dy, a.x, a.dx)};
-}
-
-Launch cost_of(const Sgd& a) { return {"sgd", bytes_in(a.count, a.w, a.g, a.next)}; }
-
-Launch cost_of(const AdamW& a) {
-  return {"adamw", bytes_in(a.count, a.w, a.g, a.m, a.v, a.next_w, a.next_m, a.next_v)};
-}
-
 Launch cost_of(const Map& a) {
   Reads reads;
   for (int k = 0; k < 3; ++k)
@@ -100,34 +74,16 @@ Launch cost_of(const Map& a) {
   return {"map", reads.bytes() + bytes_in(a.rows.count * a.columns, a.y)};
 }
 
-Launch cost_of(const Chain& a) {
-  Reads reads;
-  for (const Chain::Link& link : std::span(a.links, a.count))
-    reads.add(link.x, places_in(link.rows, 0) * (link.repeats ? 1 : a.columns));
-  return {"chain", reads.bytes() + bytes_in(a.links[0].rows.count * a.columns, a.y)};
-}
-
-Launch cost_of(const Norm& a) {
-  return {"norm", bytes_in(a.rows * a.columns, a.x, a.sum, a.y) +
-                      bytes_in(a.columns, a.scale, a.shift) +
-                      epilogue_bytes(a.before, a.rows, a.columns)};
-}
-
-Launch cost_of(const NormGrad& a) {
-  Reads reads;
-  for (const Source x : {a.x, a.dy, a.addend}) reads.add(x, a.rows * a.columns);
-  return {"norm_grad", reads.bytes() + bytes_in(a.rows * a.columns, a.dx, a.mask, a.dropped) +
-                           bytes_in(a.columns, a.scale) +
-                           bytes_in(a.parts * a.columns, a.dscale, a.dshift, a.dbias)};
-}
-
-Launch cost_of(const Softmax& a) {
-  return {"softmax", bytes_in(a.outer * a.length * a.inner, a.x, a.y)};
+Launch cost_of(const AddLines& a) {
+  Launch cost{"add_lines"};
+  for (const LineSum& sum : std::span(a.sums, a.count))
+    cost.bytes += bytes_in(sum.count * sum.width, sum.lines) + bytes_in(sum.width, sum.y);
+  return cost;
 }
 
 Launch cost_of(const Sum& a, int64_t parts) {
-  return {"sum", bytes_in(a.outer * a.length * a.inner, a.x, a.scaled, a.factor, a.mask) +
-                     bytes_in(a.outer * parts * a.inner, a.y)};
+  return {"sum",
+          bytes_in(a.outer * a.length * a.inner, a.x) + bytes_in(a.outer * parts * a.inner, a.y)};
 }
 
 Launch cost_of(const Copy& a) { return {"copy", (places_in(a.walk, 0) + a.walk.count) * a.unit}; }
@@ -218,12 +174,6 @@ Launch cost_of(const TiledAttention& a, TiledAttention::Part part) {
   }
   cost.flops = 2.0 * static_cast<double>(a.rows()) * a.keys * depth;
   return cost;
-}
-
-Launch cost_of(const Rotate& a) {
-  return {"rotate", bytes_in(a.batch * a.heads * a.rows * a.size, a.x.x, a.y.x) +
-                        bytes_in(a.cos, a.batch, a.heads, a.rows, a.size) +
-                        bytes_in(a.sin, a.batch, a.heads, a.rows, a.size)};
 }
 
 Launch cost_of(const AnyMap& a) {

@@ -59,7 +59,7 @@ class StagedOnHost {
 };
 
 Gpu gpu_for(const DeviceOptions& options) {
-  if (options.gpu.empty()) return {options.id, options.allow_tf32};
+  if (options.gpu.empty()) return Gpu(options);
   return {GpuModel::named(options.gpu), options.allow_tf32};
 }
 
@@ -74,6 +74,7 @@ class CudaDevice final : public Device {
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
+    add_region_kernels(kernels);
     add_window_kernels(kernels);
     add_block_kernels(table_, make_block_steps(gpu_));
     if (!gpu_.is_on_paper())
@@ -86,6 +87,7 @@ class CudaDevice final : public Device {
             .takes_views = true,
             .takes_halves = true,
             .attention = AttentionTiling::squares,
+            .regions = Regions::generated,
             .alignment = kAlignment,
             .memory_bytes = gpu_.model().memory_bytes};
   }
@@ -147,6 +149,7 @@ class CudaDevice final : public Device {
   /// One CUDA graph, or one for each stretch between kernels that run on the host.
   Kernel record(std::vector<Kernel> kernels) override {
     gpu_.select();
+    gpu_.programs().load();
     std::vector<Kernel> parts = {[this] { gpu_.select(); }};
     for (size_t next = 0; next < kernels.size();) {
       parts.push_back(capture([&] {

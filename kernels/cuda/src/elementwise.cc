@@ -1,9 +1,7 @@
-// Arithmetic, comparisons, casts, activation gradients and optimizers.
+// Arithmetic, comparisons and casts that are in no region.
 #include <algorithm>
-#include <array>
 
 #include "gpu.h"
-#include "solder/ir/gradient.h"
 #include "solder/ir/op.h"
 #include "solder/ir/op_attributes.h"
 
@@ -74,74 +72,9 @@ Kernel map(Gpu& gpu, KernelContext& context, Scalar op) {
   return in_sequence(std::move(launches));
 }
 
-Kernel activation_grad(const Gpu& gpu, KernelContext& context) {
-  return gpu.kernel([kind = activation_of(context.node()), x = activation_operand(context),
-                     dy = context.input<float>(0), dx = context.output<float>(),
-                     count = element_count(context.output_sizes())] {
-    return ActivationGrad{kind, typed(dy), typed(x), typed(dx), count};
-  });
-}
-
-Kernel sgd(const Gpu& gpu, KernelContext& context) {
-  context.allow_in_place(0, 0);
-  return gpu.kernel([w = context.input<float>(0), g = context.narrowest_input(1),
-                     rate = context.input<float>(2), next = context.output<float>(),
-                     count = element_count(context.output_sizes()), fault = gpu.fault(),
-                     applies = context.optional_input<uint8_t>(3)] {
-    return Sgd{w.get(), typed(g), rate.get(), next.get(), count, fault, applies.get()};
-  });
-}
-
-Kernel adamw(const Gpu& gpu, KernelContext& context) {
-  const std::optional<AdamWBuffers> found = adamw_buffers(context, context.narrowest_input(1));
-  if (!found) return {};
-  return gpu.kernel(
-      [x = *found, count = element_count(context.output_sizes()), fault = gpu.fault()] {
-        return AdamW{x.settings,       x.state[0].get(), typed(x.g),   x.state[1].get(),
-                     x.state[2].get(), x.rate.get(),     x.step.get(), x.next[0].get(),
-                     x.next[1].get(),  x.next[2].get(),  count,        fault,
-                     x.applies.get()};
-      });
-}
-
-Kernel chain(const Gpu& gpu, KernelContext& context) {
-  Loops loops{context.output_sizes()};
-  if (element_count(loops.sizes) == 0) return [] {};
-  std::vector<ChainStep> steps = chain_steps(context.attributes());
-  steps.insert(steps.begin(), {"Cast", 0, true});
-  std::vector<In> operands;
-  for (const ChainStep& step : steps) {
-    MapOperand x = step.is_binary() ? map_operand(context, step.operand, kQuadBytes, true)
-                                    : MapOperand{{}, Ints(loops.sizes.size())};
-    operands.push_back(x.buffer);
-    loops.strides.push_back(std::move(x.strides));
-  }
-  loops = loops.merged();
-  Chain args{.count = static_cast<int>(steps.size()), .columns = loops.sizes.back()};
-  for (size_t k = 0; k < steps.size(); ++k) {
-    const Ints& strides = loops.strides[k];
-    const auto rows = walk_of<1>(
-        {{loops.sizes.begin(), loops.sizes.end() - 1}, {Ints(strides.begin(), strides.end() - 1)}});
-    const std::optional<Scalar> op = steps[k].def().scalar;
-    if (!rows || !op) return {};
-    args.links[k] = {.op = *op,
-                     .repeats = strides.back() == 0,
-                     .is_left = steps[k].operand_is_left,
-                     .rows = *rows};
-  }
-  return gpu.kernel([args, operands, y = context.output<float>()] {
-    Chain bound = args;
-    for (size_t k = 0; k < operands.size(); ++k) bound.links[k].x = typed(operands[k]);
-    bound.y = typed(y);
-    return bound;
-  });
-}
-
 }  // namespace
 
 void add_elementwise_kernels(const Kernels& kernels) {
-  kernels.add_real("FusedElementwise", chain);
-  kernels.add_real("SwishGrad", activation_grad);
   kernels.add_maps([](Gpu& gpu, KernelContext& context) {
     return map(gpu, context, context.node().def()->scalar.value_or(Scalar::copy));
   });
@@ -149,10 +82,6 @@ void add_elementwise_kernels(const Kernels& kernels) {
     return map(gpu, context,
                context.attributes().as<attr::Mod>().fmod ? Scalar::fmod : Scalar::mod);
   });
-  kernels.add_real("ReluGrad", activation_grad);
-  kernels.add_real("GeluGrad", activation_grad);
-  kernels.add_real("SGD", sgd, &KernelContext::is_float32);
-  kernels.add_real("AdamW", adamw, &KernelContext::is_float32);
 }
 
 }  // namespace solder::cuda

@@ -3,6 +3,8 @@
 #include <numeric>
 #include <utility>
 
+#include "tuning.h"
+
 namespace solder::cuda {
 namespace {
 
@@ -145,7 +147,7 @@ bool Gemm::choose_algorithm() {
   set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(2));
   set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(2));
 
-  constexpr int kWanted = 4;
+  constexpr int kWanted = 8;
   cublasLtMatmulHeuristicResult_t results[kWanted] = {};
   int count = 0;
   const cublasStatus_t status =
@@ -153,12 +155,38 @@ bool Gemm::choose_algorithm() {
                                      y_.get(), preference.get(), kWanted, results, &count);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
   check(status, "cublasLtMatmulAlgoGetHeuristic");
+  std::vector<cublasLtMatmulAlgo_t> candidates;
   for (const cublasLtMatmulHeuristicResult_t& result : std::span(results, count)) {
-    if (result.state != CUBLAS_STATUS_SUCCESS) continue;
-    algorithm_ = result.algo;
-    return true;
+    if (result.state == CUBLAS_STATUS_SUCCESS) candidates.push_back(result.algo);
   }
-  return false;
+  if (candidates.empty()) return false;
+  algorithm_ = candidates[gpu_->tunes() ? fastest(candidates) : 0];
+  return true;
+}
+
+// One call stands for all of a batch's.
+size_t Gemm::fastest(const std::vector<cublasLtMatmulAlgo_t>& candidates) const {
+  const Product& p = product_;
+  const std::string key =
+      str("cuBLASLt {} {} {} {} {} {} {}", cublasLtGetVersion(), types_.a, types_.b, types_.y,
+          static_cast<int>(ending_), gpu_->allows_tf32(),
+          list_text(Ints{p.m, p.n, p.k, p.a_transposed, p.b_transposed, p.a_row_stride(),
+                         p.b_row_stride(), batch_, batch_strides_[0], batch_strides_[1]}));
+  const auto operand = [&](size_t which, DType dtype, int64_t count) {
+    return made_up_operand(*gpu_, ((batch_ - 1) * batch_strides_[which] + count) * bits(dtype) / 8);
+  };
+  return fastest_of(*gpu_, key, candidates.size(), [&](size_t i) -> Kernel {
+    Gemm trial = *this;
+    trial.algorithm_ = candidates[i];
+    std::ranges::fill(trial.calls_.sizes, 1);
+    const bool has_vector = ending_ != Ending::none && ending_ != Ending::gelu;
+    return [trial, a = operand(0, types_.a, (p.a_transposed ? p.k : p.m) * p.a_row_stride()),
+            b = operand(1, types_.b, (p.b_transposed ? p.n : p.k) * p.b_row_stride()),
+            y = operand(2, types_.y, p.m * p.n),
+            vector = has_vector
+                         ? made_up_operand(*gpu_, std::max(p.m, p.n) * sizeof(float))
+                         : nullptr] { trial(a.get(), b.get(), nullptr, y.get(), vector.get()); };
+  });
 }
 
 Launch Gemm::cost(bool has_addend) const {

@@ -37,6 +37,7 @@ class Gemm {
   Gemm(const Gpu& gpu, const Product& product, Types types, Ending ending);
   void describe();
   bool choose_algorithm();
+  size_t fastest(const std::vector<cublasLtMatmulAlgo_t>& candidates) const;
   Launch cost(bool has_addend) const;
 
   const Gpu* gpu_;

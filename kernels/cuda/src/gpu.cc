@@ -38,13 +38,15 @@ void check(cublasStatus_t status, const char* call) {
     throw DeviceFailure(str("{} failed: {}", call, cublasLtGetStatusString(status)));
 }
 
-Gpu::Gpu(int id, bool allow_tf32)
-    : id_(id),
-      allow_tf32_(allow_tf32),
-      model_(GpuModel::of(find_gpu(id))),
+Gpu::Gpu(const DeviceOptions& options)
+    : id_(options.id),
+      allow_tf32_(options.allow_tf32),
+      tunes_(options.tunes),
+      model_(GpuModel::of(find_gpu(id_))),
       stream_(make_owned("cudaStreamCreateWithFlags", cudaStreamDestroy, cudaStreamCreateWithFlags,
                          cudaStreamNonBlocking)),
       blas_(make_owned("cublasLtCreate", cublasLtDestroy, cublasLtCreate)),
+      programs_(std::make_unique<Programs>(model_.capability)),
       workspace_(allocate(workspace_bytes())),
       fault_(allocate(sizeof(Fault))) {
   zero(fault_.get(), sizeof(Fault));

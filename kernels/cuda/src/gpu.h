@@ -5,9 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "codegen/programs.h"
 #include "models.h"
 #include "solder/kernels/block_steps.h"
 #include "solder/kernels/device.h"
+#include "solder/kernels/tape.h"
 #include "status.h"
 
 namespace solder::cuda {
@@ -16,7 +18,7 @@ namespace solder::cuda {
 class Gpu {
  public:
   /// Throws, saying why, if there is no GPU that the kernels can run on.
-  Gpu(int id, bool allow_tf32);
+  explicit Gpu(const DeviceOptions& options);
   /// On paper. It calls nothing of CUDA's, and its work can only be listed.
   Gpu(GpuModel model, bool allow_tf32) : allow_tf32_(allow_tf32), model_(std::move(model)) {}
 
@@ -30,7 +32,10 @@ class Gpu {
 
   Stream stream() const { return {stream_.get(), model_.multiprocessors, listing_}; }
   cublasLtHandle_t blas() const { return blas_.get(); }
+  /// Not on paper.
+  Programs& programs() const { return *programs_; }
   bool allows_tf32() const { return allow_tf32_; }
+  bool tunes() const { return tunes_; }
   /// Throws if this GPU has no FP8 products.
   void require_fp8() const;
   void* workspace() const { return workspace_.get(); }
@@ -56,9 +61,11 @@ class Gpu {
  private:
   int id_ = 0;
   bool allow_tf32_;
+  bool tunes_ = false;
   GpuModel model_;
   Owned<cudaStream_t> stream_;
   Owned<cublasLtHandle_t> blas_;
+  std::unique_ptr<Programs> programs_;
   Memory workspace_;
   Memory fault_;
   std::map<std::string, unsigned> sites_;
@@ -87,8 +94,9 @@ class Kernels {
   Kernels(KernelTable& table, Gpu& gpu) : table_(table), gpu_(gpu) {}
 
   template <class Make>
-  void add(const std::string& op, Make make) const {
-    table_.add(op, [&gpu = gpu_, make](KernelContext& context) { return make(gpu, context); });
+  void add(const std::string& op, const Make& make) const {
+    table_.add(op,
+               [&gpu = gpu_, make = make](KernelContext& context) { return make(gpu, context); });
   }
   template <class Make>
   void add_maps(Make make) const {
@@ -96,9 +104,9 @@ class Kernels {
   }
   /// For floating-point operands, by default of up to 32 bits.
   template <class Make>
-  void add_real(const std::string& op, Make make,
+  void add_real(const std::string& op, const Make& make,
                 bool (KernelContext::*takes)() const = &KernelContext::fits_float32) const {
-    add(op, [make, takes](Gpu& gpu, KernelContext& context) {
+    add(op, [make = make, takes](Gpu& gpu, KernelContext& context) {
       return (context.*takes)() ? Kernel(make(gpu, context)) : Kernel();
     });
   }
@@ -115,12 +123,21 @@ bool has_common_numbers(const Node& node);
 Kernel move_elements(const Gpu& gpu, const Move& move, int64_t width, Buffer<const char> x,
                      Buffer<char> y);
 
+/// The memory of the values that tapes load and store, whatever their types.
+struct TapeOperands {
+  std::function<In(const Value&)> input;
+  std::function<Out(const Value&)> output;
+};
+Kernel launch_tapes(const Gpu& gpu, KernelContext& context, const std::vector<Tape>& tapes,
+                    const TapeOperands& operands);
+
 std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
 void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
                            std::function<void(const std::string&)> warn);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_reduction_kernels(const Kernels& kernels);
+void add_region_kernels(const Kernels& kernels);
 void add_window_kernels(const Kernels& kernels);
 
 }  // namespace solder::cuda

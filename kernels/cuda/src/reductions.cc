@@ -1,4 +1,4 @@
-// Reductions and softmax.
+// Reductions that are in no region, and running sums.
 #include "gpu.h"
 #include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
@@ -71,15 +71,6 @@ Kernel scan(const Gpu& gpu, KernelContext& context) {
   });
 }
 
-Kernel softmax(const Gpu& gpu, KernelContext& context) {
-  return gpu.kernel(
-      [s = AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis),
-       x = context.input<float>(0), y = context.output<float>(),
-       logarithm = context.node().is("LogSoftmax")] {
-        return Softmax{typed(x), typed(y), logarithm, s.outer, s.length, s.inner};
-      });
-}
-
 }  // namespace
 
 void add_reduction_kernels(const Kernels& kernels) {
@@ -92,8 +83,6 @@ void add_reduction_kernels(const Kernels& kernels) {
   }
   kernels.add("CumSum", scan);
   kernels.add("CumProd", scan);
-  kernels.add_real("Softmax", softmax);
-  kernels.add_real("LogSoftmax", softmax);
 }
 
 }  // namespace solder::cuda

@@ -17,7 +17,9 @@ bool needs_float32(const Node& node, bool takes_halves) {
 
 bool has_a_pass_of_its_own(const Node& node) {
   const OpDef& def = *node.def();
-  return def.kind == OpKind::window || (def.forward ? *def.forward : def).kind == OpKind::attention;
+  return def.kind == OpKind::window || node.is("Gelu") || node.is("SoftmaxCrossEntropyLoss") ||
+         node.is("SoftmaxCrossEntropyLossGrad") ||
+         (def.forward ? *def.forward : def).kind == OpKind::attention;
 }
 
 }  // namespace
@@ -44,11 +46,12 @@ LoweringRule decompose_composites(const LoweringTarget& target) {
                   return false;
                 return node.def()->decompose || node.attributes().has(kChannelsLast);
               },
-          .rewrite = [has_kernel = target.has_kernel](Builder& builder, const Node& node,
-                                                      const Node& sized) -> std::optional<Exprs> {
+          .rewrite =
+              [has_kernel = target.has_kernel, generates = target.regions == Regions::generated](
+                  Builder& builder, const Node& node, const Node& sized) -> std::optional<Exprs> {
             if (has_kernel(sized)) return std::nullopt;
-            return node.attributes().has(kChannelsLast) ? with_channels_first(builder, node)
-                                                        : decompose(builder, node);
+            if (node.attributes().has(kChannelsLast)) return with_channels_first(builder, node);
+            return generates ? decompose_for_regions(builder, node) : decompose(builder, node);
           }};
 }
 

@@ -29,6 +29,15 @@ bool sums_nothing(const Node& node) {
   return reduced && std::ranges::count(*reduced, true) == 0;
 }
 
+/// f(Expand(c)) -> Expand(f(c)), which stays a view where the first would fold to a large constant.
+std::optional<Exprs> before_spreading(Builder& builder, const Node& node) {
+  const Node* expand =
+      node.def()->scalar && node.inputs().size() == 1 ? node.input(0)->producer() : nullptr;
+  if (!expand || !expand->is("Expand") || !expand->input(0)->constant()) return std::nullopt;
+  const Expr mapped = emit(node.op(), {builder(expand->input(0))}, node.attributes());
+  return Exprs{emit("Expand", {mapped, builder(expand->input(1))})};
+}
+
 Graph with_inputs(const Graph& general, const std::vector<Type>& types) {
   Graph graph(general.registry());
   for (size_t i = 0; i < types.size(); ++i) graph.add_input(general.inputs()[i]->name(), types[i]);
@@ -48,6 +57,7 @@ std::optional<Exprs> FoldingBuilder::simplify(const Node& node) {
   try {
     std::optional<Exprs> results = is_sized_ ? settle_sizes(node) : std::nullopt;
     if (!results && sums_nothing(node)) results = Exprs{builder_(node.input(0))};
+    if (!results) results = before_spreading(builder_, node);
     if (!results && has_static_results(node)) results = fold(node);
     if (is_outermost) outermost_ = nullptr;
     return results;

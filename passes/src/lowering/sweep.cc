@@ -13,10 +13,8 @@ class Sweep {
  public:
   Sweep(Graph& graph, const LoweringRule& rule, const LoweringTarget& target)
       : graph_(graph), rule_(rule), builder_(graph) {
-    // Nothing larger decides a size, and each plan folds the rest for its own sizes.
-    constexpr size_t kMostFoldedBytes = 1 << 14;
     if (!std::ranges::all_of(graph.inputs(), &Type::is_static, &Value::type))
-      sample_.emplace(graph, target.input_types, kMostFoldedBytes);
+      sample_.emplace(graph, target.input_types, kMostFoldedInSamples);
   }
 
   /// Returns the number of rewrites.
@@ -50,7 +48,7 @@ class Sweep {
     }
     std::vector<std::pair<Value*, Value*>> replaced;
     for (Value* old : node->outputs()) {
-      if (!old) continue;
+      if (!old || old->uses().empty()) continue;
       Value* result = results[old->slot()].value();
       if (result->producer() && result->name().empty()) graph_.rename(result, old->name());
       graph_.replace_all_uses(old, result);
@@ -87,14 +85,33 @@ std::vector<Pass> lowering_passes(const LoweringTarget& target) {
   using namespace passes;
   std::vector<Pass> list;
   if (target.attention != AttentionTiling::none) list.push_back(tile_attention(target));
+  const bool generates = target.regions == Regions::generated;
+  if (generates)
+    list.insert(list.end(), {pad_products(target), join_epilogues(target),
+                             lowering_pass(picks_as_views(), target)});
   list.push_back(lowering_pass(widen(target), target));
+  if (generates)
+    list.insert(list.end(), {lowering_pass(cross_entropy_by_rows(), target),
+                             lowering_pass(updates_as_formulas(), target)});
   if (target.takes_channels_last) list.push_back(lowering_pass(channels_last(target), target));
   list.push_back(lowering_pass(decompose_composites(target), target));
+  if (target.regions != Regions::none)
+    list.push_back(target.crosses_nodes ? fuse_regions(target) : fuse_parts(target));
   return list;
 }
 
 std::vector<Pass> all_lowering_passes() {
-  return lowering_passes({.takes_channels_last = true, .attention = AttentionTiling::rows});
+  const LoweringTarget all{.regions = Regions::generated,
+                           .takes_channels_last = true,
+                           .attention = AttentionTiling::rows};
+  std::vector<Pass> list = lowering_passes(all);
+  list.push_back(passes::fuse_parts(all));
+  return list;
+}
+
+std::vector<std::string> unfused(std::vector<std::string> skipped) {
+  skipped.emplace_back(kFuseRegions);
+  return skipped;
 }
 
 bool is_lowering_pass(std::string_view name) {

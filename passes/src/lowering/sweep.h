@@ -6,6 +6,9 @@
 
 namespace solder::passes {
 
+/// Nothing larger decides a size, and each plan folds the rest for its own sizes.
+inline constexpr size_t kMostFoldedInSamples = 1 << 14;
+
 struct LoweringRule {
   std::string name, summary;
   /// Whether to look at a node. `is_new` is true of one that this pass has just added.
@@ -20,7 +23,16 @@ Pass tile_attention(const LoweringTarget& target);
 LoweringRule widen(const LoweringTarget& target);
 LoweringRule channels_last(const LoweringTarget& target);
 LoweringRule decompose_composites(const LoweringTarget& target);
+LoweringRule cross_entropy_by_rows();
+LoweringRule picks_as_views();
+LoweringRule updates_as_formulas();
+Pass pad_products(const LoweringTarget& target);
+Pass join_epilogues(const LoweringTarget& target);
+Pass fuse_regions(const LoweringTarget& target);
+Pass fuse_parts(const LoweringTarget& target);
 
+/// A node's decomposition, in which GELU and a layer norm keep digits that their usual parts lose.
+Exprs decompose_for_regions(Builder& builder, const Node& node);
 /// A window op that has its channels last, in terms of one that has not.
 Exprs with_channels_first(Builder& builder, const Node& node);
 

@@ -139,6 +139,7 @@ std::vector<PlannedLaunch> BoundStep::launches_of(size_t i) const {
     each.launch = launch_of(tasks[i]);
     each.op = tasks[i].op;
     if (const Node* source = tasks[i].origin.node) each.nodes = {label_of(*source)};
+    for (const Node* source : tasks[i].origin.others) each.nodes.push_back(label_of(*source));
     each.stream = tasks[i].stream;
   } else {
     const Value* state = buffers_.copies[i - tasks.size()].state;

@@ -122,13 +122,15 @@ class Placer {
   }
 
   /// The result in the arena that this output may take the place of, since nothing reads it later.
-  const Value* overwritten_input(size_t i, const Binding& output) const {
+  const Value* overwritten_input(size_t i, const Binding& output) {
     for (const auto& [to, from] : tasks_[i].context->in_place()) {
+      if (to != output.slot) continue;
       for (const Task::Access& read : tasks_[i].reads) {
         const Value* storage = read.location.storage;
-        if (to == output.slot && from == read.binding->slot && only_read(tasks_[i], storage) &&
-            buffers_.results.contains(storage) && last_use_.at(storage) == i &&
-            bytes_of(storage) == output.bytes && read.binding->bytes == output.bytes)
+        if (from == read.binding->slot && buffers_.results.contains(storage) &&
+            last_use_.at(storage) == i && only_read(tasks_[i], storage) &&
+            bytes_of(storage) == output.bytes && read.binding->bytes == output.bytes &&
+            overwritten_.insert(storage).second)
           return storage;
       }
     }
@@ -149,6 +151,7 @@ class Placer {
   std::vector<Task>& tasks_;
   Buffers& buffers_;
   std::unordered_map<const Value*, size_t> last_use_;  // By storage.
+  std::unordered_set<const Value*> overwritten_;
 };
 
 }  // namespace

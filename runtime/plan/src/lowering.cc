@@ -20,6 +20,19 @@ Kernel own_kernel(const PlanTarget& target, KernelContext& context) {
   return kernel;
 }
 
+NodeOrigin joint_origin(Origins& origins, std::span<Node* const> nodes) {
+  NodeOrigin joint = origins[nodes.front()];
+  std::unordered_set<const Node*> known(joint.others.begin(), joint.others.end());
+  known.insert({nullptr, joint.node});
+  for (const Node* node : nodes.subspan(1)) {
+    std::vector<const Node*> sources = origins[node].others;
+    sources.insert(sources.begin(), origins[node].node);
+    std::ranges::copy_if(sources, std::back_inserter(joint.others),
+                         [&](const Node* source) { return known.insert(source).second; });
+  }
+  return joint;
+}
+
 [[noreturn]] void ask_for_inputs_of(const Graph& graph, const Value* value) {
   std::unordered_set<const Value*> sources;
   for (std::vector<const Value*> pending{value}; !pending.empty();) {
@@ -103,12 +116,24 @@ Lowering::Lowering(const Graph& source, Arguments assumed, const PlanTarget& tar
   remove_dead_code(graph);
 }
 
-std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& target) {
+std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& target,
+                             const Origins* origins) {
   DeviceTraits traits = target.device.traits();
   if (traits.takes_own_kernels && target.registry.find<CpuKernel>("FusedAttention"))
     traits.attention = AttentionTiling::none;
   return lowering_passes(
       {.has_kernel = [target](const Node& node) { return target.has_kernel(node); },
+       .has_own_kernel =
+           [target, takes = traits.takes_own_kernels](const Node& node) {
+             return takes && target.registry.find<CpuKernel>(node.op());
+           },
+       .have_one_source =
+           [origins](const Node& a, const Node& b) {
+             return origins && origins->at(&a).node == origins->at(&b).node &&
+                    origins->at(&a).within == origins->at(&b).within;
+           },
+       .crosses_nodes = std::ranges::count(target.skipped, kFuseRegions) == 0,
+       .regions = traits.regions,
        .takes_halves = traits.takes_halves,
        .takes_channels_last = traits.takes_channels_last,
        .attention = traits.attention,
@@ -116,12 +141,12 @@ std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& targe
 }
 
 void Lowering::run_passes(const Arguments& arguments, const PlanTarget& target) {
-  PassManager manager(passes_for(arguments, target));
+  PassManager manager(passes_for(arguments, target, &origins));
   for (const std::string& name : target.skipped) {
     if (is_lowering_pass(name)) manager.skip(name);
   }
   graph.watch([this](const Change& change) {
-    const NodeOrigin origin = origins[change.removed.front()];
+    const NodeOrigin origin = joint_origin(origins, change.removed);
     for (const Node* node : change.added) origins[node] = origin;
   });
   asking_for_inputs(*this, [&] { manager.apply(graph); });

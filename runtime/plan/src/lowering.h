@@ -42,6 +42,7 @@ struct PlanTarget {
 struct NodeOrigin {
   const Node* node = nullptr;
   std::string within;  ///< Which of its inner nodes, if it is a call, a branch or a loop.
+  std::vector<const Node*> others;  ///< That a Fusion or an epilogue stands for too.
 };
 std::string to_string(const NodeOrigin& origin);
 using Origins = std::unordered_map<const Node*, NodeOrigin>;
@@ -61,7 +62,9 @@ struct Lowering {
   Origins origins;
 };
 
-std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& target);
+/// Without `origins`, which must outlive the passes, each node counts as a source of its own.
+std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& target,
+                             const Origins* origins = nullptr);
 std::vector<Type> types_of(const Arguments& arguments);
 /// For each input that is state, the output that is its next value.
 std::vector<std::optional<size_t>> next_outputs(const Graph& graph);

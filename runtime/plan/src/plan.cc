@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <unordered_set>
 
 #include "bound_step.h"
 #include "inputs.h"
@@ -105,6 +106,17 @@ void count_inputs(const Sketch& sketch, StepPlan& plan) {
 double StepPlan::estimated_seconds() const {
   return std::transform_reduce(launches.begin(), launches.end(), 0.0, std::plus(),
                                std::mem_fn(&PlannedLaunch::seconds));
+}
+
+std::string to_string(const StepPlan& plan) {
+  std::string text = to_string(plan.lowered);
+  std::unordered_set<std::string_view> printed;
+  for (size_t i = 0; i < plan.launches.size(); ++i) {
+    const std::shared_ptr<const std::string>& source = plan.launches[i].launch.source;
+    if (source && printed.insert(*source).second)
+      text += str("\n// The kernel of launch {}\n{}", i, *source);
+  }
+  return text;
 }
 
 StepPlan plan_step(const Graph& graph, Device& device, const PlanOptions& options) {

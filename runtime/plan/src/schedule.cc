@@ -8,8 +8,8 @@
 
 #include "solder/ir/op.h"
 #include "solder/ir/op_attributes.h"
+#include "solder/kernels/views.h"
 #include "solder/kernels/widening.h"
-#include "views.h"
 
 namespace solder {
 
@@ -26,14 +26,17 @@ class Schedule::Scheduler {
         graph_(schedule.sized_.graph()) {}
 
   void run() {
-    std::vector<std::pair<const Node*, const NodeOrigin*>> nodes;
+    Origins origins;
     for (const Node* node : lowering_.graph.nodes()) {
       for (const Node* copy : schedule_.sized_.copy(*node))
-        nodes.emplace_back(copy, &lowering_.origins.at(node));
+        origins[copy] = lowering_.origins.at(node);
     }
     Values results;
     for (const Graph::Output& output : lowering_.graph.outputs())
-      results.push_back(schedule_.sized_.copy_of(output.value));
+      graph_.add_output(output.name, results.emplace_back(schedule_.sized_.copy_of(output.value)));
+    // Much was there only for its sizes. With that gone, a kernel can tell which results are read.
+    remove_dead_code(graph_);
+    const std::vector<Node*> nodes = graph_.nodes();
     for (const Value* result : results) results_.insert(behind_reshapes(result));
     schedule_.inputs = graph_.inputs();
     Builder builder(graph_);
@@ -41,7 +44,7 @@ class Schedule::Scheduler {
     schedule_.random = random.value();
     schedule_.next_random = (random + random.ints({0, 1})).value();
 
-    for (const auto& [node, origin] : nodes) add(*node, *origin);
+    for (const Node* node : nodes) add(*node, origins[node]);
     add(*schedule_.next_random->producer(), {});
     for (Value* result : results) schedule_.outputs.emplace_back(result, as_output(result));
     move_parts_into_wholes();
@@ -116,7 +119,8 @@ class Schedule::Scheduler {
   }
 
   void add_views(const Node& node, const NodeOrigin& origin) {
-    const std::vector<View> views = views_after(node, view_of(node.input(0)));
+    const std::vector<View> views =
+        views_after(*node.def(), signature_of(node), view_of(node.input(0)));
     for (const Value* y : node.outputs()) {
       if (y) note_view(y, node.input(0), views[y->slot()], {.op = node.op(), .origin = origin});
     }

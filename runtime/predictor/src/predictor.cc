@@ -64,9 +64,10 @@ Predictor create_predictor(const Config& config) {
   const DeviceOptions device{.threads = config.threads,
                              .id = config.device_id,
                              .weights = std::make_shared<ConstantCache>()};
-  const ExecutorOptions executor{.initial_pool_bytes = config.initial_pool_bytes,
-                                 .memory_limit_bytes = config.memory_limit_bytes,
-                                 .skipped = config.skipped_passes};
+  const ExecutorOptions executor{
+      .initial_pool_bytes = config.initial_pool_bytes,
+      .memory_limit_bytes = config.memory_limit_bytes,
+      .skipped = config.optimize ? config.skipped_passes : unfused(config.skipped_passes)};
   TensorNames own_halves;
   Graph graph = graph_for(config, own_halves);
   return Predictor(std::make_shared<PredictorState>(std::make_shared<const PredictorState::Model>(

@@ -48,7 +48,7 @@ Evaluation Evaluator::evaluate(const Tensors& arrays, const Weights& weights) {
 
   Graph graph = optimized_->graph;
   const Tensors lent = weights(graph);
-  Executor executor(graph, options_.device, {.skipped = options_.skipped});
+  Executor executor(graph, options_.device, {.skipped = options_.skipped_in_plans()});
   const std::string& name = graphs_.loss;
   const bool classifies = graph.has_output(name + ".correct");
   double loss = 0;

@@ -30,7 +30,7 @@ void Settings::inherit(const Settings& earlier) {
     steps = given.steps;
     epochs = given.epochs;
   }
-  if (device != earlier.device) tf32 = given.tf32;
+  if (device != earlier.device) std::tie(tf32, tune) = std::pair(given.tf32, given.tune);
 }
 
 std::optional<AppendedLoss> Settings::appended_loss(const Graph& model) const {
@@ -98,6 +98,8 @@ std::vector<Pass> Settings::conversions() const {
 std::shared_ptr<Device> Settings::chosen_device(DeviceOptions options) const {
   options.allow_tf32 = tf32.value_or(false);
   if (options.allow_tf32 && device != "cuda") fail("--tf32 needs --device cuda");
+  options.tunes = tune.value_or(false);
+  if (options.tunes && device != "cuda") fail("--tune needs --device cuda");
   return make_device(device.value_or("cpu"), options);
 }
 

@@ -110,7 +110,7 @@ void Trainer::State::start_executor() {
                                     .first_step = static_cast<uint64_t>(progress.batches),
                                     .collective = options.collective,
                                     .before_update = before_update,
-                                    .skipped = options.skipped});
+                                    .skipped = options.skipped_in_plans()});
 }
 
 double Trainer::State::step() {

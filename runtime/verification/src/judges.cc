@@ -22,7 +22,7 @@ Judges::Judges(const Dispute& dispute, std::shared_ptr<Device> device, const Ver
       options_(options),
       hearing_(dispute.original, dispute.changed, options),
       own_original_(own_runner(dispute.original, device_, options.seed)),
-      own_changed_(own_runner(dispute.changed, device_, options.seed)),
+      own_changed_(own_runner(dispute.changed, device_, options.seed, Fusing::as_usual)),
       outside_original_(dispute.original_file) {
   if (dispute.original_file && dispute.changed_file) {
     seat_onnxruntime();

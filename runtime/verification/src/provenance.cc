@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <ranges>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "pipeline.h"
 #include "solder/ir/op.h"
@@ -92,7 +93,11 @@ StepPlan optimize_and_plan(Graph& graph, const OptimizeOptions& options, Device&
   provenance.settle();
   StepPlan result = plan_step(graph, device, plan);
   for (PlannedLaunch& launch : result.launches) {
-    if (!launch.nodes.empty()) launch.nodes = provenance.sources_of(launch.nodes.front());
+    std::unordered_set<std::string> known;
+    for (const std::string& node : std::exchange(launch.nodes, {})) {
+      std::ranges::copy_if(provenance.sources_of(node), std::back_inserter(launch.nodes),
+                           [&](const std::string& label) { return known.insert(label).second; });
+    }
   }
   return result;
 }

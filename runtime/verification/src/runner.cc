@@ -11,14 +11,15 @@ namespace {
 
 class OwnRunner final : public Runner {
  public:
-  OwnRunner(Graph graph, std::shared_ptr<Device> device, uint64_t seed)
+  OwnRunner(Graph graph, std::shared_ptr<Device> device, uint64_t seed, Fusing fusing)
       : graph_(std::move(graph)),
         device_(std::move(device)),
         settings_{
             .seed = seed,
             .carry_state = !state_of(graph_).empty(),
             .memory_limit_bytes = device_->traits().computes_on_host ? limits::memory() / 3 : 0,
-            .most_trips = limits::kTripsWhileVerifying},
+            .most_trips = limits::kTripsWhileVerifying,
+            .skipped = fusing == Fusing::as_usual ? std::vector<std::string>() : unfused()},
         remembers_(
             !state_of(graph_).empty() ||
             !std::ranges::all_of(graph_.nodes(), [](Node* node) { return is_pure(*node); })) {}
@@ -52,8 +53,8 @@ class OwnRunner final : public Runner {
 }  // namespace
 
 std::unique_ptr<Runner> own_runner(const Graph& graph, std::shared_ptr<Device> device,
-                                   uint64_t seed) {
-  return std::make_unique<OwnRunner>(graph, std::move(device), seed);
+                                   uint64_t seed, Fusing fusing) {
+  return std::make_unique<OwnRunner>(graph, std::move(device), seed, fusing);
 }
 
 bool has_live_dropout(const Graph& graph) {

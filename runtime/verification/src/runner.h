@@ -21,9 +21,12 @@ class Runner {
   virtual void prepare(const Tensors& /*inputs*/) {}
 };
 
+/// Whether the device may join nodes. It may not for a graph that is a witness.
+enum class Fusing : uint8_t { none, as_usual };
+
 /// Solder's executor, with the limits of verifying. Each step 0 draws the same dropout masks.
 std::unique_ptr<Runner> own_runner(const Graph& graph, std::shared_ptr<Device> device,
-                                   uint64_t seed);
+                                   uint64_t seed, Fusing fusing = Fusing::none);
 
 /// Whether a node of the main graph may draw a dropout mask.
 bool has_live_dropout(const Graph& graph);

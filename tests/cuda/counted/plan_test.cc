@@ -17,11 +17,14 @@ void expect_as_planned(Graph graph, const Settings& settings, const InputSizes& 
   const size_t before = emulator::memory::in_use();
   const StepPlan plan = optimize_and_plan(
       graph, {.passes = settings.chosen_passes(), .conversions = settings.conversions()},
-      *cuda::make_device({.gpu = "h100"}), {.inputs = inputs});
+      *cuda::make_device({.gpu = "h100"}),
+      {.inputs = inputs, .skipped = settings.skipped_in_plans()});
   EXPECT_EQ(emulator::memory::in_use(), before);
 
   const ScopedVariable multiprocessors("SOLDER_EMULATED_MULTIPROCESSORS", "132");
-  Executor executor(graph, cuda::make_device({}), {.carry_state = true});
+  const ScopedVariable counts("SOLDER_EMULATED_COUNTS", "1");
+  Executor executor(graph, cuda::make_device({}),
+                    {.carry_state = true, .skipped = settings.skipped_in_plans()});
   executor.set_inputs(inputs);
   executor.step();
   const std::vector<emulator::CountedLaunch> real =

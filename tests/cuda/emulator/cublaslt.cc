@@ -394,6 +394,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
     std::vector<Algorithm>& known = object<Handle>(handle).algorithms;
     known.push_back(algorithm);
     results[0].algo.data[0] = known.size();
+    if (wanted > 1) results[(*count)++] = results[0];  // For a caller that tunes.
   });
 }
 

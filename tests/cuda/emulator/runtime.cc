@@ -116,7 +116,7 @@ cudaError_t launch_kernel(const KernelCall& kernel, dim3 grid, dim3 block, size_
                 within(block.x, 1024) && within(block.y, 1024) && within(block.z, 64) &&
                 within(uint64_t{block.x} * block.y * block.z, 1024),
             cudaErrorInvalidConfiguration, "the grid or the block is beyond the limits");
-    require(kernel.bytes <= 4096, cudaErrorInvalidValue, "the argument is too large");
+    require(kernel.bytes <= 32764, cudaErrorInvalidValue, "the argument is too large");
     require(
         shared_bytes <=
             std::max<size_t>(48 << 10, granted_bytes[reinterpret_cast<const void*>(kernel.kernel)]),

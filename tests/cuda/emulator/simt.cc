@@ -64,6 +64,7 @@ const std::function<void()>* body = nullptr;
 uint64_t exchanged[kWarp];
 std::string_view ignored_barrier;
 const char* complaint = nullptr;
+bool is_block_new = false;
 
 void yield(State state) {
   current->state = state;
@@ -148,6 +149,7 @@ void run_warp(std::span<Fiber> warp, const std::vector<size_t>& lanes) {
 
 void run_block(std::span<Fiber> threads, std::string_view order, const std::vector<size_t>& lanes) {
   poison_shared_memory();
+  is_block_new = true;
   for (Fiber& fiber : threads) prepare(fiber);
   do {
     for (const size_t warp : turns((threads.size() + kWarp - 1) / kWarp, order))
@@ -163,11 +165,10 @@ void run_block(std::span<Fiber> threads, std::string_view order, const std::vect
 
 }  // namespace
 
-void barrier(std::source_location where) {
-  if (!ignored_barrier.empty() &&
-      (where.file_name() + (":" + std::to_string(where.line()))).ends_with(ignored_barrier))
+void barrier(const char* file, unsigned line) {
+  if (!ignored_barrier.empty() && (file + (":" + std::to_string(line))).ends_with(ignored_barrier))
     return;
-  current->line = where.line();
+  current->line = line;
   yield(State::at_barrier);
 }
 
@@ -193,6 +194,8 @@ void stop_thread(const char* reason) {
 }
 
 unsigned lane() { return (current - fibers) % kWarp; }
+
+bool is_first_of_block() { return std::exchange(is_block_new, false); }
 
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread) {
   const std::string_view order = setting("ORDER");

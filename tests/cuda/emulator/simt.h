@@ -28,7 +28,7 @@ struct KernelCall {
 cudaError_t launch_kernel(const KernelCall& call, dim3 grid, dim3 block, size_t shared_bytes,
                           cudaStream_t stream);
 
-void barrier(std::source_location where);
+void barrier(const char* file, unsigned line);
 /// Waits for the warp, and returns the value of each lane. They last until the next call.
 const uint64_t* exchange(unsigned mask, uint64_t value);
 /// Waits for the warp. Then `work` runs once, on what each lane gave.
@@ -36,6 +36,8 @@ void as_warp(void* mine, void (*work)(void* const* lanes));
 /// The launch fails.
 [[noreturn]] void stop_thread(const char* reason);
 unsigned lane();
+/// True for the thread that asks first in each block.
+bool is_first_of_block();
 
 }  // namespace solder::emulator
 
@@ -59,7 +61,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Args), dim3 grid, dim3 block, void**
 }
 
 inline void __syncthreads(std::source_location where = std::source_location::current()) {
-  solder::emulator::barrier(where);
+  solder::emulator::barrier(where.file_name(), where.line());
 }
 
 template <class T>

@@ -82,6 +82,7 @@ class Trainer:
         device: str | None = None,
         device_id: int = 0,
         tf32: bool | None = None,
+        tune: bool | None = None,
         threads: int | None = None,
     ) -> None:
         given = settings(locals())

@@ -2,57 +2,15 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 #include <type_traits>
 
 #include "grid.cuh"
-#include "solder/kernels/normal_tail.h"
 
 namespace solder::cuda {
 
 template <class T>
 __device__ __forceinline__ T sigmoid(T x) {
   return 1 / (1 + std::exp(-x));
-}
-
-template <class... Rest>
-__device__ __forceinline__ float polynomial(float x, double highest, Rest... rest) {
-  auto result = static_cast<float>(highest);
-  ((result = std::fma(result, x, static_cast<float>(rest))), ...);
-  return result;
-}
-
-struct Activated {
-  float value, slope;
-};
-
-__device__ __forceinline__ Activated activate(Activation activation, float x) {
-  constexpr float kRoot = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // √(2/π)
-  constexpr float kCubic = 0.044715F;
-  constexpr float kLog2e = std::numbers::log2e;
-  // Much shorter than `sigmoid`, and a few units in the last place less exact.
-  const auto logistic = [](float u) { return __fdividef(1, 1 + std::exp2(u * -kLog2e)); };
-  switch (activation.kind) {
-    case Activation::relu: return {x < 0 ? 0 : x, x > 0 ? 1.0F : 0.0F};
-    case Activation::gelu: {
-      const float bell = std::exp2(x * x * (-kLog2e / 2));
-      const float t = __fdividef(1, std::fma(kNormalTailSlope, std::abs(x), 1.0F));
-      const float tail = bell * t * polynomial(t, SOLDER_NORMAL_TAIL_COEFFICIENTS);
-      const float cdf = x < 0 ? tail : 1 - tail;
-      return {x * cdf, std::fma(x * (kRoot / 2), bell, cdf)};
-    }
-    case Activation::gelu_tanh: {
-      // (1 + tanh u) / 2
-      const float cdf = logistic(x * polynomial(x * x, 2 * kRoot * kCubic, 2 * kRoot));
-      const float growth = polynomial(x * x, 6 * kRoot * kCubic, 2 * kRoot);
-      return {x * cdf, std::fma(x * cdf * (1 - cdf), growth, cdf)};
-    }
-    case Activation::swish: {
-      const float gate = logistic(activation.alpha * x);
-      return {x * gate, std::fma(activation.alpha * x * gate, 1 - gate, gate)};
-    }
-    default: return {x, 1};
-  }
 }
 
 // Integers wrap, where C++ would leave overflow undefined.
@@ -144,7 +102,6 @@ __device__ __forceinline__ T compute(Scalar op, T a, T b, T c) {
     case Scalar::relu: return a < 0 ? 0 : a;
     case Scalar::add3: return plus(plus(a, b), c);
     case Scalar::sub: return plus(a, times(b, T{-1}));
-    case Scalar::by_slope: return b == 0 ? 0 : times(a, b);
     case Scalar::div: return quotient(a, b);
     case Scalar::pow: return power(a, b);
     default: return combine(op, a, b);

@@ -135,14 +135,4 @@ void launch_on_wgmma(Stream stream, const TiledAttention& args, TiledAttention::
 Launch cost_of(const TiledAttention& args, TiledAttention::Part part);
 Launch cost_of(const FindCovers& args);
 
-/// y = x·cos + turned(x)·sin, or the gradient of that.
-struct Rotate {
-  Heads x, y;
-  Broadcast cos, sin;
-  int64_t batch, heads, rows, size;
-  bool is_interleaved, is_backward;
-};
-void launch(Stream stream, const Rotate& args);
-Launch cost_of(const Rotate& args);
-
 }  // namespace solder::cuda

@@ -5,16 +5,8 @@
 
 namespace solder::cuda {
 
-Launch cost_of(const Finish& args);
-Launch cost_of(const Gate& args);
-Launch cost_of(const ActivationGrad& args);
-Launch cost_of(const Sgd& args);
-Launch cost_of(const AdamW& args);
 Launch cost_of(const Map& args);
-Launch cost_of(const Chain& args);
-Launch cost_of(const Norm& args);
-Launch cost_of(const NormGrad& args);
-Launch cost_of(const Softmax& args);
+Launch cost_of(const AddLines& args);
 Launch cost_of(const Copy& args);
 Launch cost_of(const Gather& args);
 Launch cost_of(const GatherGrad& args);

@@ -9,9 +9,8 @@
 #include "solder/ir/dtype.h"
 #include "solder/ir/scalar.h"
 #include "solder/ir/scale_rule.h"
-#include "solder/kernels/adamw.h"
-#include "solder/kernels/epilogue.h"
 #include "solder/kernels/launch.h"
+#include "solder/kernels/random.h"
 
 // The GPU kernels, each as the struct that is its one argument and a `launch` that queues it.
 // Pointers are to device memory. Arrays are dense and start on a 16-byte boundary.
@@ -44,11 +43,6 @@ struct Target {
   constexpr operator Source() const { return {data, dtype}; }
 };
 
-template <class T>
-using Array = std::conditional_t<std::is_same_v<T, const float>, Source,
-                                 std::conditional_t<std::is_same_v<T, float>, Target, T*>>;
-using Finishing = BasicEpilogue<Array>;
-
 /// A nest of loops, with a stride in each for each operand.
 template <int kOperands>
 struct Walk {
@@ -80,59 +74,6 @@ struct Indices {
 
 // pointwise.cu
 
-/// y = epilogue(x), where `y` may be `x`.
-struct Finish {
-  Finishing epilogue;
-  Source x;
-  Target y;
-  int64_t rows, columns;
-};
-void launch(Stream stream, Finish args);
-
-/// As `Gating` says.
-struct Gate {
-  Finishing epilogue;
-  Source z;
-  Target hidden;
-  bool gate_is_first;
-  int64_t rows, columns;
-};
-void launch(Stream stream, const Gate& args);
-
-struct ActivationGrad {
-  Activation activation;
-  Source dy, x;
-  Target dx;
-  int64_t count;
-};
-void launch(Stream stream, const ActivationGrad& args);
-
-/// The optimizers leave their state as it is in a step that met a fault, or if `applies`, which may
-/// be null, is false.
-struct Sgd {
-  const float* w;
-  Source g;
-  const float* rate;
-  float* next;
-  int64_t count;
-  const Fault* fault;
-  const uint8_t* applies;
-};
-void launch(Stream stream, const Sgd& args);
-
-struct AdamW {
-  AdamWSettings settings;
-  const float* w;
-  Source g;
-  const float *m, *v, *rate;
-  const int64_t* step;
-  float *next_w, *next_m, *next_v;
-  int64_t count;
-  const Fault* fault;
-  const uint8_t* applies;
-};
-void launch(Stream stream, const AdamW& args);
-
 /// y = op(x...), for an op whose result has the type of its operands. `rows` finds each row of the
 /// operands. Absent operands are null.
 struct Map {
@@ -145,69 +86,9 @@ struct Map {
 };
 void launch(Stream stream, const Map& args);
 
-/// Starts with link 0's operand, and applies each other link's op. Each `rows` finds an operand's
-/// rows.
-struct Chain {
-  struct Link {
-    Scalar op;
-    Source x;  ///< Null for a unary op.
-    bool repeats, is_left;
-    Walk<1> rows;
-  };
-  static constexpr int kMostLinks = 9;
-  Link links[kMostLinks];
-  int count;
-  Target y;
-  int64_t columns;
-};
-void launch(Stream stream, const Chain& args);
-
-// rows.cu
-
-/// sum = before(x), with no activation, and y = norm(sum). `x` may be either result.
-struct Norm {
-  Finishing before;
-  Source x, scale, shift;
-  Target sum;  ///< May be null.
-  Target y;
-  float epsilon;
-  bool centres;
-  int64_t rows, columns;
-};
-void launch(Stream stream, const Norm& args);
-
-/// dx = the gradient of norm(x) + addend·addend_scale, and dropped = dx · mask · mask_scale.
-/// `dx` may be `dy`. Each of the sums is null or has `parts` rows, which are still to be added.
-struct NormGrad {
-  Source x, dy, scale, addend;
-  Target dx;
-  float addend_scale;
-  const uint8_t* mask;  ///< May be null.
-  float mask_scale;
-  Target dropped;  ///< May be null.
-  float *dscale, *dshift;
-  float* dbias;  ///< Sums the columns of `dropped`, or else of `dx`.
-  float epsilon;
-  bool centres;
-  int64_t rows, columns, parts;
-
-  static int64_t parts_for(Stream stream, int64_t rows, int64_t columns);
-};
-void launch(Stream stream, const NormGrad& args);
-
-/// Along the middle axis of [outer, length, inner].
-struct Softmax {
-  Source x;
-  Target y;
-  bool logarithm;
-  int64_t outer, length, inner;
-};
-void launch(Stream stream, const Softmax& args);
-
 // sums.cu
 
-/// Sums the middle axis of [outer, length, inner], and divides. If `scaled` is not null it receives
-/// x · factor · mask · mask_scale, with those that are not null, and that is what is summed.
+/// Sums the middle axis of [outer, length, inner], and divides.
 struct Sum {
   Source x;
   Target y;
@@ -215,15 +96,24 @@ struct Sum {
   int64_t outer, length, inner;
   float divisor = 1;
 
-  Target scaled;
-  Source factor;
-  const uint8_t* mask = nullptr;
-  float mask_scale = 1;
-
   /// Enough elements for `scratch`.
   static int64_t scratch_for(Stream stream, int64_t outer, int64_t length, int64_t inner);
 };
 void launch(Stream stream, const Sum& args);
+
+/// The lines that the blocks of a generated kernel left, to be added in their order and divided.
+struct LineSum {
+  const float* lines = nullptr;
+  Target y;
+  int64_t count = 0, width = 0;
+  float divisor = 1;
+};
+struct AddLines {
+  static constexpr int kMostSums = 64;
+  LineSum sums[kMostSums];
+  int count = 0;
+};
+void launch(Stream stream, const AddLines& args);
 
 // moves.cu
 

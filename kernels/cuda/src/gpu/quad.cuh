@@ -24,26 +24,10 @@ struct alignas(16) Quad {
 __device__ __forceinline__ Quad operator+(Quad a, Quad b) {
   return Quad::of([&](int i) { return a[i] + b[i]; });
 }
-__device__ __forceinline__ Quad operator-(Quad a, Quad b) {
-  return Quad::of([&](int i) { return a[i] - b[i]; });
-}
 __device__ __forceinline__ Quad operator*(Quad a, Quad b) {
   return Quad::of([&](int i) { return a[i] * b[i]; });
 }
-__device__ __forceinline__ Quad operator-(Quad a, float b) { return a - Quad::all(b); }
 __device__ __forceinline__ Quad operator*(Quad a, float b) { return a * Quad::all(b); }
-
-__device__ __forceinline__ Quad mul_add(Quad a, Quad b, Quad c) {
-  return Quad::of([&](int i) { return std::fma(a[i], b[i], c[i]); });
-}
-__device__ __forceinline__ Quad mul_add(Quad a, float b, Quad c) {
-  return mul_add(a, Quad::all(b), c);
-}
-
-/// A slope of 0 stops even a gradient that is not finite.
-__device__ __forceinline__ Quad by_slope(Quad gradient, Quad slope) {
-  return Quad::of([&](int i) { return slope[i] == 0 ? 0 : gradient[i] * slope[i]; });
-}
 
 /// The type of arrays that each say their own.
 inline constexpr DType kAnyType = DType::undefined;
@@ -69,15 +53,6 @@ struct alignas(8) Halves {
 template <DType kType>
 using Fetched = std::conditional_t<is_half(kType), Halves<kType>, Quad>;
 
-/// A quad of a mask: one byte for each lane, 1 where the element is kept.
-struct alignas(4) Kept {
-  uint8_t lane[4];
-
-  __device__ __forceinline__ Quad times(float scale) const {
-    return Quad::of([&](int i) { return lane[i] ? scale : 0.0F; });
-  }
-};
-
 /// A quad's place in a matrix. Unless it is whole, it may be short or off a 16-byte boundary.
 /// Only a whole one may have a `kType`, which every `Source` and `Target` then has.
 template <bool kWhole, DType kType = kAnyType>
@@ -91,16 +66,10 @@ struct Place {
     return {first + column, column,
             kWhole ? 4 : static_cast<int>(std::min<int64_t>(4, columns - column))};
   }
-  /// The same columns, in a matrix of one row.
-  __device__ __forceinline__ Place in_row() const { return {column, column, count}; }
   __device__ __forceinline__ bool has(int lane) const { return kWhole || lane < count; }
-  __device__ __forceinline__ Quad within(Quad x, float beyond = 0) const {
-    return Quad::of([&](int i) { return has(i) ? x[i] : beyond; });
-  }
 
   /// Lanes beyond the end are 0.
   __device__ __forceinline__ Quad load(const float* array) const { return read<Quad>(array); }
-  __device__ __forceinline__ Kept load(const uint8_t* array) const { return read<Kept>(array); }
   __device__ __forceinline__ Quad load(Source x) const { return fetch(x); }
   __device__ __forceinline__ Fetched<kType> fetch(Source x) const {
     if constexpr (is_half(kType)) {
@@ -164,10 +133,6 @@ struct Place {
 template <DType kType>
 using TypedPlace = Place<kType != kAnyType, kType>;
 
-/// The quads of each array that a thread of such a kernel asks for at once, to keep memory busy.
-template <DType kType>
-inline constexpr int kBatch = kType == kAnyType ? 1 : (is_half(kType) ? 4 : 2);
-
 /// Calls `body<kType>()` with the type that suits rows of `columns` in those of `arrays` that
 /// exist.
 template <class Body>
@@ -198,31 +163,6 @@ constexpr int64_t quads_in(int64_t columns) { return ceil_div(columns, 4); }
 template <class Body>
 __device__ __forceinline__ void for_quads(int64_t count, Body body) {
   for_items(quads_in(count), [&](int64_t i) { at_quad(0, 4 * i, count, body); });
-}
-
-/// The mask that `DropoutRule::keeps` gives for a quad.
-template <bool kWhole, DType kType>
-__device__ __forceinline__ Kept draw(const DropoutRule& rule, const RandomState& state,
-                                     Place<kWhole, kType> at) {
-  const auto kept_in = [&](uint64_t group) {
-    const Philox random = rule.words(state, group);
-    uint32_t bytes = 0;
-    unrolled<4>([&](int i) { bytes |= random.word[i] >= rule.threshold ? 1U << 8 * i : 0; });
-    return bytes;
-  };
-  const auto index = rule.first + at.index;
-  uint32_t bytes = kept_in(index / 4);
-  if (!kWhole && index % 4 != 0)
-    bytes = (bytes | uint64_t{kept_in(index / 4 + 1)} << 32) >> 8 * (index % 4);
-  return std::bit_cast<Kept>(bytes);
-}
-
-/// What an epilogue's dropout multiplies a quad by. Saves the mask that it draws, if asked to.
-template <bool kWhole, DType kType>
-__device__ __forceinline__ Quad dropout(const Finishing& e, Place<kWhole, kType> at) {
-  const Kept kept = draw(e.dropout, *e.random, at);
-  if (e.mask) at.store(kept, e.mask);
-  return kept.times(static_cast<float>(e.dropout.scale));
 }
 
 }  // namespace solder::cuda

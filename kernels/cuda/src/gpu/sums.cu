@@ -23,21 +23,7 @@ __device__ __forceinline__ Quad sum_terms(const Sum& a, int64_t begin, int64_t e
     };
     Fetched<kType> x[kCount] = {};
     each([&](int k, auto at) { x[k] = at.fetch(a.x); });
-    if (!a.scaled) {
-      unrolled<kCount>([&](int k) { total = total + x[k]; });
-      continue;
-    }
-    Fetched<kType> factor[kCount] = {};
-    Kept kept[kCount] = {};
-    if (a.factor) each([&](int k, auto at) { factor[k] = at.fetch(a.factor); });
-    if (a.mask) each([&](int k, auto at) { kept[k] = at.load(a.mask); });
-    each([&](int k, auto at) {
-      Quad term = x[k];
-      if (a.factor) term = by_slope(term, factor[k]);
-      term = term * (a.mask ? kept[k].times(a.mask_scale) : Quad::all(a.mask_scale));
-      at.store(term, a.scaled);
-      total = total + term;
-    });
+    unrolled<kCount>([&](int k) { total = total + x[k]; });
   }
   return total;
 }
@@ -91,6 +77,35 @@ __global__ void sum_columns(const __grid_constant__ Stage stage) {
   }
 }
 
+constexpr int kStrip = 8;
+
+/// A block takes a strip of one sum's columns, and its threads take the lines in turn.
+__global__ void add_lines(const __grid_constant__ AddLines a) {
+  __shared__ float of_thread[kThreads];
+  int64_t first = 0;
+  for (int n = 0; n < a.count; ++n) {
+    const LineSum& sum = a.sums[n];
+    const int64_t strips = ceil_div(sum.width, kStrip);
+    for (int64_t strip = (blockIdx.x + gridDim.x - first % gridDim.x) % gridDim.x; strip < strips;
+         strip += gridDim.x) {
+      const int64_t column = strip * kStrip + threadIdx.x % kStrip;
+      float total = 0;
+      for (int64_t line = threadIdx.x / kStrip; line < sum.count && column < sum.width;
+           line += kThreads / kStrip)
+        total += sum.lines[line * sum.width + column];
+      of_thread[threadIdx.x] = total;
+      __syncthreads();
+      if (threadIdx.x < kStrip && column < sum.width) {
+        for (int other = kStrip; other < kThreads; other += kStrip)
+          total += of_thread[threadIdx.x + other];
+        put(sum.y, column, total / sum.divisor);
+      }
+      __syncthreads();
+    }
+    first += strips;
+  }
+}
+
 /// Enough to fill the GPU, if each part still has real work.
 int64_t parts_for(Stream stream, int64_t outer, int64_t length, int64_t inner) {
   const int64_t blocks = std::max<int64_t>(1, outer * ceil_div(quads_in(inner), kWarp));
@@ -102,7 +117,7 @@ int64_t parts_for(Stream stream, int64_t outer, int64_t length, int64_t inner) {
 void start_stage(Stream stream, const Stage& stage) {
   const Sum& a = stage.sum;
   const int64_t lines = a.outer * stage.parts;
-  with_type_of({a.x, a.factor, a.scaled}, a.inner == 1 ? a.length : a.inner, [&]<DType kType>() {
+  with_type_of({a.x}, a.inner == 1 ? a.length : a.inner, [&]<DType kType>() {
     if (a.inner == 1) {
       const int64_t quads = quads_in(a.length) / stage.parts;
       return start(stream, sum_rows<kType>, lines, threads_for(ceil_div(quads, 4), kThreads), stage,
@@ -118,6 +133,12 @@ void start_stage(Stream stream, const Stage& stage) {
 }
 
 }  // namespace
+
+void launch(Stream stream, const AddLines& args) {
+  int64_t strips = 0;
+  for (int n = 0; n < args.count; ++n) strips += ceil_div(args.sums[n].width, kStrip);
+  start(stream, add_lines, strips, kThreads, args);
+}
 
 int64_t Sum::scratch_for(Stream stream, int64_t outer, int64_t length, int64_t inner) {
   const int64_t parts = parts_for(stream, outer, length, inner);

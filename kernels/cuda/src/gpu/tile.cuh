@@ -118,7 +118,10 @@ struct HalfPanels {
     for (int p = 0; p < tiles_in(from.columns); ++p) fetch(panels + p * kPanelBytes, from, p);
   }
   static __device__ __forceinline__ void pack(Packed& to, const Sums& x) {
-    unrolled<kHeld / 2>([&](int i) { to[i] = narrow(kType, x[2 * i], x[2 * i + 1]); });
+    unrolled<kHeld / 2>([&](int i) {
+      const int first = 2 * i;
+      to[i] = narrow(kType, x[first], x[first + 1]);
+    });
   }
 };
 

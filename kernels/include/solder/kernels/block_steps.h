@@ -75,6 +75,9 @@ class BlockSteps {
  public:
   virtual ~BlockSteps() = default;
 
+  /// Whether the device wants a kernel of these steps for the node. One that takes no norm and no
+  /// gate need not supply those.
+  virtual bool takes(const Node& /*node*/) const { return true; }
   /// If not, only the `b` of a product may be 16-bit, and the device supplies `convert`.
   virtual bool takes_halves() const = 0;
   /// From 16 bits to float32, or back.
@@ -94,16 +97,18 @@ class BlockSteps {
   virtual Kernel pass(KernelContext& context, int64_t rows, int64_t columns, In x,
                       const Outlet& to) const = 0;
   /// `y` may be `x`.
-  virtual Kernel norm(const RowNorm& norm, In x, Out y) const = 0;
-  virtual Kernel norm_gradient(KernelContext& context, const NormGradient& g) const = 0;
+  virtual Kernel norm(const RowNorm& /*norm*/, In /*x*/, Out /*y*/) const { return {}; }
+  virtual Kernel norm_gradient(KernelContext& /*context*/, const NormGradient& /*g*/) const {
+    return {};
+  }
 
-  virtual Kernel gate(const Gating& g) const = 0;
+  virtual Kernel gate(const Gating& /*g*/) const { return {}; }
   /// dz = [dh, dh] ⊙ slope, where dh is [rows, columns].
-  virtual Kernel gate_gradient(int64_t rows, int64_t columns, In dh, In slope, Out dz) const = 0;
+  virtual Kernel gate_gradient(int64_t /*rows*/, int64_t /*columns*/, In /*dh*/, In /*slope*/,
+                               Out /*dz*/) const {
+    return {};
+  }
 
-  /// The epilogue has no activation. `to.y` is `y` unless the norm's input is to be kept.
-  virtual Kernel product_and_norm(KernelContext& context, const Product& p, In a, In b,
-                                  const Outlet& to, const RowNorm& row_norm, Out y) const;
   /// dw = aᵀ·b, and db sums the columns of whichever of them is dy.
   virtual Kernel weight_and_bias_gradient(KernelContext& context, const Product& p, In a, In b,
                                           Out dw, bool dy_is_a, Out db) const;

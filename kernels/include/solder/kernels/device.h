@@ -34,6 +34,9 @@ struct DeviceOptions {
   std::shared_ptr<ConstantCache> weights;
   /// A kind of GPU, such as "h100". The device then needs none, and is only for `plan_step`.
   std::string gpu;
+  /// On a GPU, time the ways to run each kernel and take the fastest. The last bits of a sum may
+  /// then depend on which that was.
+  bool tunes = false;
 };
 
 /// How a device's attention does without storing its scores.
@@ -41,6 +44,13 @@ enum class AttentionTiling : uint8_t {
   none,
   rows,     ///< Whole rows at a time.
   squares,  ///< Square tiles. It saves each row's statistics, and is told the cover of its masks.
+};
+
+/// What becomes of the regions of maps and reductions between a device's other kernels.
+enum class Regions : uint8_t {
+  none,
+  interpreted,  ///< Tile by tile. Arithmetic costs more than memory, so none is done twice.
+  generated,    ///< Each is compiled. Softmax, dropout and the optimizers have no other kernels.
 };
 
 /// What planning must know of a device.
@@ -51,6 +61,7 @@ struct DeviceTraits {
   bool takes_halves = false;       ///< Its products take 16-bit operands as they are.
   bool takes_channels_last = false;
   AttentionTiling attention = AttentionTiling::none;
+  Regions regions = Regions::none;
   int64_t alignment = 1;    ///< The boundary on which its kernels need a dense operand.
   size_t memory_bytes = 0;  ///< All that it has, or 0 if that is the host's.
 };

@@ -16,6 +16,8 @@
 
 namespace solder {
 
+struct Signature;
+
 /// Device memory that a kernel asked for. It has an address only once the kernel runs. A kernel
 /// that takes 16-bit operands as `float` buffers must go by their `dtype`.
 template <class T>
@@ -212,6 +214,7 @@ struct CpuKernel {
 /// The rule of a Dropout node, or of its grad node, whose operands start at slot `first`.
 /// An idle Dropout has ratio 0. Ratio and mode must be constants.
 DropoutRule dropout_rule(const KernelContext& context, size_t first = 0);
+DropoutRule dropout_rule(const Signature& dropout, Shard shard);
 /// Of a Relu, Gelu or Swish node, or of its grad node.
 Activation activation_of(const Node& node);
 /// What an activation's grad node computes the derivative from.

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <string>
 
 #include "solder/ir/dtype.h"
 
@@ -22,8 +24,9 @@ struct Launch {
   int64_t bytes = 0;        ///< That it reads and writes. A gather counts the rows that it takes.
   Kind kind = Kind::other;
   double flops = 0;
-  DType operands = DType::float32;  ///< Of those operations.
-  int64_t blocks = 0, threads = 0;  ///< Of its whole grid. 0 for a library, and on a CPU.
+  DType operands = DType::float32;            ///< Of those operations.
+  int64_t blocks = 0, threads = 0;            ///< Of its whole grid. 0 for a library, and on a CPU.
+  std::shared_ptr<const std::string> source;  ///< Of a generated kernel, without its prelude.
 };
 
 const char* to_string(Launch::Kind kind);

@@ -71,8 +71,6 @@ AxisSplit running_split(const KernelContext& context);
 /// exactly the normalized axes.
 std::optional<AxisSplit> norm_split(const KernelContext& context, size_t first = 0);
 
-struct Signature;
-
 /// Elements that go from an input to an output. Operand 0 of the loops is the source.
 struct Move {
   size_t input = 0;

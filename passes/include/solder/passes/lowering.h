@@ -9,11 +9,22 @@ namespace solder {
 struct LoweringTarget {
   /// For a node with static sizes.
   std::function<bool(const Node&)> has_kernel;
+  /// Whether the user has given its op a kernel, which no region may take the place of.
+  std::function<bool(const Node&)> has_own_kernel;
+  /// Whether two nodes come from one node of the graph that is planned.
+  std::function<bool(const Node&, const Node&)> have_one_source;
+  bool crosses_nodes = true;  ///< If not, no pass joins nodes that do not.
+  Regions regions = Regions::none;
   bool takes_halves = false;         ///< Its products take 16-bit operands as they are.
   bool takes_channels_last = false;  ///< Its convolutions and pooling want that layout.
   AttentionTiling attention = AttentionTiling::none;
   std::vector<Type> input_types;  ///< Static, for each input of the graph.
 };
+
+/// With this pass skipped, no kernel does the work of two nodes of the graph that is planned.
+inline constexpr const char* kFuseRegions = "fuse_regions";
+/// `skipped`, and that. An unfused graph that is run so is an independent witness of a fused one.
+std::vector<std::string> unfused(std::vector<std::string> skipped = {});
 
 /// They rewrite a flat graph until the device has a kernel for each node that can be given one. The
 /// result is right for any sizes, but the device may lack a kernel for others than the first.

@@ -47,6 +47,7 @@ struct Pass {
   std::function<Pass(const Attributes&)> configure;
   /// After the last pass, those that have this run again, until none finds more to do.
   bool repeats = false;
+  bool waits = false;  ///< It runs only after all that.
 };
 
 /// A pass that takes the options in `defaults`, each with the type of its default. `make` gets all

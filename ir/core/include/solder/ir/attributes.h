@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,9 +15,13 @@
 
 namespace solder {
 
-/// An attribute's value, in one of ONNX's types.
+class Graph;
+
+/// An attribute's value, in one of ONNX's types. Only an op for plans may have a graph.
 struct Attribute {
-  std::variant<int64_t, float, std::string, Ints, std::vector<float>, Tensor> value;
+  std::variant<int64_t, float, std::string, Ints, std::vector<float>, Tensor,
+               std::shared_ptr<const Graph>>
+      value;
 
   // NOLINTBEGIN(google-explicit-constructor): attributes are written as {"axis", -1}.
   Attribute(std::integral auto number) : value(static_cast<int64_t>(number)) {}
@@ -26,6 +31,7 @@ struct Attribute {
   Attribute(Ints numbers) : value(std::move(numbers)) {}
   Attribute(std::vector<float> numbers) : value(std::move(numbers)) {}
   Attribute(Tensor tensor) : value(std::move(tensor)) {}
+  Attribute(std::shared_ptr<const Graph> graph) : value(std::move(graph)) {}
   // NOLINTEND(google-explicit-constructor)
 
   bool operator==(const Attribute& other) const;

@@ -11,8 +11,8 @@ enum class Scalar : uint8_t {
   copy, neg, abs, sign, floor, ceil, round, reciprocal, sqrt, exp, log, relu, sigmoid, erf,
   sin, cos, tan, asin, acos, atan, sinh, cosh, tanh, asinh, acosh, atanh,
   add, sub, mul, div, pow, min, max, mod, fmod,
-  add3,      ///< a + b + c
-  by_slope,  ///< a · b, where a `b` of 0 stops even an `a` that is not finite.
+  normal_cdf,
+  add3,  ///< a + b + c
   is_nan, logical_not, logical_and, logical_or,
   equal, unequal, less, less_or_equal, greater, greater_or_equal, where,
 };

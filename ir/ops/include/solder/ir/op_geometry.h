@@ -43,6 +43,10 @@ std::vector<WindowAxis> window_of(const Node& node);
 /// Runtime's. Only the executor sets it.
 inline constexpr const char* kSettlesSizes = "settles_sizes";
 
+/// With this attribute, a node decomposes for a generated kernel and not for a file: into ops that
+/// keep more digits, and that may be only for plans.
+inline constexpr const char* kForKernels = "for_kernels";
+
 /// The 16-bit type to which a FusedAttention that was widened to float32 rounds its scores after
 /// each bias. That decides what a row gives which a finite mask hides entirely.
 inline constexpr const char* kScoreType = "score_type";

@@ -5,6 +5,7 @@
 
 #include "solder/ir/graph.h"
 #include "solder/ir/limits.h"
+#include "solder/passes/lowering.h"
 #include "solder/runtime/collective.h"
 
 namespace solder {
@@ -29,7 +30,7 @@ struct ExecutorOptions {
   /// On a device that computes in the host's memory, each step calls it before it changes any
   /// carried state. May be empty.
   std::function<void()> before_update;
-  /// Passes of the device to leave out. Other names mean nothing here.
+  /// Passes of the device to leave out. Other names mean nothing here. See `unfused`.
   std::vector<std::string> skipped;
 };
 

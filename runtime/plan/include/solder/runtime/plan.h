@@ -39,6 +39,9 @@ struct StepPlan {
   double estimated_seconds() const;
 };
 
+/// The lowered graph, and the source of each kernel that is generated for it.
+std::string to_string(const StepPlan& plan);
+
 /// Runs every stage that needs no device memory, and allocates none. For a GPU that is not there,
 /// make `device` with `DeviceOptions::gpu`.
 StepPlan plan_step(const Graph& graph, Device& device, const PlanOptions& options = {});

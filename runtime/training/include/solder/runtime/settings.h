@@ -43,7 +43,7 @@ struct Settings {
   Flag fp8_power_of_two;
   Texts fp8_exclude;
   Text device;
-  Flag tf32;
+  Flag tf32, tune;
 
   /// Calls `visit` with the name of each, and a pointer to its member.
   template <class Visit>
@@ -57,6 +57,10 @@ struct Settings {
   GradOptions grad_options() const;
   /// Empty if none speaks of one.
   std::optional<Optimizer> chosen_optimizer() const;
+  /// `skip`, and without `optimize` the device's fusing too.
+  std::vector<std::string> skipped_in_plans() const {
+    return optimize == false ? unfused(skip) : skip;
+  }
   std::vector<Pass> chosen_passes(const std::vector<Pass>& own = {}) const;
   std::vector<Pass> conversions() const;
   std::shared_ptr<Device> chosen_device(DeviceOptions options = {}) const;
@@ -116,6 +120,7 @@ void Settings::for_each(Visit visit) {
   visit("fp8_exclude", &Settings::fp8_exclude);
   visit("device", &Settings::device);
   visit("tf32", &Settings::tf32);
+  visit("tune", &Settings::tune);
 }
 
 }  // namespace solder

@@ -46,6 +46,11 @@ struct TrainOptions {
   bool splits_statistics = false;
   /// What checkpoints record, if not `Settings::of` these options.
   std::optional<Settings> settings;
+
+  /// With no passes it trains unfused, so the device fuses nothing either.
+  std::vector<std::string> skipped_in_plans() const {
+    return passes.empty() ? unfused(skipped) : skipped;
+  }
 };
 
 struct Evaluation {

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "solder/ir/op.h"
+
+// The ops of a plan's regions. None of them is ever in a file.
+
+namespace solder {
+
+/// A Fusion computes its body, whose inputs and outputs are its own.
+struct Fusion {
+  std::shared_ptr<const Graph> body;
+  /// How many of the outputs each part has. Parts share no work, only launches.
+  Ints parts;
+
+  void each(auto field) {
+    field.required("body", body);
+    field.required("parts", parts);
+  }
+};
+
+/// A Formula is a map with several results. Its body has only maps of scalars, so many nodes can
+/// share one, and planning need not look into it for each.
+struct Formula {
+  std::shared_ptr<const Graph> body;
+
+  void each(auto field) { field.required("body", body); }
+};
+
+/// A body's values, with the types that its arguments give them.
+class SizedBody {
+ public:
+  SizedBody(const Graph& body, std::span<Value* const> arguments);
+
+  /// The counterpart of one of the body's values. It is a constant if that or its argument is.
+  const Value& operator[](const Value& value) const;
+
+ private:
+  Graph graph_;
+  std::unordered_map<const Value*, Value*> copies_;
+};
+
+}  // namespace solder

@@ -1,0 +1,299 @@
+// What every generated kernel starts with. It includes nothing, since NVRTC has no headers.
+//
+// A kernel goes through a matrix. A team of kTeam threads takes a row, or a strip of it, and each
+// thread takes chunks of kWidth columns. A block has kTeams teams, and walks down the rows. A map
+// is one long row in many strips. The text before this one defines those numbers, and these:
+//
+//   Index      an integer that holds every offset
+//   kHeld      how many chunks of a row a thread keeps in registers, or 0 if it reads them anew
+//   kParts     how many tensors one launch can take, each with kPointers and kNumbers of its own
+
+#define INLINE static __device__ __forceinline__
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+using Long = long long;
+using Word = unsigned long long;
+constexpr int kThreads = kTeam * kTeams;
+
+// Arguments
+
+struct Part {
+  void* memory[kPointers];
+  Long first_block, lines, strips, rows, columns;
+  Long number[kNumbers];
+};
+struct Arguments {
+  Part parts[kParts];
+};
+
+INLINE const Part& my_part(const Arguments& a) {
+  int low = 0;
+  for (int high = kParts; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (a.parts[middle].first_block <= blockIdx.x ? low : high) = middle;
+  }
+  return a.parts[low];
+}
+
+struct Place {
+  Index block, line, strip;
+  int team, lane;
+  Index column, step;  // Of this thread's first chunk, and from one of its chunks to the next.
+};
+
+INLINE Place my_place(const Part& p) {
+  const unsigned block = blockIdx.x - static_cast<unsigned>(p.first_block);
+  const unsigned strips = kHasStrips ? static_cast<unsigned>(p.strips) : 1;
+  const Index strip = block % strips;
+  const int lane = threadIdx.x % kTeam;
+  return {static_cast<Index>(block),
+          static_cast<Index>(block / strips),
+          strip,
+          static_cast<int>(threadIdx.x / kTeam),
+          lane,
+          (strip * kTeam + lane) * kWidth,
+          static_cast<Index>(strips) * kTeam * kWidth};
+}
+
+// A team that has run out of rows still takes part in shuffles and barriers.
+#define EACH_ROW                                                                                \
+  for (Index top = at.line * kTeams, rows = p.rows; top < rows; top += Index(p.lines) * kTeams) \
+    if (const bool is_live = top + at.team < rows; true)                                        \
+      if (const Index row = is_live ? top + at.team : rows - 1, end = is_live ? columns : 0; true)
+#define EACH_HELD_CHUNK                                           \
+  EACH(k, kHeld)                                                  \
+  if (const Index column = at.column + k * at.step; column < end) \
+    if (const int count = columns_from(column, columns); true)
+#define EACH_CHUNK                                                \
+  for (Index column = at.column; column < end; column += at.step) \
+    if (const int k = 0, count = columns_from(column, columns); true)
+
+INLINE int columns_from(Index column, Index columns) {
+  return kHasWholeChunks || columns - column >= kWidth ? kWidth
+                                                       : static_cast<int>(columns - column);
+}
+
+// Indices are never negative, and unsigned division is shorter.
+INLINE Index over(Index index, Index size) { return Index(Unsigned(index) / Unsigned(size)); }
+INLINE Index modulo(Index index, Index size) { return Index(Unsigned(index) % Unsigned(size)); }
+
+// Elements in memory and in registers
+
+struct Half {
+  unsigned short bits;
+};
+struct Brain {
+  unsigned short bits;
+};
+struct Flag {
+  unsigned char bits;
+};
+
+#ifdef __CUDACC_RTC__
+INLINE float from_half(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+INLINE unsigned short to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+INLINE unsigned short to_brain(float x) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+#endif
+
+INLINE float get(float x) { return x; }
+INLINE float get(Half x) { return from_half(x.bits); }
+INLINE float get(Brain x) { return __uint_as_float(static_cast<unsigned>(x.bits) << 16); }
+INLINE bool get(Flag x) { return x.bits != 0; }
+template <class T>
+INLINE Long get(T x) {
+  return x;
+}
+
+template <class T, class From>
+INLINE void put(T& to, From x) {
+  to = static_cast<T>(x);
+}
+template <class From>
+INLINE void put(Half& to, From x) {
+  to.bits = to_half(static_cast<float>(x));
+}
+template <class From>
+INLINE void put(Brain& to, From x) {
+  to.bits = to_brain(static_cast<float>(x));
+}
+template <class From>
+INLINE void put(Flag& to, From x) {
+  to.bits = x != From(0);
+}
+
+/// `x`, as a T holds it.
+template <class T, class From>
+INLINE auto as(From x) {
+  T held;
+  put(held, x);
+  return get(held);
+}
+
+template <class T>
+struct alignas(kWidth * sizeof(T) < 16 ? kWidth * sizeof(T) : 16) Chunk {
+  T at[kWidth];
+};
+
+// Through CUDA's own vectors, or the compiler may split the access.
+template <class T>
+INLINE void copy_chunk(void* to, const void* from) {
+  if constexpr (sizeof(Chunk<T>) == 8) {
+    *static_cast<uint2*>(to) = *static_cast<const uint2*>(from);
+  } else {
+    EACH(i, int(sizeof(Chunk<T>) / 16))
+    static_cast<uint4*>(to)[i] = static_cast<const uint4*>(from)[i];
+  }
+}
+
+template <class T, class Element>
+INLINE Chunk<T> gather(int count, Element element) {
+  Chunk<T> chunk{};
+  EACH(i, kWidth) if (i < count) chunk.at[i] = element(i);
+  return chunk;
+}
+template <class T>
+INLINE Chunk<T> spread(T x) {
+  Chunk<T> chunk;
+  EACH(i, kWidth) chunk.at[i] = x;
+  return chunk;
+}
+template <class T>
+INLINE Chunk<T> load(const T* from, int count) {
+  Chunk<T> chunk{};
+  if (count == kWidth) {
+    copy_chunk<T>(&chunk, from);
+  } else {
+    EACH(i, kWidth) if (i < count) chunk.at[i] = from[i];
+  }
+  return chunk;
+}
+template <class T>
+INLINE void store(T* to, const Chunk<T>& chunk, int count) {
+  if (count == kWidth) return copy_chunk<T>(to, &chunk);
+  EACH(i, kWidth) if (i < count) to[i] = chunk.at[i];
+}
+
+// Arithmetic. Integers wrap, and NaN wins.
+
+INLINE float plus(float a, float b) { return a + b; }
+INLINE float minus(float a, float b) { return a - b; }
+INLINE float times(float a, float b) { return a * b; }
+INLINE float negated(float a) { return -a; }
+INLINE float magnitude(float a) { return fabsf(a); }
+INLINE Long plus(Long a, Long b) { return Word(a) + Word(b); }
+INLINE Long minus(Long a, Long b) { return Word(a) - Word(b); }
+INLINE Long times(Long a, Long b) { return Word(a) * Word(b); }
+INLINE Long negated(Long a) { return minus(Long(0), a); }
+INLINE Long magnitude(Long a) { return a < 0 ? negated(a) : a; }
+template <class T>
+INLINE T least(T a, T b) {
+  return a < b || a != a ? a : b;
+}
+template <class T>
+INLINE T greatest(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+/// As normal_tail.h has it.
+INLINE float normal_cdf(float x) {
+  const float terms[] = {TAIL_TERMS};
+  const float t = __fdividef(1, fmaf(TAIL_SLOPE, fabsf(x), 1));
+  float sum = 0;
+  EACH(k, int(sizeof terms / sizeof *terms)) sum = fmaf(sum, t, terms[k]);
+  const float tail = exp2f(x * x * -0.72134752F) * t * sum;
+  return x < 0 ? tail : 1 - tail;
+}
+
+// Dropout, as `DropoutRule` has it. `rule` is its first element, its stream and its threshold.
+
+INLINE uint4 random_words(const void* state, const Long* rule, Word group) {
+  const Word seed = static_cast<const Word*>(state)[0];
+  const Word step = static_cast<const Word*>(state)[1];
+  uint4 x = {unsigned(group), unsigned(group >> 32), unsigned(rule[1]), unsigned(step)};
+  EACH(round, 10) {
+    const Word a = Word(0xD2511F53) * x.x;
+    const Word b = Word(0xCD9E8D57) * x.z;
+    x = {unsigned(b >> 32) ^ x.y ^ (unsigned(seed) + round * 0x9E3779B9U), unsigned(b),
+         unsigned(a >> 32) ^ x.w ^ (unsigned(seed >> 32) + round * 0xBB67AE85U), unsigned(a)};
+  }
+  return x;
+}
+
+INLINE Flag keeps(const void* state, const Long* rule, Index offset) {
+  const Word index = rule[0] + offset;
+  const uint4 x = random_words(state, rule, index / 4);
+  const unsigned word = index % 4 < 2 ? (index % 2 == 0 ? x.x : x.y) : (index % 2 == 0 ? x.z : x.w);
+  return {word >= unsigned(rule[2])};
+}
+
+/// The first element starts a group of four.
+INLINE Chunk<Flag> draw(const void* state, const Long* rule, Index offset) {
+  Chunk<Flag> chunk{};
+  EACH(group, kWidth / 4) {
+    const uint4 x = random_words(state, rule, Word(rule[0] + offset) / 4 + group);
+    const unsigned words[] = {x.x, x.y, x.z, x.w};
+    EACH(i, 4) chunk.at[(4 * group + i) % kWidth].bits = words[i] >= unsigned(rule[2]);
+  }
+  return chunk;
+}
+
+// Reductions, each in a fixed order. All threads of the block must call them.
+
+/// Combines `x` over each group of kGroup threads, all of which get the result.
+template <int kGroup, class Combine>
+INLINE float combined(float x, Combine combine) {
+  EACH(k, 5) if (1 << k < kGroup) x = combine(x, __shfl_xor_sync(~0U, x, 1 << k));
+  if constexpr (kGroup > 32) {
+    __shared__ float of_warp[kThreads / 32];
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+    __syncthreads();
+    const int first = threadIdx.x / kGroup * (kGroup / 32);
+    x = of_warp[first];
+    EACH(k, kGroup / 32 - 1) x = combine(x, of_warp[first + k + 1]);
+    __syncthreads();
+  }
+  return x;
+}
+#define COMBINED(group, function, x) \
+  combined<group>(x, [](float a, float b) { return function(a, b); })
+
+/// Adds up the teams' sums of their columns, and leaves them as this block's line.
+template <int kCount>
+INLINE void leave_line(const float (&sums)[kCount][kWidth], const Place& at, Index columns,
+                       void* lines) {
+  __shared__ float of_team[kTeams][kWidth][kTeam];
+  EACH(k, kCount) {
+    EACH(i, kWidth) of_team[at.team][i][at.lane] = sums[k][i];
+    __syncthreads();
+    for (int i = at.team; i < kWidth; i += kTeams) {
+      const Index column = at.column + k * at.step + i;
+      float sum = 0;
+      for (int team = 0; team < kTeams; ++team) sum += of_team[team][i][at.lane];
+      if (column < columns) static_cast<float*>(lines)[Long(at.line) * columns + column] = sum;
+    }
+    __syncthreads();
+  }
+}
+
+template <int kGroup = kThreads>
+INLINE void leave_total(float sum, const Place& at, void* lines) {
+  sum = COMBINED(kGroup, plus, sum);
+  if (threadIdx.x == 0) static_cast<float*>(lines)[at.block] = sum;
+}
+
+#ifdef __CUDACC_RTC__
+#define KERNEL \
+  extern "C" __global__ void __launch_bounds__(kThreads) run(const __grid_constant__ Arguments a)
+#endif

@@ -1,0 +1,29 @@
+// A tape as CUDA.
+#pragma once
+
+#include "codegen/grid.h"
+
+namespace solder::cuda {
+
+/// The text has nothing of the model's but its arithmetic, its scalar constants and the sizes that
+/// it fixes. So layers share it, and so do inputs of other sizes.
+struct PrintedKernel {
+  struct Pointer {
+    enum class To : uint8_t { input, output, lines, random, fault };
+
+    To to;
+    const Value* value = nullptr;  ///< The lines are those of the sum that gives it.
+    int64_t offset = 0;            ///< In bytes.
+  };
+
+  std::string settings, body;
+  std::vector<Pointer> pointers;
+  std::vector<int64_t> numbers;
+
+  PrintedKernel(const Tape& tape, const Grid& grid);
+
+  /// For a launch that takes up to so many tensors.
+  std::string text(size_t parts) const;
+};
+
+}  // namespace solder::cuda
