@@ -26,7 +26,8 @@ class Stages {
     return context_.node().input(block_.x(stage.scalings));
   }
   /// `which` of the stage's scalings: 0 for x, 1 for w, 2 for dy. `next` is an output slot.
-  Quantized quantize(const Block::Stage& stage, size_t which, size_t next, Quantizing q) {
+  In quantize(const Block::Stage& stage, size_t which, size_t next, In x, int64_t count) {
+    Quantizing q{x, context_.scratch<float>(count), count};
     const size_t slot = block_.x(stage.scalings + which);
     const ScalingRecipe recipe = ScalingRecipe::of(context_.attributes());
     q.dtype = which == 2 ? DType::float8e5m2 : DType::float8e4m3;
@@ -35,18 +36,14 @@ class Stages {
               static_cast<int>(recipe.margin), recipe.power_of_two};
     q.state = context_.input<float>(slot);
     q.next_state = context_.output<float>(next);
-    Quantized result;
-    kernels_.push_back(steps_.quantize(context_, q, result));
-    return result;
+    kernels_.push_back(steps_.quantize(context_, q));
+    return q.y;
   }
-  Quantized quantize_weight(const Block::Stage& stage, size_t next, bool sums_rows) {
-    const Ints sizes = context_.input_sizes(block_.x(stage.weight));
-    return quantize(stage, 1, next,
-                    {.x = input(stage.weight),
-                     .rows = sizes[0],
-                     .columns = sizes[1],
-                     .sums_columns = !sums_rows,
-                     .sums_rows = sums_rows});
+  /// As the stage's product takes it.
+  In weight_of(const Block::Stage& stage, size_t next) {
+    const size_t slot = block_.x(stage.weight);
+    if (!is_fp8(stage)) return operands_.weight(slot);
+    return quantize(stage, 1, next, input(stage.weight), element_count(context_.input_sizes(slot)));
   }
 
   const BlockSteps& steps_;
@@ -108,14 +105,9 @@ class Forward : Stages {
 
   void multiply(const Block::Stage& stage, const Outlet& to) {
     const Product p = product_of(stage);
-    if (!is_fp8(stage)) {
-      kernels_.push_back(steps_.product(context_, p, h_, operands_.weight(stage.weight), to));
-      return;
-    }
-    const Quantized x = quantize(stage, 0, stage.next_scalings,
-                                 {.x = h_, .rows = p.m, .columns = p.k, .sums_columns = true});
-    const Quantized w = quantize_weight(stage, stage.next_scalings + 1, !stage.transposed);
-    kernels_.push_back(steps_.quantized_product(context_, p, x, w, to));
+    const In x = is_fp8(stage) ? quantize(stage, 0, stage.next_scalings, h_, p.m * p.k) : h_;
+    const In w = weight_of(stage, stage.next_scalings + 1);
+    kernels_.push_back(steps_.product(context_, p, x, w, to));
   }
 
   Product product_of(const Block::Stage& stage) const {
@@ -220,18 +212,12 @@ class Backward : Stages {
     const Out dw = output(stage.weight);
     if (is_fp8(stage)) {
       // The forward pass rounded x with the same state, so rounding it again gives the same codes.
-      dy_ = quantize(stage, 2, stage.scalings + 2,
-                     {.x = d_,
-                      .rows = p.k,
-                      .columns = out,
-                      .sums_columns = true,
-                      .sums_rows = static_cast<bool>(dw)});
+      dy_ = quantize(stage, 2, stage.scalings + 2, d_, p.k * out);
       if (db) kernels_.push_back(steps_.pass(context_, block_.rows, out, d_, {.column_sums = db}));
       if (!dw) return;
-      const Quantized rounded =
-          quantize(stage, 0, Block::kNone, {.x = x, .rows = p.k, .columns = in, .sums_rows = true});
-      kernels_.push_back(steps_.quantized_product(context_, p, stage.transposed ? dy_ : rounded,
-                                                  stage.transposed ? rounded : dy_, {dw}));
+      const In rounded = quantize(stage, 0, Block::kNone, x, p.k * in);
+      kernels_.push_back(steps_.product(context_, p, stage.transposed ? dy_ : rounded,
+                                        stage.transposed ? rounded : dy_, {dw}));
     } else if (dw && db) {
       kernels_.push_back(
           steps_.weight_and_bias_gradient(context_, p, a, b, dw, stage.transposed, db));
@@ -245,13 +231,8 @@ class Backward : Stages {
   void input_gradient(const Block::Stage& stage, const Outlet& to) {
     const auto [in, out] = block_.widths(stage);
     const Product p{block_.rows, in, out, false, !stage.transposed};
-    if (is_fp8(stage)) {
-      const Quantized w = quantize_weight(stage, Block::kNone, stage.transposed);
-      kernels_.push_back(steps_.quantized_product(context_, p, dy_, w, to));
-    } else {
-      kernels_.push_back(
-          steps_.product(context_, p, d_, operands_.weight(block_.x(stage.weight)), to));
-    }
+    const In w = weight_of(stage, Block::kNone);
+    kernels_.push_back(steps_.product(context_, p, is_fp8(stage) ? dy_ : d_, w, to));
     d_ = to.y;
   }
 
@@ -273,7 +254,7 @@ class Backward : Stages {
     return operands_.input(block_.y(slot));
   }
 
-  Quantized dy_;   // `d_`, as the last FP8 stage rounded it.
+  In dy_;          // `d_`, as the last FP8 stage rounded it.
   In d_;           // The gradient so far.
   In d_residual_;  // The gradient of the sum with the residual.
 };

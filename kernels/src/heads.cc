@@ -51,8 +51,6 @@ bool broadcasts_to(const Value* term, const Ints& sizes) {
   return !term || to_ints(broadcast(term->type().dims(), to_shape(sizes))) == sizes;
 }
 
-size_t first_input(const Node& node) { return is_grad(node) ? GradLayout::of(node).x() : 0; }
-
 /// The number of heads by which an operand of rank 3 is taken apart.
 int64_t heads_in(const AttentionLayout& a, size_t which) {
   if (a.slots[Attention::k] == Attention::q) return a.settings.heads + 2 * a.settings.kv_heads;

@@ -115,7 +115,7 @@ DropoutRule dropout_rule(const Signature& dropout, Shard shard) {
 }
 
 Activation activation_of(const Node& node) {
-  const OpDef& def = node.def()->forward ? *node.def()->forward : *node.def();
+  const OpDef& def = node.def()->going_forward();
   if (def.name == "Relu") return {Activation::relu};
   if (def.name == "Swish") return {Activation::swish, node.attributes().as<attr::Swish>().alpha};
   return {node.attributes().as<attr::Gelu>().approximate == "tanh" ? Activation::gelu_tanh

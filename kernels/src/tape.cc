@@ -84,6 +84,10 @@ class LoopFinder {
   /// The launch that completes a sum can round it, and no more.
   std::optional<SumDown> sum_behind(const Value& output) const {
     const Node* node = producer_of(output);
+    if (node && node->is("Quantize") && output.slot() == 1) {
+      const Digits all = merged(axes_of(source_, *node->input(0)));
+      return SumDown{&output, node, {.access = {.columns = all}}};
+    }
     for (bool may_cast = true; node; node = producer_of(*node->input(0))) {
       const bool rounds = node->is("Cast") && node->input(0)->dtype() == DType::float32 &&
                           is_half(output.dtype()) && std::exchange(may_cast, false);
@@ -161,7 +165,11 @@ class LoopFinder {
         throw NoTape();
       const size_t step =
           writer.step_for(*sum.node->input(0), kind == Sum::Kind::of_rows ? by_row : loop);
-      tape.sums.push_back({step, sum.value, kind, sum.node->is("ReduceMean") ? terms : 1});
+      if (sum.node->is("Quantize")) {
+        tape.sums.push_back({writer.map(Scalar::abs, {step}), sum.value, kind, 1, Scalar::max});
+      } else {
+        tape.sums.push_back({step, sum.value, kind, sum.node->is("ReduceMean") ? terms : 1});
+      }
     }
     std::erase_if(pieces_, [&](const Piece& piece) {
       const bool is_full = piece.count() == tape.rows * tape.columns;
@@ -213,9 +221,7 @@ std::optional<NodeTapes> tapes_of_fusion(const KernelContext& context) {
 
 }  // namespace
 
-bool Tape::reduces_rows() const {
-  return std::ranges::count(steps, Step::Kind::reduce, &Step::kind) > 0;
-}
+bool Tape::has(Step::Kind kind) const { return std::ranges::count(steps, kind, &Step::kind) > 0; }
 
 bool Tape::sums_columns() const {
   return std::ranges::count(sums, Sum::Kind::of_columns, &Sum::kind) > 0;
@@ -256,7 +262,7 @@ bool fits_a_tape(const Node& node) {
   constexpr size_t kMostTerms = 1024;
   const OpDef& def = *node.def();
   if (node.is("Positions") || node.is("Faultless") || node.is("Formula")) return true;
-  if (node.is("Dropout")) return is_single_or_half(node.input(0)->dtype());
+  if (node.is("Dropout") || node.is("Quantize")) return is_single_or_half(node.input(0)->dtype());
   const auto is_held = [](const Value* x) {
     return !x || is_single_or_half(x->dtype()) ||
            (is_integral(x->dtype()) && x->dtype() != DType::uint64);

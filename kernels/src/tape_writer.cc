@@ -5,6 +5,8 @@
 
 #include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
+#include "solder/ir/quantizing.h"
+#include "solder/ir/scaling.h"
 #include "solder/kernels/views.h"
 
 namespace solder {
@@ -92,6 +94,7 @@ size_t TapeWriter::compute(const Node& node, const Value& result, const Access& 
   if (node.is("Concat")) return part_of_concat(node, at);
   if (node.is("Formula")) return formula(node, result, at);
   if (node.is("Dropout")) return dropout(node, result, at);
+  if (node.is("Quantize")) return codes(node, at);
   if (node.is("Positions"))
     return add({.kind = Step::Kind::position, .dtype = DType::int64, .access = at});
   return add({.kind = Step::Kind::faultless, .dtype = DType::boolean});
@@ -200,6 +203,22 @@ size_t TapeWriter::dropout(const Node& node, const Value& result, const Access& 
       map(Scalar::where, {keeps, constant(Tensor::scalar(DType::float32, rule.scale)),
                           constant(Tensor::scalar(DType::float32, 0))});
   return map(Scalar::mul, {x, factor}, result.dtype());
+}
+
+/// No step reads them, so they are rounded only as they are stored.
+size_t TapeWriter::codes(const Node& quantize, const Access& at) {
+  const Value& state = *quantize.input(1);
+  if (state.producer() && source_.contains(*state.producer())) throw NoTape();
+  const ScaleRule rule = scale_rule(quantize);
+  const size_t scale = add({.kind = Step::Kind::scale,
+                            .operands = {step_for(state, {.offset = Scaling::kScale}),
+                                         step_for(state, {.offset = Scaling::kHistory}),
+                                         constant(Tensor::scalar(DType::float32, rule.top())),
+                                         constant(Tensor::scalar(DType::uint32, rule.kept_bits()))},
+                            .value = quantize.output(1)});
+  const size_t step = map(Scalar::mul, {step_for(*quantize.input(0), at), scale});
+  note_repeats(Scalar::exp, step, at);
+  return step;
 }
 
 size_t TapeWriter::reduction(const Node& node, const ReductionLoop& loop, const Access& at) {

@@ -39,6 +39,7 @@ class TapeWriter {
 
   /// The step that gives a value's element at `at`.
   size_t step_for(const Value& value, const Access& at);
+  size_t map(Scalar scalar, std::vector<size_t> operands, DType dtype = DType::float32);
 
  private:
   using Step = Tape::Step;
@@ -51,6 +52,7 @@ class TapeWriter {
   size_t formula(const Node& node, const Value& result, const Access& at);
   size_t apply(const Node& node, std::vector<size_t> x);
   size_t dropout(const Node& node, const Value& result, const Access& at);
+  size_t codes(const Node& quantize, const Access& at);
   size_t reduction(const Node& node, const ReductionLoop& loop, const Access& at);
   size_t softmax(const Node& node, const ReductionLoop& loop, const Access& at);
 
@@ -58,7 +60,6 @@ class TapeWriter {
   Access moved(const Access& at, const Value& value, const Ints& strides, int64_t start = 0) const;
   void require_own_row(const ReductionLoop& loop, const Access& in_result) const;
   void note_repeats(Scalar scalar, size_t step, const Access& at);
-  size_t map(Scalar scalar, std::vector<size_t> operands, DType dtype = DType::float32);
   size_t reduce(Scalar scalar, size_t operand);
   size_t add(Step step);
 

@@ -55,7 +55,7 @@ TEST(PlantedFault, EachMissingBarrier) {
       {"float[70,9,8] x", "y = ReduceSum(x, a)", "int64[1] a = {1}"},
       {"float[70,16,17] x", "y = Transpose<perm = [0, 2, 1]>(x)"},
       {"float[9,600] x, float[600] s", "y = LayerNormalization(x, s)"},
-      {"float[1,250] x, float[250,250] w", R"(y = solder.Fp8Linear(x, w, "", s, s, s))",
+      {"float[1,250] x, float[250,1030] w", R"(y = solder.Fp8Linear(x, w, "", s, s, s))",
        "float[3] s = {1, 1, 1}"},
       {"float[260,1032] x", "m = ReduceMax(x, a) y = Equal(x, m)", "int64[1] a = {1}"}};
   const auto all_pass = [&] {

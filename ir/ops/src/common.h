@@ -35,6 +35,8 @@ using Decompose = std::function<Exprs(const Call&)>;
 Types infer_by_decomposing(const Signature& call, const Decompose& decompose, size_t outputs);
 /// For a standard op whose decomposition is its shape rule too.
 void register_composite(Registry& registry, OpDef def);
+/// For an op that only a device's passes make.
+void register_for_plans(Registry& registry, OpDef def);
 
 /// The shape rule of an op that keeps the type of its first input.
 Types like_input(const Signature& call);

@@ -1,5 +1,6 @@
 #include "solder/ir/fusion.h"
 
+#include <algorithm>
 #include <numbers>
 
 #include "common.h"
@@ -32,12 +33,20 @@ const Value& SizedBody::operator[](const Value& value) const { return *copies_.a
 namespace ops {
 namespace {
 
+/// Than its type and shape, from which the body's types have been inferred already.
+bool says_no_more(const Value* argument) {
+  return !argument->constant() && !argument->type().contents;
+}
+
 Types infer_fusion(const Signature& call) {
   const Graph& body = *call.attributes.as<Fusion>().body;
-  const SizedBody sized(body, call.inputs);
+  std::optional<SizedBody> sized;
+  if (!std::ranges::equal(call.inputs, body.inputs(), provably_same, &Value::type, &Value::type) ||
+      !std::ranges::all_of(call.inputs, says_no_more))
+    sized.emplace(body, call.inputs);
   Types types;
   for (const Graph::Output& output : body.outputs())
-    types.push_back(sized[*output.value].type().without_contents());
+    types.push_back((sized ? (*sized)[*output.value] : *output.value).type().without_contents());
   return types;
 }
 
@@ -61,13 +70,15 @@ Exprs decompose_positions(const Call& c) {
 
 }  // namespace
 
+void register_for_plans(Registry& registry, OpDef def) {
+  def.since = OpDef::kNotStandard;
+  def.differentiable = false;
+  def.is_for_plans = true;
+  register_op(registry, std::move(def));
+}
+
 void register_fusion(Registry& registry) {
-  const auto add = [&](OpDef def) {
-    def.since = OpDef::kNotStandard;
-    def.differentiable = false;
-    def.is_for_plans = true;
-    register_op(registry, std::move(def));
-  };
+  const auto add = [&](OpDef def) { register_for_plans(registry, std::move(def)); };
   add({.name = "Fusion",
        .inputs = {"x..."},
        .outputs = {"y..."},
@@ -98,6 +109,10 @@ void register_fusion(Registry& registry) {
            },
        .kind = OpKind::map,
        .scalar = Scalar::normal_cdf});
+  add({.name = "Ahead",
+       .infer = like_input,
+       .decompose = [](const Call& c) { return Exprs{c.x[0]}; },
+       .moves_data = true});
   // Whether no kernel has met a bad operand by the time that x is computed. Only a device that
   // reports those at the end of a step can come so far with one.
   add({.name = "Faultless",

@@ -223,12 +223,12 @@ void register_windows(Registry& registry) {
 
 std::vector<WindowAxis> window_of(const Node& node) {
   using ops::Slide;
-  const OpDef& def = node.def()->forward ? *node.def()->forward : *node.def();
+  const OpDef& def = node.def()->going_forward();
   const Slide slide = def.inputs.size() == 1
                           ? Slide::pooling
                           : (def.name == "ConvTranspose" ? Slide::transposed : Slide::convolution);
   Signature call = signature_of(node);
-  if (node.def()->forward) call.inputs = call.inputs.subspan(GradLayout::of(node).x());
+  call.inputs = call.inputs.subspan(first_input(node));
   std::vector<WindowAxis> window;
   for (int64_t i = 0; i + 2 < call[0].rank(); ++i)
     window.push_back(ops::sized_axis(call, slide, i));

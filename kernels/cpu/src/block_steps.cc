@@ -58,29 +58,20 @@ class Steps final : public BlockSteps {
     });
   }
 
-  /// The result is in float32, with the values that float8 codes and their scale stand for.
-  Kernel quantize(KernelContext& context, const Quantizing& q, Quantized& result) const override {
-    const int64_t count = q.rows * q.columns;
-    const Out y = context.scratch<float>(count);
-    result = {y};
+  Kernel quantize(KernelContext& context, const Quantizing& q) const override {
     return [=, machine = machine_, parts = context.scratch<float>(machine_.threads)] {
       std::fill_n(parts.get(), machine.threads, 0.0F);
-      machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t part) {
+      machine.for_ranges(q.count, 1, [&](int64_t begin, int64_t end, int64_t part) {
         parts.get()[part] = machine.vector->amax(q.x.get() + begin, end - begin);
       });
       const float amax = machine.vector->amax(parts.get(), machine.threads);
-      machine.for_ranges(count, 1, [&](int64_t begin, int64_t end, int64_t) {
+      machine.for_ranges(q.count, 1, [&](int64_t begin, int64_t end, int64_t) {
         machine.vector->round_to_float8(
             q.dtype, q.x.get() + begin, q.rule.scale(q.state.get(), amax),
-            q.rule.inverse(q.state.get(), amax), end - begin, y.get() + begin);
+            q.rule.inverse(q.state.get(), amax), end - begin, q.y.get() + begin);
       });
       if (q.next_state) q.rule.update(q.state.get(), amax, q.next_state.get());
     };
-  }
-
-  Kernel quantized_product(KernelContext& context, const Product& p, const Quantized& a,
-                           const Quantized& b, const Outlet& to) const override {
-    return product(context, p, a.plain, b.plain, to);
   }
 
   bool reads_in_place(const Product& p, const Product& dense, DType dtype,

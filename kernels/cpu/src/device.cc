@@ -50,7 +50,7 @@ class CpuDevice final : public Device {
   DeviceTraits traits() const override {
     return {.takes_own_kernels = true,
             .takes_views = true,
-            .takes_channels_last = true,
+            .channels_last = ChannelsLast::images,
             .attention = AttentionTiling::rows,
             .regions = Regions::interpreted};
   }

@@ -127,10 +127,12 @@ Launch cost_of(const MaxPoolGrad& a) {
                                bytes_in(a.planes * a.window.outputs, a.dx)};
 }
 
-Launch cost_of(const Quantize& a) {
-  return {"quantize", bytes_in(a.rows * a.columns, a.x) +
-                          bytes_in(Quantize::padded(a.rows) * Quantize::padded(a.columns), a.plain,
-                                   a.transposed)};
+Launch cost_of(const PadCodes& a) {
+  return {"pad_codes", a.rows * a.columns + PadCodes::padded(a.rows) * PadCodes::padded(a.columns)};
+}
+
+Launch cost_of(const Rescale& a) {
+  return {"rescale", bytes_in(a.rule.window + 2, a.state, a.next_state)};
 }
 
 Launch cost_of(const FindCovers& a) {

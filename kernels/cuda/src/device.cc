@@ -72,6 +72,7 @@ class CudaDevice final : public Device {
     const Kernels kernels(table_, gpu_);
     add_attention_kernels(kernels, gpu_, warn_);
     add_elementwise_kernels(kernels);
+    add_fp8_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
     add_region_kernels(kernels);

@@ -75,6 +75,14 @@ std::optional<Gemm> Gemm::plan(const Gpu& gpu, const Product& product, Types typ
   return gemm;
 }
 
+Gemm Gemm::plain(const Gpu& gpu, const Product& p, Types types) {
+  std::optional<Gemm> gemm = plan(gpu, p, types, Ending::none);
+  if (!gemm)
+    fail("cuBLASLt has no algorithm for a product of {3}[{0},{2}] and {4}[{2},{1}]", p.m, p.n, p.k,
+         types.a, types.b);
+  return *std::move(gemm);
+}
+
 int64_t Gemm::calls_for(const Product& product) {
   const Ints sizes = batch_loops(product).sizes;
   return element_count(sizes) / batch_per_call(sizes.back());

@@ -22,6 +22,8 @@ class Gemm {
   /// Empty if the library has no algorithm for it, as on paper it always has. No size may be 0.
   static std::optional<Gemm> plan(const Gpu& gpu, const Product& product, Types types,
                                   Ending ending);
+  /// With no ending. Throws if there is no algorithm.
+  static Gemm plain(const Gpu& gpu, const Product& product, Types types);
 
   /// How many calls of the library a batch takes.
   static int64_t calls_for(const Product& product);

@@ -130,11 +130,14 @@ struct TapeOperands {
 };
 Kernel launch_tapes(const Gpu& gpu, KernelContext& context, const std::vector<Tape>& tapes,
                     const TapeOperands& operands);
+/// For a Fusion or a single node. Empty if no tapes compute it.
+Kernel generated_kernel(const Gpu& gpu, KernelContext& context);
 
 std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
 void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
                            std::function<void(const std::string&)> warn);
 void add_elementwise_kernels(const Kernels& kernels);
+void add_fp8_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_reduction_kernels(const Kernels& kernels);
 void add_region_kernels(const Kernels& kernels);

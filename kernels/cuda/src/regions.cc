@@ -21,6 +21,7 @@ struct LaunchPart {
         bytes(tape.bytes()) {
     numbers.insert(numbers.end(), printed.numbers.begin(), printed.numbers.end());
   }
+  void set_printed_number(size_t place, int64_t value) { numbers[4 + place] = value; }
   size_t words() const { return pointers.size() + 1 + numbers.size(); }
 };
 
@@ -33,7 +34,6 @@ struct SharedText {
 
 Kernel launch_parts(const Gpu& gpu, const SharedText& shared, std::span<const LaunchPart> some,
                     size_t room) {
-  const std::string text = shared.printed.text(room);
   Launch cost{
       .kernel = "generated",
       .kind = Launch::Kind::generated,
@@ -43,23 +43,24 @@ Kernel launch_parts(const Gpu& gpu, const SharedText& shared, std::span<const La
     cost.blocks += part.blocks;
   }
   cost.threads = cost.blocks * shared.threads;
-  return [&gpu, cost, threads = shared.threads, parts = std::vector(some.begin(), some.end()),
-          program = gpu.is_on_paper() ? nullptr : &gpu.programs().request(text),
-          words = std::vector(room * some[0].words(), INT64_MAX)]() mutable {
-    if (std::vector<Launch>* listing = gpu.stream().listing) return listing->push_back(cost);
-    auto word = words.begin();
-    int64_t first_block = 0;
-    for (const LaunchPart& part : parts) {
-      for (const auto& pointer : part.pointers) *word++ = reinterpret_cast<intptr_t>(pointer());
-      *word++ = std::exchange(first_block, first_block + part.blocks);
-      word = std::ranges::copy(part.numbers, word).out;
-    }
-    gpu.programs().load();
-    void* arguments[] = {words.data()};
-    check(cudaLaunchKernel(static_cast<const void*>(program->kernel), dim3(cost.blocks),
-                           dim3(threads), arguments, 0, gpu.stream().handle),
-          "cudaLaunchKernel");
-  };
+  return
+      [&gpu, cost, threads = shared.threads, parts = std::vector(some.begin(), some.end()),
+       program = gpu.is_on_paper() ? nullptr : &gpu.programs().request(shared.printed.text(room)),
+       words = std::vector(room * some[0].words(), INT64_MAX)]() mutable {
+        if (std::vector<Launch>* listing = gpu.stream().listing) return listing->push_back(cost);
+        auto word = words.begin();
+        int64_t first_block = 0;
+        for (const LaunchPart& part : parts) {
+          for (const auto& pointer : part.pointers) *word++ = reinterpret_cast<intptr_t>(pointer());
+          *word++ = std::exchange(first_block, first_block + part.blocks);
+          word = std::ranges::copy(part.numbers, word).out;
+        }
+        gpu.programs().load();
+        void* arguments[] = {words.data()};
+        check(cudaLaunchKernel(static_cast<const void*>(program->kernel), dim3(cost.blocks),
+                               dim3(threads), arguments, 0, gpu.stream().handle),
+              "cudaLaunchKernel");
+      };
 }
 
 /// A launch of the tape on operands that are made up.
@@ -106,17 +107,20 @@ class TapeLauncher {
     const Grid grid =
         gpu_.tunes() ? tuned_grid(gpu_, tape) : Grid::of(tape, gpu_.model().multiprocessors);
     PrintedKernel printed(tape, grid);
+    const size_t first_sum = sums_.size();
     LaunchPart part(tape, grid, printed);
     for (const Tape::Sum& sum : tape.sums) {
       const bool of_columns = sum.kind == Tape::Sum::Kind::of_columns;
       const LineSum lines{.count = of_columns ? grid.lines : grid.blocks(),
                           .width = of_columns ? tape.columns : 1,
-                          .divisor = static_cast<float>(sum.divisor)};
+                          .divisor = static_cast<float>(sum.divisor),
+                          .takes_greatest = sum.combines == Scalar::max};
       lines_[sum.value] = context_.scratch<float>(lines.count * lines.width);
       sums_.push_back({lines, lines_[sum.value], operands_.output(*sum.value)});
       part.bytes += lines.count * lines.width * static_cast<int64_t>(sizeof(float));
     }
     for (const Pointer& pointer : printed.pointers) part.pointers.push_back(address_of(pointer));
+    if (printed.rehearses) rehearse({printed, grid.threads()}, part, *printed.rehearses, first_sum);
     const auto [found, is_new] =
         places_.try_emplace(printed.settings + printed.body, texts_.size());
     if (is_new) texts_.push_back({std::move(printed), grid.threads()});
@@ -124,7 +128,7 @@ class TapeLauncher {
   }
 
   Kernel launches() const {
-    std::vector<Kernel> kernels;
+    std::vector<Kernel> kernels = rehearsals_;
     for (const SharedText& shared : texts_) {
       const size_t room = room_for(shared.parts);
       for (std::span<const LaunchPart> left = shared.parts; !left.empty();) {
@@ -144,6 +148,14 @@ class TapeLauncher {
     In from;
     Out to;
   };
+
+  void rehearse(const SharedText& text, LaunchPart part, size_t flag, size_t first_sum) {
+    gpu_.require_fp8();
+    part.set_printed_number(flag, 1);
+    part.bytes = 0;  // As in all steps but the first.
+    rehearsals_.insert(rehearsals_.end(),
+                       {launch_parts(gpu_, text, {&part, 1}, 1), add_lines(first_sum)});
+  }
 
   /// A few sizes of argument, so that models of any depth share their kernels.
   static size_t room_for(const std::vector<LaunchPart>& parts) {
@@ -186,6 +198,7 @@ class TapeLauncher {
   std::map<std::string, size_t> places_;  // Of each text among those.
   std::unordered_map<const Value*, In> lines_;
   std::vector<PendingSum> sums_;
+  std::vector<Kernel> rehearsals_;
 };
 
 /// A result may take the place of an operand that only it reads, element for element.
@@ -196,6 +209,7 @@ void allow_in_place(KernelContext& context, const NodeTapes& node) {
     for (const Tape::Store& store : tape.stores) ++uses[store.value];
   }
   for (const Tape& tape : node.tapes) {
+    if (tape.has(Tape::Step::Kind::scale)) continue;  // It may run twice.
     for (const Tape::Store& store : tape.stores) {
       if (uses[store.value] != 1 || !moves(store.access.columns)) continue;
       for (const Tape::Step& step : tape.steps) {
@@ -207,7 +221,9 @@ void allow_in_place(KernelContext& context, const NodeTapes& node) {
   }
 }
 
-Kernel region(const Gpu& gpu, KernelContext& context) {
+}  // namespace
+
+Kernel generated_kernel(const Gpu& gpu, KernelContext& context) {
   const std::optional<NodeTapes> node = NodeTapes::of(context);
   if (!node) return {};
   allow_in_place(context, *node);
@@ -216,8 +232,6 @@ Kernel region(const Gpu& gpu, KernelContext& context) {
       {.input = [&](const Value& x) { return context.input<float>(node->inputs.at(&x)); },
        .output = [&](const Value& y) { return context.output<float>(node->outputs.at(&y)); }});
 }
-
-}  // namespace
 
 Kernel launch_tapes(const Gpu& gpu, KernelContext& context, const std::vector<Tape>& tapes,
                     const TapeOperands& operands) {
@@ -229,7 +243,7 @@ Kernel launch_tapes(const Gpu& gpu, KernelContext& context, const std::vector<Ta
 void add_region_kernels(const Kernels& kernels) {
   for (const char* op : {"Fusion", "Formula", "Dropout", "Softmax", "LogSoftmax", "NormalCdf",
                          "Positions", "Faultless"})
-    kernels.add(op, region);
+    kernels.add(op, generated_kernel);
 }
 
 }  // namespace solder::cuda

@@ -11,15 +11,14 @@ bool needs_float32(const Node& node, bool takes_halves) {
   const OpDef& def = *node.def();
   const bool stays_narrow = takes_halves && def.decompose && node.input(0) &&
                             is_half(node.input(0)->dtype()) &&
-                            (def.forward ? *def.forward : def).precision.decomposes_narrow;
+                            def.going_forward().precision.decomposes_narrow;
   return should_widen(node) && !stays_narrow;
 }
 
 bool has_a_pass_of_its_own(const Node& node) {
   const OpDef& def = *node.def();
   return def.kind == OpKind::window || node.is("Gelu") || node.is("SoftmaxCrossEntropyLoss") ||
-         node.is("SoftmaxCrossEntropyLossGrad") ||
-         (def.forward ? *def.forward : def).kind == OpKind::attention;
+         node.is("SoftmaxCrossEntropyLossGrad") || def.going_forward().kind == OpKind::attention;
 }
 
 }  // namespace
@@ -41,6 +40,8 @@ LoweringRule decompose_composites(const LoweringTarget& target) {
           .summary = "Replace each op that has no kernel by its decomposition",
           .concerns =
               [takes_halves = target.takes_halves](const Node& node, bool is_new) {
+                // These are made only where they can run.
+                if (node.is("Formula") || node.is("Ahead")) return false;
                 // The other passes have the first say on those.
                 if (is_new && (needs_float32(node, takes_halves) || has_a_pass_of_its_own(node)))
                   return false;

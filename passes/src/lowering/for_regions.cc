@@ -54,7 +54,7 @@ struct Classification {
 
 std::optional<Exprs> spell_cross_entropy(Builder& builder, const Node& node, const Node& sized) {
   const Exprs x = builder(node.inputs());
-  const size_t first = is_grad(node) ? GradLayout::of(node).x() : 0;
+  const size_t first = first_input(node);
   const auto settings = node.attributes().as<attr::CrossEntropy>();
   const bool is_plain =
       !is_grad(node) || (x[0] && !x[GradLayout::dy(1)] && !node.output(1) && !node.output(2));
@@ -149,11 +149,13 @@ LoweringRule updates_as_formulas() {
 }
 
 Exprs decompose_for_regions(Builder& builder, const Node& node) {
+  const Value* x = node.input(0);
   const bool has_better_parts =
-      node.is("Gelu") || node.is("GeluGrad") || node.is("LayerNormalization");
-  return has_better_parts && node.input(0) && node.input(0)->dtype() == DType::float32
-             ? for_kernels(node, builder(node.inputs()))
-             : decompose(builder, node);
+      (node.is("Gelu") || node.is("GeluGrad") || node.is("LayerNormalization")) && x &&
+      x->dtype() == DType::float32;
+  const bool rounds = node.def()->going_forward().name == "Fp8Linear" && x && x->type().shape;
+  return has_better_parts || rounds ? for_kernels(node, builder(node.inputs()))
+                                    : decompose(builder, node);
 }
 
 }  // namespace solder::passes

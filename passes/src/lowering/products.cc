@@ -14,7 +14,7 @@ class Padder {
   static bool concerns(const Node& node) {
     constexpr int64_t kNarrowest = 256;
     if (!node.is("Linear") && !node.is("LinearGrad")) return false;
-    const Type& w = node.input(first_of(node) + 1)->type();
+    const Type& w = node.input(first_input(node) + 1)->type();
     if (!w.is_static() || !is_half(w.dtype) || !node.input(0) || !node.input(0)->type().shape)
       return false;
     const int64_t width = w.dim(axis_of(node)).value();
@@ -22,7 +22,7 @@ class Padder {
   }
 
   Exprs rewrite(Builder& builder, const Node& node) {
-    const size_t first = first_of(node);
+    const size_t first = first_input(node);
     const int64_t axis = axis_of(node);
     const int64_t width = node.input(first + 1)->type().dim(axis).value();
     const Expr x = builder(node.input(first));
@@ -44,7 +44,6 @@ class Padder {
  private:
   static constexpr int64_t kMultiple = 8;
 
-  static size_t first_of(const Node& node) { return is_grad(node) ? GradLayout::of(node).x() : 0; }
   static int64_t axis_of(const Node& node) {
     return node.attributes().as<attr::Linear>().transposed ? 0 : 1;
   }

@@ -93,19 +93,20 @@ std::vector<Pass> lowering_passes(const LoweringTarget& target) {
   if (generates)
     list.insert(list.end(), {lowering_pass(cross_entropy_by_rows(), target),
                              lowering_pass(updates_as_formulas(), target)});
-  if (target.takes_channels_last) list.push_back(lowering_pass(channels_last(target), target));
+  if (target.channels_last != ChannelsLast::nothing)
+    list.push_back(lowering_pass(channels_last(target), target));
   list.push_back(lowering_pass(decompose_composites(target), target));
-  if (target.regions != Regions::none)
-    list.push_back(target.crosses_nodes ? fuse_regions(target) : fuse_parts(target));
+  if (generates && target.crosses_nodes) list.push_back(form_weights_ahead(target));
+  if (target.regions != Regions::none) list.push_back(fuse_regions(target));
   return list;
 }
 
 std::vector<Pass> all_lowering_passes() {
   const LoweringTarget all{.regions = Regions::generated,
-                           .takes_channels_last = true,
+                           .channels_last = ChannelsLast::images,
                            .attention = AttentionTiling::rows};
   std::vector<Pass> list = lowering_passes(all);
-  list.push_back(passes::fuse_parts(all));
+  list.push_back(passes::fuse_regions({.crosses_nodes = false}));
   return list;
 }
 

@@ -28,10 +28,12 @@ LoweringRule picks_as_views();
 LoweringRule updates_as_formulas();
 Pass pad_products(const LoweringTarget& target);
 Pass join_epilogues(const LoweringTarget& target);
+Pass form_weights_ahead(const LoweringTarget& target);
+/// Where no kernel may do the work of two nodes, it is called `fuse_parts`.
 Pass fuse_regions(const LoweringTarget& target);
-Pass fuse_parts(const LoweringTarget& target);
 
-/// A node's decomposition, in which GELU and a layer norm keep digits that their usual parts lose.
+/// A node's decomposition, in which GELU and a layer norm keep digits that their usual parts lose,
+/// and an FP8 layer keeps its codes.
 Exprs decompose_for_regions(Builder& builder, const Node& node);
 /// A window op that has its channels last, in terms of one that has not.
 Exprs with_channels_first(Builder& builder, const Node& node);

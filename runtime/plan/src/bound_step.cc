@@ -32,7 +32,7 @@ Launch launch_of(const Task& task) {
       launch.bytes += static_cast<int64_t>(access.binding->bytes);
   }
   if (launch.flops == 0) return launch;
-  switch ((def.forward ? *def.forward : def).kind) {
+  switch (def.going_forward().kind) {
     case OpKind::attention: launch.kind = Launch::Kind::attention; break;
     case OpKind::window: launch.kind = Launch::Kind::convolution; break;
     default: launch.kind = Launch::Kind::product;
@@ -61,10 +61,10 @@ void BoundStep::bind(const Memories& memories) {
   addresses_[schedule_->random] = memories.random;
   for (size_t i = 0; i < memories.inputs.size(); ++i)
     addresses_[schedule_->inputs[i]] = memories.inputs[i];
-  for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
   auto* arena =
       static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
   for (const auto& [storage, offset] : buffers_.results) addresses_[storage] = arena + offset;
+  for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
 
   std::unordered_set<const void*> counted;
   const auto provide = [&](const Value* storage) {
@@ -129,7 +129,24 @@ void BoundStep::record(const std::vector<void*>& inputs) {
   if (!has_moved && recorded_) return;
   recorded_ = nullptr;  // In case recording fails.
   bind_reads();
+  if (!schedule_->ahead.empty()) warm_ = device_.record(kernels_for(Start::warm));
   recorded_ = device_.record(kernels_);
+}
+
+std::vector<size_t> BoundStep::places_for(Start start) const {
+  const std::vector<Task>& tasks = schedule_->tasks;
+  std::vector<size_t> places;
+  for (size_t i = 0; i < kernels_.size(); ++i) {
+    if (start == Start::cold || i >= tasks.size() || !tasks[i].is_only_for_cold_starts)
+      places.push_back(i);
+  }
+  return places;
+}
+
+std::vector<Kernel> BoundStep::kernels_for(Start start) const {
+  std::vector<Kernel> kernels;
+  for (const size_t i : places_for(start)) kernels.push_back(kernels_[i]);
+  return kernels;
 }
 
 std::vector<PlannedLaunch> BoundStep::launches_of(size_t i) const {
@@ -157,18 +174,21 @@ std::vector<PlannedLaunch> BoundStep::launches_of(size_t i) const {
 
 std::vector<PlannedLaunch> BoundStep::launches() const {
   std::vector<PlannedLaunch> all;
-  for (size_t i = 0; i < kernels_.size(); ++i)
+  for (const size_t i : places_for(Start::warm))
     std::ranges::move(launches_of(i), std::back_inserter(all));
   return all;
 }
 
-std::vector<KernelTime> BoundStep::run_timed() const {
-  const std::vector<double> marks = device_.run_timed(kernels_);
+std::vector<KernelTime> BoundStep::run_timed(Start start) const {
+  const std::vector<double> marks = device_.run_timed(kernels_for(start));
   std::vector<KernelTime> times;
-  for (const Task& task : schedule_->tasks) {
-    const size_t i = times.size();
-    KernelTime& time = times.emplace_back(task.op, to_string(task.origin), marks[i],
-                                          marks[i + 1] - marks[i], task.context->flops());
+  for (const size_t i : places_for(start)) {
+    if (i >= schedule_->tasks.size()) break;
+    const Task& task = schedule_->tasks[i];
+    const double* mark = &marks[times.size()];
+    KernelTime& time = times.emplace_back(task.op, to_string(task.origin), mark[0],
+                                          mark[1] - mark[0], task.context->flops());
+    time.is_fallback = task.is_fallback;
     for (const PlannedLaunch& planned : launches_of(i)) {
       time.bytes += planned.launch.bytes;
       time.estimated_seconds += planned.seconds;

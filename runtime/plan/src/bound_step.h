@@ -17,6 +17,9 @@ class BoundStep {
     void* random = nullptr;  ///< Holds the `RandomState`.
   };
 
+  /// A warm step follows one of the same plan, which has left it the values of its `Ahead` nodes.
+  enum class Start : uint8_t { cold, warm };
+
   /// `next` has, for each input that is carried state, the output that replaces it.
   BoundStep(std::unique_ptr<Schedule> schedule, const std::vector<std::optional<size_t>>& next,
             const Memories& memories, Device& device,
@@ -26,8 +29,9 @@ class BoundStep {
   /// carried state, and a null one leaves that input where it is.
   void record(const std::vector<void*>& inputs);
 
-  void run() const { recorded_(); }
-  std::vector<KernelTime> run_timed() const;
+  void run(Start start) const { (start == Start::warm && warm_ ? warm_ : recorded_)(); }
+  std::vector<KernelTime> run_timed(Start start) const;
+  /// Of a warm step.
   std::vector<PlannedLaunch> launches() const;
 
   const Type& output_type(size_t output) const { return schedule_->outputs[output].first->type(); }
@@ -40,6 +44,9 @@ class BoundStep {
   void bind_reads();
   void* address_of(Location location) const;
   void gather_kernels(const std::function<void()>& before_update);
+  /// The places in `kernels_` of those that such a step runs.
+  std::vector<size_t> places_for(Start start) const;
+  std::vector<Kernel> kernels_for(Start start) const;
   /// Of `kernels_[i]`.
   std::vector<PlannedLaunch> launches_of(size_t i) const;
 
@@ -52,6 +59,7 @@ class BoundStep {
   size_t constant_bytes_ = 0;
   std::vector<Kernel> kernels_;  // Those of the tasks, and then the copies of state.
   Kernel recorded_;
+  Kernel warm_;  // Empty if it would be the same.
 };
 
 }  // namespace solder

@@ -12,23 +12,38 @@ namespace {
 using Binding = KernelContext::Binding;
 using Role = KernelContext::Role;
 
-void drop_unneeded_tasks(Schedule& schedule, std::vector<Carry>& carries) {
-  std::unordered_set<const Value*> needed{schedule.next_random};
+using Storages = std::unordered_set<const Value*>;
+
+/// For each task, whether the outputs or `needed` depend on it, other than by way of `given`.
+Slots needed_tasks(const Schedule& schedule, Storages needed, const Storages& given) {
   for (const auto& [value, location] : schedule.outputs) needed.insert(location.storage);
   const auto is_needed = [&](const Task::Access& x) { return needed.contains(x.location.storage); };
+  Slots result(schedule.tasks.size());
+  for (size_t i = result.size(); i-- > 0;) {
+    if (std::ranges::none_of(schedule.tasks[i].writes, is_needed)) continue;
+    result[i] = true;
+    for (const Task::Access& read : schedule.tasks[i].reads) {
+      if (!given.contains(read.location.storage)) needed.insert(read.location.storage);
+    }
+  }
+  return result;
+}
+
+void drop_unneeded_tasks(Schedule& schedule, std::vector<Carry>& carries) {
   const auto draws = [](const Task::Access& x) { return x.binding->role == Role::random; };
   const auto has_draws = [&](const Task& task) { return std::ranges::any_of(task.reads, draws); };
+  Storages needed;
   if (std::ranges::any_of(schedule.tasks, has_draws)) {
     carries.push_back({schedule.random, {schedule.next_random}});
-  } else {
-    needed.erase(schedule.next_random);
+    needed.insert(schedule.next_random);
   }
-  for (auto task = schedule.tasks.rbegin(); task != schedule.tasks.rend(); ++task) {
-    if (std::ranges::none_of(task->writes, is_needed)) {
-      task->kernel = nullptr;
-      continue;
-    }
-    for (const Task::Access& read : task->reads) needed.insert(read.location.storage);
+  Storages ahead;
+  for (const Carry& carry : schedule.ahead) ahead.insert(carry.state);
+  const Slots when_cold = needed_tasks(schedule, needed, {});
+  const Slots when_warm = ahead.empty() ? when_cold : needed_tasks(schedule, needed, ahead);
+  for (size_t i = 0; i < schedule.tasks.size(); ++i) {
+    if (!when_cold[i]) schedule.tasks[i].kernel = nullptr;
+    schedule.tasks[i].is_only_for_cold_starts = !when_warm[i];
   }
   std::erase_if(schedule.tasks, [](const Task& task) { return !task.kernel; });
 }
@@ -38,7 +53,10 @@ class Placer {
   Placer(Schedule& schedule, Buffers& buffers) : tasks_(schedule.tasks), buffers_(buffers) {
     for (size_t i = 0; i < tasks_.size(); ++i) {
       for (const Task::Access& read : tasks_[i].reads) last_use_[read.location.storage] = i;
-      for (const Task::Access& write : tasks_[i].writes) last_use_[write.location.storage] = i;
+      for (const Task::Access& write : tasks_[i].writes) {
+        last_use_[write.location.storage] = i;
+        first_write_.try_emplace(write.location.storage, i);
+      }
     }
     for (const auto& [value, location] : schedule.outputs)
       last_use_[location.storage] = tasks_.size();
@@ -66,10 +84,27 @@ class Placer {
     return true;
   }
 
+  /// It stays in the arena from step to step. Its next value is written over it, if that comes
+  /// after its last reader.
+  void keep(const Carry& ahead) {
+    const Value* next = ahead.next.storage;
+    const size_t last_read = std::exchange(last_use_[ahead.state], tasks_.size());
+    kept_.push_back(ahead.state);
+    const auto written = first_write_.find(next);
+    if (written == first_write_.end() || written->second <= last_read ||
+        bytes_of(next) != bytes_of(ahead.state) ||
+        !buffers_.in_place.try_emplace(next, ahead.state).second)
+      buffers_.copies.push_back(ahead);
+  }
+
   void place() {
     std::vector<Lifetime> lifetimes;
     std::unordered_map<const Value*, size_t>& places =
         buffers_.results;  // At first, in `lifetimes`.
+    for (const Value* storage : kept_) {
+      places[storage] = lifetimes.size();
+      lifetimes.push_back({bytes_of(storage), 0, tasks_.size()});
+    }
     for (size_t i = 0; i < tasks_.size(); ++i) {
       auto write = tasks_[i].writes.begin();
       for (Binding& binding : tasks_[i].context->bindings()) {
@@ -150,7 +185,8 @@ class Placer {
 
   std::vector<Task>& tasks_;
   Buffers& buffers_;
-  std::unordered_map<const Value*, size_t> last_use_;  // By storage.
+  std::unordered_map<const Value*, size_t> last_use_, first_write_;  // By storage.
+  std::vector<const Value*> kept_;
   std::unordered_set<const Value*> overwritten_;
 };
 
@@ -160,6 +196,7 @@ Buffers::Buffers(Schedule& schedule, std::vector<Carry> carries) : copies(std::m
   drop_unneeded_tasks(schedule, copies);
   Placer placer(schedule, *this);
   std::erase_if(copies, [&](const Carry& carry) { return placer.updates_in_place(carry); });
+  for (const Carry& carry : schedule.ahead) placer.keep(carry);
   placer.place();
 }
 

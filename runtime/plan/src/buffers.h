@@ -5,12 +5,6 @@
 
 namespace solder {
 
-/// A state, and where its next value is.
-struct Carry {
-  const Value* state;
-  Location next;
-};
-
 struct Buffers {
   /// Drops the tasks whose results nothing reads. `carries` are the inputs that an output replaces
   /// after each step.

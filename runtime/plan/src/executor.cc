@@ -10,11 +10,22 @@
 #include "solder/ir/state.h"
 
 namespace solder {
+namespace {
+
+Graph to_be_run(Graph graph, const ExecutorOptions& options) {
+  remove_dead_code(graph);
+  StateTable& table = graph.header().state;
+  if (options.carry_state && table.empty()) table = state_by_names(graph);
+  return graph;
+}
+
+}  // namespace
 
 class Executor::State {
  public:
   State(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options)
-      : graph_(std::move(graph)),
+      : graph_(to_be_run(std::move(graph), options)),
+        next_(options.carry_state ? next_outputs(graph_) : decltype(next_)(graph_.inputs().size())),
         device_(std::move(device)),
         pool_(device_, options.initial_pool_bytes, options.memory_limit_bytes),
         collective_(options.collective),
@@ -22,13 +33,10 @@ class Executor::State {
                           .registry = graph_.registry(),
                           .most_trips = options.most_trips,
                           .collective = collective_.get(),
-                          .skipped = options.skipped}),
+                          .skipped = options.skipped,
+                          .next_outputs = next_}),
         before_update_(options.before_update),
         inputs_(graph_.inputs().size()) {
-    remove_dead_code(graph_);
-    StateTable& table = graph_.header().state;
-    if (options.carry_state && table.empty()) table = state_by_names(graph_);
-    next_ = options.carry_state ? next_outputs(graph_) : decltype(next_)(inputs_.size());
     for (size_t i = 0; i < inputs_.size(); ++i) {
       if (next_[i]) carried_[graph_.inputs()[i]->name()] = i;
     }
@@ -106,8 +114,10 @@ class Executor::State {
   template <class Run>
   void step(Run run) {
     has_run_ = false;
-    run(plan());
+    const bool follows_itself = std::exchange(last_run_, nullptr) == &plan();
+    run(plan(), follows_itself ? BoundStep::Start::warm : BoundStep::Start::cold);
     device_->synchronize();
+    last_run_ = plan_;
     has_run_ = true;
   }
 
@@ -178,6 +188,7 @@ class Executor::State {
       plan_ = nullptr;
       input.argument.value.reset();
     }
+    if (next_[&input - inputs_.data()]) last_run_ = nullptr;
     device_->upload(input.memory.get(), tensor.data(), tensor.byte_size());
   }
 
@@ -209,6 +220,7 @@ class Executor::State {
     constexpr size_t kMostPlans = 8;
     constexpr size_t kMostIdleBytes = size_t{1} << 29;
 
+    last_run_ = nullptr;
     size_t count = 0;
     size_t bytes = 0;
     std::erase_if(kept_, [&](const Kept& kept) {
@@ -242,6 +254,7 @@ class Executor::State {
   }
 
   Graph graph_;
+  std::vector<std::optional<size_t>> next_;  // For each input that is carried, an output.
   std::shared_ptr<Device> device_;
   Pool pool_;
   std::shared_ptr<Collective> collective_;
@@ -249,11 +262,11 @@ class Executor::State {
   Shard shard_;
   std::function<void()> before_update_;
   std::vector<Input> inputs_;
-  std::vector<std::optional<size_t>> next_;  // For each of those that is carried, an output.
   std::map<std::string, size_t, std::less<>> carried_;
   Memory random_;
   std::list<Kept> kept_;  // The last used first.
   BoundStep* plan_ = nullptr;
+  const BoundStep* last_run_ = nullptr;  // The plan that left the state as it is, if one did.
   bool has_run_ = false;
 };
 
@@ -275,12 +288,13 @@ Tensor Executor::state_in_place(std::string_view name) const {
 void Executor::set_shard(Shard shard) { state_->set_shard(shard); }
 Memory Executor::allocate(size_t bytes) { return state_->allocate(bytes); }
 void Executor::step() {
-  state_->step([](const BoundStep& plan) { plan.run(); });
+  state_->step([](const BoundStep& plan, BoundStep::Start start) { plan.run(start); });
 }
 
 std::vector<KernelTime> Executor::profile_step() {
   std::vector<KernelTime> times;
-  state_->step([&](BoundStep& plan) { times = plan.run_timed(); });
+  state_->step(
+      [&](const BoundStep& plan, BoundStep::Start start) { times = plan.run_timed(start); });
   return times;
 }
 const PlanSummary& Executor::plan_summary() const { return state_->plan().summary(); }

@@ -135,9 +135,10 @@ std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& targe
        .crosses_nodes = std::ranges::count(target.skipped, kFuseRegions) == 0,
        .regions = traits.regions,
        .takes_halves = traits.takes_halves,
-       .takes_channels_last = traits.takes_channels_last,
+       .channels_last = traits.channels_last,
        .attention = traits.attention,
-       .input_types = types_of(arguments)});
+       .input_types = types_of(arguments),
+       .next_outputs = target.next_outputs});
 }
 
 void Lowering::run_passes(const Arguments& arguments, const PlanTarget& target) {

@@ -31,6 +31,7 @@ struct PlanTarget {
   int64_t most_trips = 0;
   Collective* collective = nullptr;  ///< May be null.
   std::vector<std::string> skipped;
+  std::vector<std::optional<size_t>> next_outputs;  ///< For each input, if it is carried state.
 
   /// The user's own kernel, the collective's, or the device's. Empty if there is none.
   Kernel kernel_for(KernelContext& context) const;

@@ -34,7 +34,8 @@ class Sketch {
         planner(source, {.device = device.on_paper(),
                          .registry = source.registry(),
                          .most_trips = limits::kTrips,
-                         .skipped = options.skipped}) {
+                         .skipped = options.skipped,
+                         .next_outputs = next_outputs(source)}) {
     const InputSizes sizes =
         choose_sizes(source, options.sizes, options.inputs, AxisSizes().choices);
     for (const Value* input : source.inputs()) {
@@ -125,7 +126,7 @@ StepPlan plan_step(const Graph& graph, Device& device, const PlanOptions& option
   const auto made_up = [&](const auto&) { return Memory(Memory(), addresses.next()); };
   std::vector<void*> inputs(sketch.arguments.size());
   std::ranges::generate(inputs, [&] { return addresses.next(); });
-  const BoundStep step(std::move(sketch.result.schedule), next_outputs(sketch.source),
+  const BoundStep step(std::move(sketch.result.schedule), sketch.planner.target().next_outputs,
                        {.arena = made_up,
                         .constant = made_up,
                         .inputs = std::move(inputs),

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "solder/ir/op.h"
+#include "solder/ir/fusion.h"
 #include "solder/ir/op_attributes.h"
 #include "solder/kernels/views.h"
 #include "solder/kernels/widening.h"
@@ -48,6 +48,8 @@ class Schedule::Scheduler {
     add(*schedule_.next_random->producer(), {});
     for (Value* result : results) schedule_.outputs.emplace_back(result, as_output(result));
     move_parts_into_wholes();
+    for (const auto& [now, output] : ahead_)
+      schedule_.ahead.push_back({now, schedule_.outputs[output].second});
   }
 
  private:
@@ -88,6 +90,7 @@ class Schedule::Scheduler {
       const bool has_views =
           traits_.takes_views && node.input(0) && bits(node.input(0)->dtype()) >= 8;
       if (node.def()->is_view) return add_reshape(node, origin);
+      if (node.is("Ahead")) return add_ahead(node, origin);
       if (has_views && is_strided_view(node)) return add_views(node, origin);
       if (has_views && node.is("Concat")) return add_concat(node, origin);
       add_kernel(node, origin);
@@ -116,6 +119,16 @@ class Schedule::Scheduler {
     }
     note_view(node.output(), x, *view,
               viewed_.contains(x) ? viewed_.at(x) : Viewed{.op = node.op(), .origin = origin});
+  }
+
+  /// Its input gets memory of its own, which it is all of.
+  void add_ahead(const Node& node, const NodeOrigin& origin) {
+    const Value* x = node.input(0);
+    if (viewed_.contains(x) || wholes_.contains(x) || !x->producer() || results_.contains(x))
+      x = copied(x, node.op(), origin);
+    results_.insert(x);
+    ahead_.emplace_back(x, node.attributes().as<Ahead>().output);
+    note_view(node.output(), x, view_of(x), {.op = node.op(), .origin = origin});
   }
 
   void add_views(const Node& node, const NodeOrigin& origin) {
@@ -192,6 +205,7 @@ class Schedule::Scheduler {
     task.kernel = target_.kernel_for(*task.context);
     if (!task.kernel && lowering_.has_symbols() && (node.def()->decompose || should_widen(node)))
       throw AssumptionBroken();
+    task.is_fallback = !task.kernel;
     if (!task.kernel) task.kernel = target_.device.fall_back(*task.context);
     if (!task.kernel)
       fail("{} on {} is not supported on device '{}'", node.op(), node.input(0)->type(),
@@ -237,7 +251,8 @@ class Schedule::Scheduler {
   std::unordered_set<const Value*> results_;
   std::unordered_map<const Value*, Viewed> viewed_;
   std::unordered_map<const Value*, const Value*> copies_;
-  std::unordered_map<const Value*, Location> wholes_;  // Where each part of a Concat is written.
+  std::unordered_map<const Value*, Location> wholes_;   // Where each part of a Concat is written.
+  std::vector<std::pair<const Value*, size_t>> ahead_;  // Each with the output that is its next.
 };
 
 Schedule::Schedule(const Lowering& lowering, const Arguments& arguments, const PlanTarget& target,

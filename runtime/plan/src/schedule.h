@@ -26,6 +26,14 @@ struct Task {
   Kernel kernel;
   int stream = 0;  ///< The tasks of one stream run in order. Only the first is in use.
   std::vector<Access> reads, writes;
+  bool is_fallback = false;
+  bool is_only_for_cold_starts = false;  ///< All that it does is for `Schedule::ahead`.
+};
+
+/// A state, and where its next value is.
+struct Carry {
+  const Value* state;
+  Location next;
 };
 
 /// Thrown if a lowering with symbols has a node that lacks a kernel for the sizes at hand.
@@ -43,6 +51,8 @@ class Schedule {
   /// The `RandomState` before and after a step.
   const Value* random = nullptr;
   const Value* next_random = nullptr;
+  /// Results that a step leaves for the next, which then need not compute them.
+  std::vector<Carry> ahead;
   std::vector<Task> tasks;
 
  private:

@@ -56,6 +56,7 @@ UNWATCHED __asan_storeN_noabort(void* address, long bytes) { simt.wrote(address,
 #define __syncthreads() simt.barrier(__FILE__, __LINE__)
 
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
 static inline float __fdividef(float a, float b) { return a / b; }
 
@@ -72,3 +73,13 @@ static inline unsigned short to_brain(float x) {
   const auto bits = __builtin_bit_cast(unsigned, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+static inline unsigned char to_float8(float x, int fraction, int bias, float most) {
+  if (x != x) return 0x7f;
+  const float size = fabsf(x) < most ? fabsf(x) : most;
+  const int own = static_cast<int>(__float_as_uint(size) >> 23) - 127;
+  const int exponent = own > 1 - bias ? own : 1 - bias;
+  const int steps = rintf(size * __uint_as_float((127 + fraction - exponent) << 23));
+  return (__float_as_uint(x) >> 24 & 0x80) | (((exponent + bias - 1) << fraction) + steps);
+}
+static inline unsigned char to_e4m3(float x) { return to_float8(x, 3, 7, 448); }
+static inline unsigned char to_e5m2(float x) { return to_float8(x, 2, 15, 57344); }

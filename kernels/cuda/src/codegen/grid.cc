@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <bit>
 
+#include "gpu/kernels.h"
+
 namespace solder::cuda {
 namespace {
 
 constexpr int kChunk = 8;
 constexpr int kUsualThreads = 256;
-constexpr int64_t kLongestHeldRow = 8192;
 
-int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
 int power_of_two(int64_t least, int64_t most) {
   return static_cast<int>(
       std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(least, 1, most))));
@@ -27,17 +27,17 @@ std::vector<const Access*> accesses_of(const Tape& tape) {
 }
 
 void share_rows(const Tape& tape, bool is_across, Grid& grid) {
-  const int64_t chunks = parts_of(tape.columns, grid.width);
+  const int64_t chunks = ceil_div(tape.columns, grid.width);
   if (is_across && tape.columns <= 1024 && !tape.sums_columns()) return;  // A thread for each row.
-  if (!tape.has_fixed_columns || tape.columns > kLongestHeldRow) {
-    grid.team = tape.columns > kLongestHeldRow ? 512 : 32;
+  if (!tape.has_fixed_columns || tape.columns > Tape::kLongestHeldRow) {
+    grid.team = tape.columns > Tape::kLongestHeldRow ? 512 : 32;
     return;
   }
   // Sums of columns take registers too. A warp needs no barrier, so it takes all that it can.
   const int64_t each = (tape.sums_columns() ? 16 : 32) / grid.width;
   grid.team =
-      power_of_two(std::max(parts_of(chunks, each), std::min<int64_t>(chunks, 32)), kUsualThreads);
-  grid.held = static_cast<int>(parts_of(chunks, grid.team));
+      power_of_two(std::max(ceil_div(chunks, each), std::min<int64_t>(chunks, 32)), kUsualThreads);
+  grid.held = static_cast<int>(ceil_div(chunks, grid.team));
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ Grid Grid::of(const Tape& tape, int multiprocessors, std::optional<int> blocks_e
     is_across = is_across || (is_full && !access->rows.empty() && access->rows.back().stride == 1);
     grid.has_long_indices = grid.has_long_indices || access->range().second > kLargestShortIndex;
   }
-  const int64_t chunks = parts_of(tape.columns, grid.width);
+  const int64_t chunks = ceil_div(tape.columns, grid.width);
   // A block that leaves sums should stay for long, so that there are few to add up.
   const int for_sums = tape.reduces_rows() && tape.sums_columns() ? 2 : 8;
   const int64_t most_blocks =
@@ -79,14 +79,14 @@ Grid Grid::of(const Tape& tape, int multiprocessors, std::optional<int> blocks_e
     grid.team = tape.has_fixed_columns ? power_of_two(chunks, 32) : 32;
     grid.held = 1;
     grid.has_strips = true;
-    grid.strips = parts_of(chunks, grid.team);
+    grid.strips = ceil_div(chunks, grid.team);
   } else {
     grid.team = kUsualThreads;
     grid.has_strips = true;
-    grid.strips = std::min(parts_of(chunks, grid.team), most_blocks);
+    grid.strips = std::min(ceil_div(chunks, grid.team), most_blocks);
   }
   grid.teams = std::max(1, kUsualThreads / grid.team);
-  grid.lines = std::min(parts_of(tape.rows, grid.teams), parts_of(most_blocks, grid.strips));
+  grid.lines = std::min(ceil_div(tape.rows, grid.teams), ceil_div(most_blocks, grid.strips));
   return grid;
 }
 

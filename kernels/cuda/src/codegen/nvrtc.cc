@@ -32,7 +32,8 @@ class Nvrtc {
     // The driver finishes the work for a GPU that is newer than NVRTC.
     gives_ptx_ = std::ranges::count(known, capability) == 0;
     // As in the other kernels, a product is never fused with a sum unasked.
-    options_ = {gives_ptx_ ? "-arch=compute_80" : str("-arch=sm_{}", capability),
+    options_ = {gives_ptx_ ? str("-arch=compute_{}", capability < 89 ? 80 : 89)
+                           : str("-arch=sm_{}", capability),
                 "-std=c++17",
                 "--fmad=false",
                 "-minimal",

@@ -88,6 +88,13 @@ struct Brain {
 struct Flag {
   unsigned char bits;
 };
+// These are only stored.
+struct E4M3 {
+  unsigned char bits;
+};
+struct E5M2 {
+  unsigned char bits;
+};
 
 #ifdef __CUDACC_RTC__
 INLINE float from_half(unsigned short bits) {
@@ -103,6 +110,16 @@ INLINE unsigned short to_half(float x) {
 INLINE unsigned short to_brain(float x) {
   unsigned short bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+INLINE unsigned char to_e4m3(float x) {
+  unsigned short bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+INLINE unsigned char to_e5m2(float x) {
+  unsigned short bits;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
 #endif
@@ -132,6 +149,8 @@ template <class From>
 INLINE void put(Flag& to, From x) {
   to.bits = x != From(0);
 }
+INLINE void put(E4M3& to, float x) { to.bits = to_e4m3(x); }
+INLINE void put(E5M2& to, float x) { to.bits = to_e5m2(x); }
 
 /// `x`, as a T holds it.
 template <class T, class From>
@@ -216,6 +235,15 @@ INLINE float normal_cdf(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+/// As `ScaleRule::scale` has it.
+INLINE float scale_of(float scale, float newest, float top, Long kept_bits, const void* measured) {
+  if (newest != 0) return scale;
+  const float amax = *static_cast<const float*>(measured);
+  if (!(amax > 0 && amax <= 0x1.fffffep127F)) return scale;
+  const float quotient = least(greatest(top / amax, 0x1p-126F), 0x1p126F);
+  return __uint_as_float(__float_as_uint(quotient) & unsigned(kept_bits));
+}
+
 // Dropout, as `DropoutRule` has it. `rule` is its first element, its stream and its threshold.
 
 INLINE uint4 random_words(const void* state, const Long* rule, Word group) {
@@ -287,10 +315,8 @@ INLINE void leave_line(const float (&sums)[kCount][kWidth], const Place& at, Ind
   }
 }
 
-template <int kGroup = kThreads>
-INLINE void leave_total(float sum, const Place& at, void* lines) {
-  sum = COMBINED(kGroup, plus, sum);
-  if (threadIdx.x == 0) static_cast<float*>(lines)[at.block] = sum;
+INLINE void leave_total(float total, const Place& at, void* lines) {
+  if (threadIdx.x == 0) static_cast<float*>(lines)[at.block] = total;
 }
 
 #ifdef __CUDACC_RTC__

@@ -19,6 +19,8 @@ const char* stored_type(DType dtype) {
   switch (dtype) {
     case DType::float16: return "Half";
     case DType::bfloat16: return "Brain";
+    case DType::float8e4m3: return "E4M3";
+    case DType::float8e5m2: return "E5M2";
     case DType::boolean: return "Flag";
     case DType::int8: return "signed char";
     case DType::uint8: return "unsigned char";
@@ -110,6 +112,7 @@ class Printer {
     has_whole_chunks_ = grid_.width == 1 || (is_constant && tape_.columns % grid_.width == 0);
     declare_operands();
     compute([](const Step& step) { return step.level == Level::whole; });
+    if (tape_.has(Step::Kind::scale)) print_rehearsal();
     open("EACH_ROW");
     print_row();
     close();
@@ -118,7 +121,8 @@ class Printer {
       if (tape_.sums[n].kind == Tape::Sum::Kind::of_columns) {
         line("leave_line(s{}, at, columns, {});", n, lines);
       } else {
-        line("leave_total(s{}, at, {});", n, lines);
+        line("leave_total(COMBINED(kThreads, {}, s{}), at, {});",
+             combination(tape_.sums[n].combines).first, n, lines);
       }
     }
     close();
@@ -196,6 +200,20 @@ class Printer {
     return digit.is_fixed ? str("{}", digit.size) : number(digit.size);
   }
 
+  void print_rehearsal() {
+    std::string has_history;
+    for (const Step& step : tape_.steps) {
+      if (step.kind == Step::Kind::scale) has_history += str(" && v{} != 0", step.operands[1]);
+    }
+    result_.rehearses = result_.numbers.size();
+    line("if ({} != 0{}) return;", number(0), has_history);
+  }
+
+  std::string term_text(size_t sum) const {
+    return str("s{0} = {1}(s{0}, v{2});", sum, combination(tape_.sums[sum].combines).first,
+               tape_.sums[sum].step);
+  }
+
   void print_row() {
     const int last = std::ranges::max(tape_.steps, {}, &Step::phase).phase;
     if (grid_.held > 0) {
@@ -255,7 +273,7 @@ class Printer {
     for (size_t n = 0; n < tape_.sums.size(); ++n) {
       const Tape::Sum& sum = tape_.sums[n];
       if (sum.kind == Tape::Sum::Kind::of_columns) line("s{}[k][i] += v{};", n, sum.step);
-      if (sum.kind == Tape::Sum::Kind::of_elements) line("if (i < count) s{} += v{};", n, sum.step);
+      if (sum.kind == Tape::Sum::Kind::of_elements) line("if (i < count) {}", term_text(n));
     }
     close();
     for (const size_t n : stores) {
@@ -278,8 +296,7 @@ class Printer {
              tape_.stores[n].step);
     }
     for (size_t n = 0; n < tape_.sums.size(); ++n) {
-      if (tape_.sums[n].kind == Tape::Sum::Kind::of_rows)
-        line("{} s{} += v{};", once, n, tape_.sums[n].step);
+      if (tape_.sums[n].kind == Tape::Sum::Kind::of_rows) line("{} {}", once, term_text(n));
     }
   }
 
@@ -337,6 +354,9 @@ class Printer {
         return str("*static_cast<const unsigned*>({}) == 0", pointer({To::fault}));
       case Step::Kind::position:
         return str("Long({} + {})", operands_[n].memory, operands_[n].at("column + i"));
+      case Step::Kind::scale:
+        return str("scale_of(v{}, v{}, v{}, v{}, {})", step.operands[0], step.operands[1],
+                   step.operands[2], step.operands[3], pointer({To::output, step.value}));
       case Step::Kind::map: return map_text(step);
       default:
         return str("get({})", is_in_chunks(step) ? str("c{}[k].at[i]", n) : element_text(n, "0"));

@@ -19,6 +19,9 @@ struct PrintedKernel {
   std::string settings, body;
   std::vector<Pointer> pointers;
   std::vector<int64_t> numbers;
+  /// If it has scales: the number that makes a launch a rehearsal, which ends at once unless one of
+  /// them needs its amax.
+  std::optional<size_t> rehearses;
 
   PrintedKernel(const Tape& tape, const Grid& grid);
 

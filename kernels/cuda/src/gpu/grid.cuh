@@ -11,8 +11,6 @@ inline constexpr int kWarp = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffff;
 inline constexpr int kThreads = 256;
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 /// Whole warps for `wanted` threads, up to `most`.
 constexpr unsigned threads_for(int64_t wanted, int64_t most) {
   return static_cast<unsigned>(std::clamp<int64_t>(ceil_div(wanted, kWarp) * kWarp, kWarp, most));

@@ -20,6 +20,8 @@ namespace solder::cuda {
 /// Throws an `Error` that names `call`, unless it succeeded.
 void check(cudaError_t status, const char* call);
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Stream {
   cudaStream_t handle = nullptr;
   int multiprocessors = 0;
@@ -107,6 +109,7 @@ struct LineSum {
   Target y;
   int64_t count = 0, width = 0;
   float divisor = 1;
+  bool takes_greatest = false;  ///< Of terms that are not negative, in place of their sum.
 };
 struct AddLines {
   static constexpr int kMostSums = 64;
@@ -200,29 +203,27 @@ struct MaxPoolGrad {
 };
 void launch(Stream stream, const MaxPoolGrad& args);
 
-// quantize.cu
+// float8.cu
 
-/// Rounds x[rows, columns] to float8. Either result may be null. Each has both of its sizes padded
-/// with zeros to a multiple of `kPadding`.
-struct Quantize {
-  static constexpr int64_t kPadding = 16;
-  static constexpr int64_t padded(int64_t size) {
-    return (size + kPadding - 1) / kPadding * kPadding;
-  }
+/// Copies the codes x[rows, columns], or their transpose, and pads both sizes with zeros.
+struct PadCodes {
+  /// What FP8 products need their sizes to be multiples of.
+  static constexpr int64_t kMultiple = 16;
+  static constexpr int64_t padded(int64_t size) { return ceil_div(size, kMultiple) * kMultiple; }
 
-  Source x;
-  uint8_t *plain, *transposed;
-  DType dtype;
-  ScaleRule rule;
-  const float* state;
-  float* next_state;  ///< May be null.
-  float* inverse_scale;
-  unsigned* amax;  ///< Scratch memory: two words for each block.
+  const uint8_t* x;
+  uint8_t* y;
   int64_t rows, columns;
-
-  static int64_t blocks_for(Stream stream, int64_t rows, int64_t columns);
+  bool transposes;
 };
-void launch(Stream stream, const Quantize& args);
+void launch(Stream stream, const PadCodes& args);
+
+struct Rescale {
+  ScaleRule rule;
+  const float *state, *amax;
+  float *inverse, *next_state;
+};
+void launch(Stream stream, const Rescale& args);
 
 // any_type.cu: one element at a time, in float64 if any input is floating-point, else in int64.
 

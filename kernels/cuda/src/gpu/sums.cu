@@ -90,14 +90,17 @@ __global__ void add_lines(const __grid_constant__ AddLines a) {
          strip += gridDim.x) {
       const int64_t column = strip * kStrip + threadIdx.x % kStrip;
       float total = 0;
+      const auto take = [&](float x) {
+        total = !sum.takes_greatest ? total + x : (total > x || total != total ? total : x);
+      };
       for (int64_t line = threadIdx.x / kStrip; line < sum.count && column < sum.width;
            line += kThreads / kStrip)
-        total += sum.lines[line * sum.width + column];
+        take(sum.lines[line * sum.width + column]);
       of_thread[threadIdx.x] = total;
       __syncthreads();
       if (threadIdx.x < kStrip && column < sum.width) {
         for (int other = kStrip; other < kThreads; other += kStrip)
-          total += of_thread[threadIdx.x + other];
+          take(of_thread[threadIdx.x + other]);
         put(sum.y, column, total / sum.divisor);
       }
       __syncthreads();

@@ -54,38 +54,30 @@ struct Gating {
   int64_t rows = 0, columns = 0;
 };
 
-/// Rounds a matrix to float8 with the scale in `state`, which is a `Scaling`.
+/// y = x as float8 holds it with the scale in `state`, which is a `Scaling`. Both are float32.
 struct Quantizing {
   In x;
-  int64_t rows = 0, columns = 0;
+  Out y;
+  int64_t count = 0;
   DType dtype = DType::float8e4m3;
   ScaleRule rule{};
   In state;
   Out next_state;  ///< May be absent.
-  /// Along which of its axes products will sum.
-  bool sums_columns = false, sums_rows = false;
-};
-
-/// Such a matrix, in forms that only its device knows.
-struct Quantized {
-  In plain, transposed, inverse_scale;
 };
 
 class BlockSteps {
  public:
   virtual ~BlockSteps() = default;
 
-  /// Whether the device wants a kernel of these steps for the node. One that takes no norm and no
-  /// gate need not supply those.
+  /// Whether the device wants a kernel of these steps for the node. One that takes no norm, no gate
+  /// and no FP8 layer need not supply those.
   virtual bool takes(const Node& /*node*/) const { return true; }
   /// If not, only the `b` of a product may be 16-bit, and the device supplies `convert`.
   virtual bool takes_halves() const = 0;
   /// From 16 bits to float32, or back.
   virtual Kernel convert(In /*x*/, Out /*y*/, int64_t /*count*/) const { return {}; }
 
-  virtual Kernel quantize(KernelContext& context, const Quantizing& q, Quantized& result) const = 0;
-  virtual Kernel quantized_product(KernelContext& context, const Product& p, const Quantized& a,
-                                   const Quantized& b, const Outlet& to) const = 0;
+  virtual Kernel quantize(KernelContext& /*context*/, const Quantizing& /*q*/) const { return {}; }
 
   /// Whether a product does well to read views of that type, which start so many bytes into their
   /// memory, rather than have them copied for `dense`.

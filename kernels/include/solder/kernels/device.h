@@ -53,13 +53,16 @@ enum class Regions : uint8_t {
   generated,    ///< Each is compiled. Softmax, dropout and the optimizers have no other kernels.
 };
 
+/// Which operands a device's convolutions want with the channels last.
+enum class ChannelsLast : uint8_t { nothing, images, images_and_weights };
+
 /// What planning must know of a device.
 struct DeviceTraits {
   bool computes_on_host = true;
   bool takes_own_kernels = false;  ///< A user's `CpuKernel`.
   bool takes_views = false;        ///< If not, it has kernels for the ops that only move elements.
   bool takes_halves = false;       ///< Its products take 16-bit operands as they are.
-  bool takes_channels_last = false;
+  ChannelsLast channels_last = ChannelsLast::nothing;
   AttentionTiling attention = AttentionTiling::none;
   Regions regions = Regions::none;
   int64_t alignment = 1;    ///< The boundary on which its kernels need a dense operand.

@@ -15,6 +15,8 @@ namespace solder {
 /// float32 and integer ones in int64, and each result is then rounded to its type.
 struct Tape {
   static constexpr size_t kNone = SIZE_MAX;
+  /// Of a row that a GPU's team keeps in registers, as it must to sum the columns too.
+  static constexpr int64_t kLongestHeldRow = 8192;
 
   /// How often a step's value changes.
   enum class Level : uint8_t { whole, row, element };
@@ -27,6 +29,10 @@ struct Tape {
       load,
       position,  ///< The offset that its access gives.
       keeps,     ///< Whether a dropout keeps the element at that offset.
+      /// Of a Quantize, as `ScaleRule::scale` has it. Its operands are the state's scale and newest
+      /// amax, the quotient's top and a mask of the bits to keep. Its value is the amax, which a
+      /// rehearsal of the tape must have given if the state has none.
+      scale,
       map,
       reduce,  ///< Combines its operand along the row.
     };
@@ -36,7 +42,7 @@ struct Tape {
     Scalar scalar = Scalar::copy;
     std::vector<size_t> operands;  ///< Earlier steps.
     int64_t bits = 0;              ///< Of a constant: an integer, or the bits of a float32.
-    const Value* value = nullptr;  ///< What it loads, or the result of the Dropout.
+    const Value* value = nullptr;  ///< What it loads, or a result of its node.
     Access access;
 
     DropoutRule dropout;
@@ -58,6 +64,7 @@ struct Tape {
     const Value* value;
     Kind kind;
     int64_t divisor;
+    Scalar combines = Scalar::add;  ///< Or `max`, of terms that are not negative.
   };
 
   /// What is computed more than once, since it is read through a broadcast.
@@ -70,7 +77,8 @@ struct Tape {
   std::vector<Sum> sums;
   Repeats repeats = Repeats::nothing;
 
-  bool reduces_rows() const;
+  bool has(Step::Kind kind) const;
+  bool reduces_rows() const { return has(Step::Kind::reduce); }
   bool sums_columns() const;
   /// That it reads and writes, with each element counted once. Beside tensors, scalars do not
   /// count.

@@ -15,10 +15,12 @@ struct LoweringTarget {
   std::function<bool(const Node&, const Node&)> have_one_source;
   bool crosses_nodes = true;  ///< If not, no pass joins nodes that do not.
   Regions regions = Regions::none;
-  bool takes_halves = false;         ///< Its products take 16-bit operands as they are.
-  bool takes_channels_last = false;  ///< Its convolutions and pooling want that layout.
+  bool takes_halves = false;  ///< Its products take 16-bit operands as they are.
+  ChannelsLast channels_last = ChannelsLast::nothing;
   AttentionTiling attention = AttentionTiling::none;
   std::vector<Type> input_types;  ///< Static, for each input of the graph.
+  /// For each input that is carried from step to step, the output that is its next value.
+  std::vector<std::optional<size_t>> next_outputs;
 };
 
 /// With this pass skipped, no kernel does the work of two nodes of the graph that is planned.

@@ -27,9 +27,9 @@ class Batcher {
       if (!unit.members.empty()) all.push_back(&unit);
     }
     std::ranges::sort(all, {}, &Unit::order);
-    const auto updates =
-        std::ranges::stable_partition(all, [&](Unit* unit) { return !is_update(*unit); });
-    for (Unit* unit : updates) unit->order = roles_.nodes().size() - 1;
+    const auto last = std::ranges::stable_partition(all, [&](Unit* x) { return !goes_last(*x); });
+    std::ranges::stable_partition(last, [&](Unit* unit) { return is_update(*unit); });
+    for (Unit* unit : last) unit->order = roles_.nodes().size() - 1;
     for (Unit* unit : all) add(*unit);
     std::erase_if(result_, [&](const Batch& batch) {
       return batch.size() == 1 && !is_worth_a_fusion(*batch[0]);
@@ -42,33 +42,49 @@ class Batcher {
   enum class Work : uint8_t {
     other,
     of_weights,       // It reads nothing else, as a cast does, so it may run first of all.
+    ahead,            // The same, where the step before has done it already.
     for_each_weight,  // An update, or a total such as a gradient's norm.
   };
 
   void add(Unit& unit) {
     const Work work = unit.is_region && batches_ ? work_of(unit) : Work::other;
-    if (work != Work::for_each_weight && work != Work::of_weights) run_.reset();
+    const bool runs_first = work == Work::of_weights || work == Work::ahead;
+    if (work == Work::other) run_.reset();
     if (!unit.is_region) return;
-    std::optional<size_t>& open = work == Work::of_weights ? weights_ : run_;
+    std::optional<size_t>& open = work == Work::ahead ? ahead_ : (runs_first ? weights_ : run_);
     const auto is_in_batch = [&](const Need& need) {
       return std::ranges::count(result_[*open], units_.owner_of(*need.value)) > 0;
     };
     if (open && result_[*open].size() < kMostParts &&
         std::ranges::none_of(unit.needs, is_in_batch)) {
-      if (work == Work::of_weights) unit.order = result_[*open][0]->order;
+      if (runs_first) unit.order = result_[*open][0]->order;
       result_[*open].push_back(&unit);
       return;
     }
-    if (work == Work::of_weights) run_.reset();
+    if (runs_first) run_.reset();
     if (work != Work::other) open = result_.size();
     result_.push_back({&unit});
   }
 
-  /// Nothing in the step waits for it, so all can go together at the end.
+  /// Nothing in the step waits for an update or for what is made of its results, so all of those
+  /// can go together at the end.
+  bool goes_last(const Unit& unit) {
+    if (!is_update(unit)) {
+      return gives_only_results(unit) && std::ranges::any_of(unit.needs, [&](const Need& need) {
+               const Unit* source = units_.owner_of(*need.value);
+               return source && is_update(*source);
+             });
+    }
+    return std::ranges::all_of(units_.readers_of(unit), [&](const Unit* reader) {
+      return !is_update(*reader) && gives_only_results(*reader);
+    });
+  }
   bool is_update(const Unit& unit) const {
-    const auto is_guard = [](const Node* node) { return node->is("Faultless"); };
-    return batches_ && std::ranges::any_of(unit.members, is_guard) &&
-           units_.exports(unit, &units_.results()).empty();
+    return batches_ &&
+           std::ranges::any_of(unit.members, [](const Node* x) { return x->is("Faultless"); });
+  }
+  bool gives_only_results(const Unit& unit) const {
+    return units_.exports(unit, &units_.results()).empty();
   }
 
   Work work_of(const Unit& unit) const {
@@ -85,10 +101,15 @@ class Batcher {
     if (!tapes || !std::ranges::all_of(*tapes, is_flat)) return Work::other;
     const bool reads_weight = std::ranges::any_of(unit.needs, is_weight);
     if (reads_weight && std::ranges::all_of(unit.needs, is_known) && is_conversion(unit))
-      return Work::of_weights;
+      return std::ranges::any_of(unit.members, is_formed_ahead) ? Work::ahead : Work::of_weights;
     const auto has_total = [](const Tape& tape) { return !tape.sums.empty(); };
     return reads_weight || std::ranges::any_of(*tapes, has_total) ? Work::for_each_weight
                                                                   : Work::other;
+  }
+
+  static bool is_formed_ahead(const Node* node) {
+    return std::ranges::any_of(node->output()->uses(),
+                               [](const Use& use) { return use.node && use.node->is("Ahead"); });
   }
 
   static bool is_conversion(const Unit& unit) {
@@ -109,7 +130,7 @@ class Batcher {
   Units& units_;
   bool is_generated_, batches_;
   std::vector<Batch> result_;
-  std::optional<size_t> weights_, run_;  // The batches that are open.
+  std::optional<size_t> weights_, ahead_, run_;  // The batches that are open.
 };
 
 class Replacer {
@@ -149,19 +170,18 @@ class Replacer {
   std::unordered_map<const Value*, Value*> heirs_;
 };
 
-size_t fuse(Graph& graph, const LoweringTarget& target, const std::string& pass,
-            bool crosses_nodes) {
+size_t fuse(Graph& graph, const LoweringTarget& target, const std::string& pass) {
   if (std::ranges::none_of(graph.nodes(), [](const Node* node) { return fits_a_tape(*node); }))
     return 0;
   const bool is_generated = target.regions == Regions::generated;
   const Roles roles(graph, target);
   Units units(roles);
   grow_regions(roles, units, target.regions, [&](const Node& a, const Node& b) {
-    return crosses_nodes || target.have_one_source(a, b);
+    return target.crosses_nodes || target.have_one_source(a, b);
   });
   std::vector<std::pair<PendingFusion, const Node*>> fusions;
   for (const Batch& batch :
-       Batcher(roles, units, target.regions, is_generated && crosses_nodes).run()) {
+       Batcher(roles, units, target.regions, is_generated && target.crosses_nodes).run()) {
     if (std::optional<PendingFusion> pending = PendingFusion::of(graph, roles, units, batch))
       fusions.emplace_back(*std::move(pending), roles.nodes()[batch.back()->order]);
   }
@@ -174,25 +194,19 @@ size_t fuse(Graph& graph, const LoweringTarget& target, const std::string& pass,
 }  // namespace
 
 Pass fuse_regions(const LoweringTarget& target) {
-  return {
+  Pass pass{
       .name = kFuseRegions,
       .summary = "Compute maps, index arithmetic and reductions together, where that saves bytes",
-      .run =
-          [target](Graph& graph, PassReport& report) {
-            report.rewrites += fuse(graph, target, kFuseRegions, true);
-          },
       .waits = true};
-}
-
-Pass fuse_parts(const LoweringTarget& target) {
-  return {
-      .name = "fuse_parts",
-      .summary = "Where fuse_regions is skipped, do the same within each node that was decomposed",
-      .run =
-          [target](Graph& graph, PassReport& report) {
-            report.rewrites += fuse(graph, target, "fuse_parts", false);
-          },
-      .waits = true};
+  if (!target.crosses_nodes) {
+    pass.name = "fuse_parts";
+    pass.summary =
+        "Where fuse_regions is skipped, do the same within each node that was decomposed";
+  }
+  pass.run = [target, name = pass.name](Graph& graph, PassReport& report) {
+    report.rewrites += fuse(graph, target, name);
+  };
+  return pass;
 }
 
 }  // namespace solder::passes

@@ -240,7 +240,6 @@ class Grower {
     constexpr size_t kMostStreams = 24;
     constexpr size_t kMostSteps = 400;
     // A GPU's team takes a row, and keeps its column sums in registers. A CPU keeps all in cache.
-    constexpr int64_t kLongestSummedRow = 8192;
     const int64_t longest_row = is_generated_ ? 1 << 18 : 1 << 14;
     const auto streams = std::ranges::count_if(tape.steps, [](const Tape::Step& step) {
       return step.kind == Tape::Step::Kind::load && step.level == Tape::Level::element;
@@ -252,12 +251,10 @@ class Grower {
         (tape.repeats == Tape::Repeats::cheap_steps && !is_generated_))
       return false;
     if (tape.reduces_rows() && tape.sums_columns() &&
-        (!tape.has_fixed_columns || tape.columns > kLongestSummedRow))
+        (!tape.has_fixed_columns || tape.columns > Tape::kLongestHeldRow))
       return false;
     // An update is better off with the others, and in place.
-    if (tape.reduces_rows() &&
-        std::ranges::count(tape.steps, Tape::Step::Kind::faultless, &Tape::Step::kind) > 0)
-      return false;
+    if (tape.reduces_rows() && tape.has(Tape::Step::Kind::faultless)) return false;
     const bool holds_rows = tape.reduces_rows() || (tape.sums_columns() && !is_generated_);
     return !holds_rows || tape.columns <= longest_row;
   }

@@ -46,6 +46,14 @@ std::vector<Unit*> Units::regions_reading(const Value& value) {
   return regions;
 }
 
+std::vector<const Unit*> Units::readers_of(const Unit& owner) const {
+  std::vector<const Unit*> readers;
+  for (const Need& result : exports(owner)) {
+    for (const size_t id : readers_.at(result.value).all) readers.push_back(&units_[id]);
+  }
+  return readers;
+}
+
 std::vector<Need> Units::exports(const Unit& owner, const Unit* a, const Unit* b) const {
   const auto has_other = [&](const std::set<size_t>& ids) {
     return std::ranges::any_of(ids,

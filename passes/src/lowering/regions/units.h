@@ -34,6 +34,8 @@ class Units {
 
   /// The first few regions that read a value's elements.
   std::vector<Unit*> regions_reading(const Value& value);
+  /// Those that read any of its results. One may be listed twice.
+  std::vector<const Unit*> readers_of(const Unit& owner) const;
   /// The results that `owner` must give to units other than those two, which may be null.
   std::vector<Need> exports(const Unit& owner, const Unit* a = nullptr,
                             const Unit* b = nullptr) const;

@@ -23,6 +23,8 @@ struct GradLayout {
 };
 
 inline bool is_grad(const Node& node) { return node.def() && node.def()->forward; }
+/// The slot of the forward op's first input, in a node of that op or in its twin.
+inline size_t first_input(const Node& node) { return is_grad(node) ? GradLayout::of(node).x() : 0; }
 /// The grad nodes that are linked to `node`.
 std::vector<Node*> twins_of(const Node& node);
 /// Whether `grad` has exactly the operands and attributes of `forward`.

@@ -119,6 +119,8 @@ struct OpDef {
   bool is_for_plans = false;
 
   bool is_standard_in(int opset) const { return domain.empty() && since <= opset; }
+  /// Itself, unless it is a grad op.
+  const OpDef& going_forward() const { return forward ? *forward : *this; }
   bool variadic_outputs() const { return outputs.back().ends_with("..."); }
   /// Outputs beyond the results, such as masks and statistics, have no gradient.
   bool is_result(size_t slot) const { return slot == 0 || variadic_outputs(); }

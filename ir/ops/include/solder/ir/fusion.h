@@ -28,6 +28,14 @@ struct Formula {
   void each(auto field) { field.required("body", body); }
 };
 
+/// An Ahead gives its input, which is a function of carried state. An output of the graph is that
+/// function of the next state, so a step that follows another need not compute the input.
+struct Ahead {
+  int64_t output = 0;
+
+  void each(auto field) { field.required("output", output); }
+};
+
 /// A body's values, with the types that its arguments give them.
 class SizedBody {
  public:

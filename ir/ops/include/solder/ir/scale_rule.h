@@ -16,6 +16,11 @@ struct ScaleRule {
   int window, margin;
   bool power_of_two;
 
+  /// What an amax is scaled up to.
+  constexpr float top() const { return largest / static_cast<float>(1 << margin); }
+  /// Of a scale.
+  constexpr uint32_t kept_bits() const { return power_of_two ? 0x7f800000U : 0x7fffffffU; }
+
   /// Whether the next step must measure its amax before it can scale.
   static constexpr bool is_empty(const float* state) { return state[2] == 0; }
   /// The scale for a step. `amax` matters only if the state is empty.
@@ -41,10 +46,8 @@ struct ScaleRule {
  private:
   static constexpr bool is_usable(float amax) { return amax > 0 && amax <= 0x1.fffffep127F; }
   constexpr float scale_for(float amax) const {
-    const float scale =
-        std::clamp(largest / static_cast<float>(1 << margin) / amax, float{kLeast}, float{kMost});
-    return power_of_two ? std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & 0x7f800000U)
-                        : scale;
+    const float scale = std::clamp(top() / amax, float{kLeast}, float{kMost});
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & kept_bits());
   }
 };
 

@@ -50,6 +50,7 @@ struct KernelTime {
   double flops = 0;
   size_t bytes = 0;              ///< That it reads and writes.
   double estimated_seconds = 0;  ///< What `plan_step` would say.
+  bool is_fallback = false;      ///< The device has no kernel for it, so the reference's ran.
 };
 
 /// Runs a graph on a device. It plans once for a set of input shapes, and keeps its last few plans.
@@ -70,7 +71,8 @@ class Executor {
   void set_inputs(const Tensors& inputs, const Tensors& lent = {});
   /// Replaces a carried state. `set_inputs` must come before the next step.
   void set_state(std::string_view name, const Tensor& tensor);
-  /// A carried state as it is now. Its elements are the executor's, in the device's memory.
+  /// A carried state as it is now. Its elements are the executor's, in the device's memory, and
+  /// only for reading.
   Tensor state_in_place(std::string_view name) const;
   /// Before `set_inputs`: those are these rows of a batch, and get those rows' dropout masks.
   void set_shard(Shard shard);
