@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "solder/ir/op_geometry.h"
+#include "solder/kernels/layout.h"
 #include "tape_writer.h"
 
 namespace solder {
@@ -27,11 +29,30 @@ struct Piece {
   int64_t count() const { return count_of(access.columns); }
 };
 
+/// All of a value. A Reorder's goes in the order of its operand, which others may share.
+Piece whole_of(const TapeSource& source, const Value& value) {
+  const Digits axes = axes_of(source, value);
+  Digits walk = axes;
+  if (const Node* node = value.producer(); node && node->is("Reorder")) {
+    const Ints order = permutation(node->attributes(), std::ssize(axes));
+    for (size_t axis = 0; axis < axes.size(); ++axis) walk[order[axis]] = axes[axis];
+  }
+  return {&value, {.columns = merged(walk)}};
+}
+
 /// An output that is a sum down the rows.
 struct SumDown {
   const Value* value;
   const Node* node;
   ReductionLoop loop;
+
+  Sum::Rule rule() const {
+    if (node->is("Quantize")) return Sum::Rule::max;
+    return node->is("Moments") ? Sum::Rule::moments : Sum::Rule::add;
+  }
+  bool has_columns() const { return !loop.access.rows.empty() || rule() == Sum::Rule::moments; }
+  /// With its terms down the rows.
+  Access matrix() const { return {loop.access.columns, loop.access.rows}; }
 };
 
 class LoopFinder {
@@ -39,7 +60,7 @@ class LoopFinder {
   LoopFinder(const TapeSource& source, const std::vector<const Value*>& outputs) : source_(source) {
     for (const Value* output : outputs) survey(*output);
     for (const Value* output : outputs) {
-      const Piece all{output, {.columns = merged(axes_of(source, *output))}};
+      const Piece all = whole_of(source, *output);
       if (all.count() == 0) continue;
       if (std::optional<SumDown> sum = sum_behind(*output)) {
         sums_.push_back(*std::move(sum));
@@ -137,8 +158,7 @@ class LoopFinder {
     };
     if (along_rows_) return matrix(along_rows_->second.rows, along_rows_->second.columns);
     for (const SumDown& sum : sums_) {
-      if (!sum.loop.access.rows.empty())
-        return matrix(sum.loop.access.columns, sum.loop.access.rows);
+      if (sum.has_columns()) return matrix(sum.loop.access.columns, sum.loop.access.rows);
     }
     if (sums_.empty()) return std::nullopt;
     return matrix({}, sums_[0].loop.access.columns);
@@ -155,27 +175,25 @@ class LoopFinder {
     TapeWriter writer(source_, tape);
     const bool reduces = !std::exchange(has_written_, true) && (along_rows_ || !sums_.empty());
 
+    std::optional<std::pair<Digits, Access>> order = reduces ? along_rows_ : std::nullopt;
     for (const SumDown& sum : std::exchange(sums_, {})) {
-      const int64_t terms = count_of(sum.loop.access.columns);
-      const int64_t results = count_of(sum.loop.access.rows);
-      Sum::Kind kind = results > 1 ? Sum::Kind::of_columns : Sum::Kind::of_elements;
-      if (results == 1 && terms == tape.rows) kind = Sum::Kind::of_rows;
-      if (kind != Sum::Kind::of_rows &&
-          (terms * results != tape.rows * tape.columns || (results > 1 && terms != tape.rows)))
-        throw NoTape();
-      const size_t step =
-          writer.step_for(*sum.node->input(0), kind == Sum::Kind::of_rows ? by_row : loop);
-      if (sum.node->is("Quantize")) {
-        tape.sums.push_back({writer.map(Scalar::abs, {step}), sum.value, kind, 1, Scalar::max});
-      } else {
-        tape.sums.push_back({step, sum.value, kind, sum.node->is("ReduceMean") ? terms : 1});
+      const Sum::Kind kind = kind_of(sum, tape);
+      Access at = kind == Sum::Kind::of_rows ? by_row : loop;
+      if (kind == Sum::Kind::of_columns && sum.matrix() != loop) {
+        at = sum.matrix();
+        if (!order) order = {axes_of(source_, *sum.node->input(0)), at};
       }
+      size_t step = writer.step_for(*sum.node->input(0), at);
+      if (sum.rule() == Sum::Rule::max) step = writer.map(Scalar::abs, {step});
+      const int64_t divisor = sum.node->is("ReduceMean") ? count_of(sum.loop.access.columns) : 1;
+      tape.sums.push_back({step, sum.value, kind, divisor, sum.rule()});
     }
     std::erase_if(pieces_, [&](const Piece& piece) {
       const bool is_full = piece.count() == tape.rows * tape.columns;
       if (!is_full && !(reduces && piece.count() == tape.rows)) return false;
-      const Access at = is_full && reduces && is_reduced_shape(piece)
-                            ? along_rows_->second
+      // It is then stored in the order in which the reduction goes, whichever axes that takes.
+      const Access at = is_full && order && has_shape(piece, order->first)
+                            ? order->second
                             : within(piece, is_full ? loop : by_row);
       tape.stores.push_back({writer.step_for(*piece.value, at), piece.value, at});
       return true;
@@ -183,10 +201,18 @@ class LoopFinder {
     return tape;
   }
 
-  /// Then it is stored in the order in which the reduction goes, whichever axes that takes.
-  bool is_reduced_shape(const Piece& piece) const {
-    return along_rows_ && std::ranges::equal(axes_of(source_, *piece.value), along_rows_->first, {},
-                                             &Digit::size, &Digit::size);
+  static Sum::Kind kind_of(const SumDown& sum, const Tape& tape) {
+    const int64_t terms = count_of(sum.loop.access.columns);
+    if (!sum.has_columns() && terms == tape.rows) return Sum::Kind::of_rows;
+    if (terms * count_of(sum.loop.access.rows) != tape.rows * tape.columns ||
+        (sum.has_columns() && terms != tape.rows))
+      throw NoTape();
+    return sum.has_columns() ? Sum::Kind::of_columns : Sum::Kind::of_elements;
+  }
+
+  bool has_shape(const Piece& piece, const Digits& axes) const {
+    return piece.count() == count_of(axes) &&
+           std::ranges::equal(axes_of(source_, *piece.value), axes, {}, &Digit::size, &Digit::size);
   }
 
   const TapeSource& source_;
@@ -242,6 +268,13 @@ int64_t Tape::bytes() const {
             std::max(read.high, high)};
   }
   int64_t all = 0;
+  std::unordered_set<const Value*> filtered;
+  for (const Step& step : steps) {
+    for (const Value* x : {step.value, step.places}) {
+      if (step.filter && x && filtered.insert(x).second)
+        all += step.filter->elements_read() * bits(x->dtype()) / 8;
+    }
+  }
   for (const Read& read : reads)
     all += std::min(read.elements, read.high + 1 - read.low) * bits(read.value->dtype()) / 8;
   for (const Store& store : stores) all += store.access.elements() * bits(store.value->dtype()) / 8;
@@ -262,14 +295,15 @@ bool fits_a_tape(const Node& node) {
   constexpr size_t kMostTerms = 1024;
   const OpDef& def = *node.def();
   if (node.is("Positions") || node.is("Faultless") || node.is("Formula")) return true;
-  if (node.is("Dropout") || node.is("Quantize")) return is_single_or_half(node.input(0)->dtype());
+  if (node.is("Dropout") || node.is("Quantize") || node.is("Moments") || is_filter(node))
+    return node.input(0) && is_single_or_half(node.input(0)->dtype());
   const auto is_held = [](const Value* x) {
     return !x || is_single_or_half(x->dtype()) ||
            (is_integral(x->dtype()) && x->dtype() != DType::uint64);
   };
   if (!std::ranges::all_of(node.inputs(), is_held) || !node.output() || !is_held(node.output()))
     return false;
-  if (node.is("Concat")) return node.inputs().size() <= kMostParts;
+  if (node.is("Concat") || node.is("Reorder")) return node.inputs().size() <= kMostParts;
   const bool is_real = node.input(0) && is_float(node.input(0)->dtype());
   if (!def.scalar)
     return is_real && (node.is("Softmax") || node.is("LogSoftmax") || node.is("ReduceSum") ||

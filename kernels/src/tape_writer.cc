@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "solder/ir/channels.h"
 #include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
 #include "solder/ir/quantizing.h"
@@ -43,11 +44,14 @@ Digits axes_of(const TapeSource& source, const Value& value) {
 }
 
 std::optional<ReductionLoop> ReductionLoop::of(const TapeSource& source, const Node& node) {
-  if (!is_softmax(node) && node.def()->kind != OpKind::reduction) return std::nullopt;
+  if (!is_softmax(node) && !node.is("Moments") && node.def()->kind != OpKind::reduction)
+    return std::nullopt;
   const Digits axes = axes_of(source, *node.input(0));
   Slots goes(axes.size());
   if (is_softmax(node)) {
     goes[wrap_axis(node.attributes().as<attr::Axis>().axis, std::ssize(axes))] = true;
+  } else if (node.is("Moments")) {
+    for (const int64_t axis : node.attributes().as<Moments>().axes) goes[axis] = true;
   } else if (const auto found = reduced_axes({sized_inputs(source, node), node.attributes()})) {
     goes = *found;
   } else {
@@ -63,7 +67,8 @@ std::optional<ReductionLoop> ReductionLoop::of(const TapeSource& source, const N
   for (size_t axis = axes.size(); axis-- > 0;)
     loop.kept[axis].stride = goes[axis] ? 0 : std::exchange(span, span * axes[axis].size);
   loop.access = {merged(loop.access.rows), merged(loop.access.columns)};
-  loop.goes_down = loop.goes_down && !loop.access.columns.empty();
+  loop.goes_down = node.is("Moments") || ((loop.goes_down || node.attributes().has(kSumsDown)) &&
+                                          !loop.access.columns.empty());
   return loop;
 }
 
@@ -92,6 +97,8 @@ size_t TapeWriter::compute(const Node& node, const Value& result, const Access& 
     return is_softmax(node) ? softmax(node, *loop, at) : reduction(node, *loop, at);
   }
   if (node.is("Concat")) return part_of_concat(node, at);
+  if (node.is("Reorder")) return reordered(node, at);
+  if (is_filter(node)) return filtered(node, result, at);
   if (node.is("Formula")) return formula(node, result, at);
   if (node.is("Dropout")) return dropout(node, result, at);
   if (node.is("Quantize")) return codes(node, at);
@@ -115,6 +122,43 @@ size_t TapeWriter::view(const Node& node, const Value& result, const Access& at)
   const View view =
       views_after(*node.def(), call, {dense_strides(sizes_in(source_, x))})[result.slot()];
   return step_for(x, moved(at, result, view.strides, view.offset));
+}
+
+size_t TapeWriter::reordered(const Node& node, const Access& at) {
+  const Ints dense = dense_strides(sizes_in(source_, *node.input(0)));
+  Ints strides = permutation(node.attributes(), std::ssize(dense));
+  for (int64_t& axis : strides) axis = dense[axis];
+  return step_for(*node.input(0), moved(at, *node.output(), strides));
+}
+
+size_t TapeWriter::filtered(const Node& node, const Value& result, const Access& at) {
+  sizes_in(source_, result);
+  const Values inputs = sized_inputs(source_, node);
+  std::optional<Filter> filter =
+      Filter::of(*node.def(), {inputs, node.attributes()}, result.slot());
+  if (!filter) throw NoTape();
+  const Filter::Kind kind = filter->kind;
+  const size_t step = add(
+      {.kind = Step::Kind::filter,
+       .dtype = kind == Filter::Kind::place ? DType::int64 : DType::float32,
+       .bits = std::ssize(tape_.steps),  // No two are one step.
+       .value = in_memory(node.input(0)),
+       .access = at,
+       .filter = std::make_shared<Filter>(*std::move(filter)),
+       .places = kind == Filter::Kind::routed ? in_memory(node.input(kPlacesOfMaxima)) : nullptr});
+  note_repeats(Scalar::exp, step, at);
+  return map(Scalar::copy, {step}, result.dtype());
+}
+
+/// What holds an operand's elements in their order, for a step that reads many of them.
+const Value* TapeWriter::in_memory(const Value* operand) const {
+  const Node* node = operand->producer();
+  if (operand->constant() && operand->constant()->size() == 1) throw NoTape();
+  if (!node || !source_.contains(*node)) return operand;
+  const bool widens =
+      node->is("Cast") && operand->dtype() == DType::float32 && is_half(node->input(0)->dtype());
+  if (!node->def()->is_view && !widens) throw NoTape();
+  return in_memory(node->input(0));
 }
 
 size_t TapeWriter::part_of_concat(const Node& node, const Access& at) {
@@ -223,8 +267,8 @@ size_t TapeWriter::codes(const Node& quantize, const Access& at) {
 
 size_t TapeWriter::reduction(const Node& node, const ReductionLoop& loop, const Access& at) {
   const Value& x = *node.input(0);
-  if (loop.access.columns.empty()) return step_for(x, at);
   if (loop.goes_down) throw NoTape();
+  if (loop.access.columns.empty()) return step_for(x, at);
   require_own_row(loop, at);
   const Scalar extremum = node.is("ReduceMax") ? Scalar::max : Scalar::min;
   size_t step = reduce(adds_up(node) ? Scalar::add : extremum, step_for(x, loop.access));

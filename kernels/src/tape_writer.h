@@ -22,7 +22,7 @@ struct Seam {
 struct ReductionLoop {
   Access access;   ///< The rows are the axes that stay, and the columns those that go.
   Digits kept;     ///< The operand's axes, with the strides of the result.
-  bool goes_down;  ///< It adds up the first axes and no others, so the columns are what stays.
+  bool goes_down;  ///< It is a sum whose tape has what stays for its columns.
 
   /// Empty unless the node is one.
   static std::optional<ReductionLoop> of(const TapeSource& source, const Node& node);
@@ -47,6 +47,9 @@ class TapeWriter {
   size_t compute(const Node& node, const Value& result, const Access& at);
   size_t constant(const Tensor& tensor);
   size_t view(const Node& node, const Value& result, const Access& at);
+  size_t reordered(const Node& node, const Access& at);
+  size_t filtered(const Node& node, const Value& result, const Access& at);
+  const Value* in_memory(const Value* operand) const;
   size_t part_of_concat(const Node& node, const Access& at);
   size_t element_wise(const Node& node, const Access& at);
   size_t formula(const Node& node, const Value& result, const Access& at);

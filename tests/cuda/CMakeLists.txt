@@ -10,6 +10,9 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS emulator/generate
 configure_file(emulator/generated.cc.in generated.cc @ONLY)
 
 file(GLOB sources CONFIGURE_DEPENDS emulator/*.cc)
+if(NOT CUDNN_INCLUDE_DIR)
+  list(FILTER sources EXCLUDE REGEX /cudnn[a-z_]*.cc$)
+endif()
 add_library(solder_emulator OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/generated.cc)
 
 foreach(target solder_emulated_kernels solder_emulator)

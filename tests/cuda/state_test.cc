@@ -53,7 +53,8 @@ TEST(WeightsAhead, FollowEachChangeOfTheWeights) {
     EXPECT_EQ(ahead.run(inputs), plain.run(inputs)) << "in step " << seed;
   };
   for (const int64_t rows : {4, 4, 4, 6, 4, 4}) expect_the_same(rows);
-  expect_the_same(4, {{"w", Tensor::of(DType::float32, {48, 16}, std::vector(48 * 16, 0.25))}});
+  expect_the_same(
+      4, {{"w", Tensor::of(DType::float32, {48, 16}, std::vector(size_t{48} * 16, 0.25))}});
   expect_the_same(4);
   for (Executor* executor : {&plain, &ahead})
     executor->set_state("k", Tensor(DType::float32, {16, 32}));
@@ -70,14 +71,14 @@ TEST(Fp8, IsRoundedByTheKernelThatMakesTheValue) {
              "float[3] s = {1, 1, 1}"});
   const std::vector<PlannedLaunch> launches = launches_of(graph);
   const auto moves_a_matrix = [](const PlannedLaunch& planned) {
-    return planned.launch.kind != Launch::Kind::product && planned.launch.bytes >= 32 * 32;
+    return planned.launch.kind != Launch::Kind::product && planned.launch.bytes >= 1024;
   };
   std::vector<int64_t> elements;  // Each is read in 4 bytes and written in 1.
   for (const PlannedLaunch& planned : launches) {
     if (moves_a_matrix(planned)) elements.push_back(planned.launch.bytes / 5);
   }
   std::ranges::sort(elements);
-  EXPECT_EQ(elements, (Ints{32 * 32, 64 * 32}));
+  EXPECT_EQ(elements, (Ints{1024, 2048}));
 }
 
 }  // namespace

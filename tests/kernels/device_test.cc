@@ -40,6 +40,8 @@ TEST_P(Kernels, BroadcastsAndMoves) {
   for (const char* other : {"[37]", "[31,1]", "[29,1,37]", "[1]", ""}) {
     check({str("float[29,31,37] a, float{} b", other), "p = Sub(b, a) y = Mul(p, b)"});
   }
+  check({"float[3,200] x, float[3,1] k",
+         R"(y = solder.FusedElementwise<steps = "Sub 1,Max 1,Tanh,Div 1,1 Sub,Min 1">(x, k))"});
   check({"float[29,31,37] x", "y = Transpose<perm = [2, 0, 1]>(x)"});
   check({"float[3,70,40] x", "y = Transpose<perm = [0, 2, 1]>(x)"});
   check({"float[5,6,8] x", "y = Transpose<perm = [1, 0, 2]>(x)"});
@@ -198,63 +200,6 @@ TEST_P(Kernels, AttentionKeepsWhatAFullyHiddenRowGives) {
              str("float[3,3] b = {{0, 0, {0}, {0}, {0}, {0}, 0, 0, 0}}", low)});
     }
   }
-}
-
-TEST_P(Kernels, ConvolutionsAndPooling) {
-  const std::string x = "float[2,6,9,7] x";
-  check({x + ", float[9,6,3,3] u, float[9] b, float[9,9,1,1] v",
-         "c = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, u, b) t = Tanh(c) d = Conv(t, v) y = "
-         "Add(d, t)"});
-  check({x, R"(y = solder.FusedConvolution<activation = "swish", group = 6, min = 0.0>(x, w))",
-         "float[6,1,1,2] w = {1, 2, 3, 4, 5, 6, -1, -2, -3, -4, -5, -6}"});
-  check({x + ", float[6,2,3,2] w, float[4] b",
-         "y = ConvTranspose<group = 2, strides = [2, 3], pads = [1, 0, 2, 1], output_padding = [1, "
-         "0]>(x, w, b)"});
-  check({"float[1,2,4,3,5] x, float[3,2,2,2,2] w", "y = Conv<dilations = [2, 1, 1]>(x, w)"});
-  for (const char* op : {"MaxPool<", "MaxPool<ceil_mode = 1, dilations = [1, 2], ",
-                         "AveragePool<ceil_mode = 1, ", "AveragePool<count_include_pad = 1, "})
-    check({x, str("y = {}kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 0, 0]>(x)", op)});
-}
-
-TEST_P(Kernels, AFusedConvolutionKeepsNanAndInfinity) {
-  for (const char* tail :
-       {R"(activation = "relu")", "min = 0.0, max = 6.0", "min = 1.0, max = 0.5", "max = 2.0",
-        R"(activation = "relu", max = 6.0)", R"(activation = "gelu")",
-        R"(activation = "gelu_tanh")", R"(activation = "swish")"}) {
-    const Graph graph = parse({"float[1,2,5] x, float[4,2,1] w",
-                               str("y = solder.FusedConvolution<{}>(x, w, b)", tail),
-                               "float[4] b = {nan, inf, -inf, 0}"});
-    const Tensors inputs = generate_inputs(graph);
-    const Tensors got = Executor(graph, device).run(inputs);
-    EXPECT_TRUE(std::isnan(got.at("y").at(0))) << tail;
-    EXPECT_TRUE(agree(Executor(graph, make_device("reference")).run(inputs), got)) << tail;
-  }
-}
-
-TEST_P(Kernels, MaximaKeepNanAndMinusInfinity) {
-  std::vector<double> values(size_t{71} * 4 * 71, -HUGE_VAL);
-  for (size_t i = 0; i < values.size(); i += 13) values[i] = i % 41 == 0 ? NAN : std::sin(i);
-  const Tensors inputs = {{"x", Tensor::of(DType::float32, {1, 71, 4, 71}, values)}};
-  const std::string pool = "MaxPool<kernel_shape = [2, 3], strides = [1, 2], pads = [0, 1, 1, 1]>";
-  for (const std::string& nodes :
-       {str("y = {}(x)", pool), str("t = Transpose<perm = [0, 3, 1, 2]>(x) y = {}(t)", pool),
-        std::string("y = ReduceMax(x, last)")}) {
-    const Graph graph = parse({"float[1,71,4,71] x", nodes, "int64[1] last = {3}"});
-    EXPECT_TRUE(agree(Executor(graph, make_device("reference")).run(inputs),
-                      Executor(graph, device).run(inputs)))
-        << nodes;
-  }
-}
-
-TEST_P(Kernels, WindowsOverWidePlanes) {
-  for (const char* window : {"pads = [1, 1, 1, 1]", "strides = [2, 2], pads = [1, 0, 0, 1]",
-                             "strides = [1, 3], dilations = [2, 2], pads = [0, 1, 2, 1]"}) {
-    const std::string x = "float[2,2,5,71] x";
-    check({x, str("y = MaxPool<kernel_shape = [3, 2], ceil_mode = 1, {}>(x)", window)});
-    check({x + ", float[2,1,3,3] w, float[2] b", str("y = Conv<group = 2, {}>(x, w, b)", window)});
-  }
-  check({"float[3,200] x, float[3,1] k",
-         R"(y = solder.FusedElementwise<steps = "Sub 1,Max 1,Tanh,Div 1,1 Sub,Min 1">(x, k))"});
 }
 
 TEST_P(Kernels, MathKeepsItsDigitsAndItsSpecialValues) {

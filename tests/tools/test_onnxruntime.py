@@ -161,3 +161,24 @@ def test_calls_of_one_function_draw_different_masks():
     assert len(model.functions) == 1
     outputs = run_onnxruntime("case.onnx", random_inputs(model, {}))
     assert not np.array_equal(outputs["a"] == 0, outputs["b"] == 0)
+
+
+def test_a_saved_resize_gradient_loads_where_sizes_are_unknown():
+    model = write_model(
+        "float[N,1,2,3] x, float[1,1,1,1] w, float[A,B,C,D] g",
+        'c = Conv(x, w) r = Resize<mode = "linear", axes = [2, 3]>(c, "", "", s) p = Mul(r, g) '
+        "y = ReduceSum<keepdims = 0>(p)",
+        "int64[2] s = {4, 5}",
+    )
+    solder("grad", "case.onnx", "-o", "grad.onnx", "--params", "w")
+    data = random_inputs(model, {"N": 2, "A": 1, "B": 1, "C": 4, "D": 5})
+    assert_close(run_onnxruntime("grad.onnx", data), run_solder("grad.onnx", data))
+
+
+@pytest.mark.parametrize("call", ["MaxPool<kernel_shape = [2]>(x)", "Gather<axis = 2>(x, i)"])
+def test_a_saved_float16_gradient_that_scatters_runs(call):
+    nodes = f"p = {call} f = Cast<to = 1>(p) y = ReduceSum<keepdims = 0>(f)"
+    write_model("float16[1,1,4] x", nodes, "int64[3] i = {1, 1, 3}")
+    solder("grad", "case.onnx", "-o", "grad.onnx", "--params", "x")
+    data = {"x": np.array([[[0, 2, 1, 3]]], np.float16)}
+    assert run_onnxruntime("grad.onnx", data)["x.grad"].tolist() == [[[0, 2, 0, 1]]]

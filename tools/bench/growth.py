@@ -79,34 +79,36 @@ def write(body: str, path: Path) -> None:
     onnx.save(model, path)
 
 
-def seconds(*words: object) -> float:
-    """The best of three."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
+def seconds(words: list[object], runs: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(runs):
         solder(*words)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return (time.perf_counter() - start) / runs
 
 
-def run(folder: Path) -> None:
-    model, step, out = (folder / f"growth-{name}.onnx" for name in ("model", "step", "out"))
-    commands: dict[str, list[object]] = {
+def commands(folder: Path, count: int) -> dict[str, list[object]]:
+    model, step, out = (folder / f"growth-{count}-{name}.onnx" for name in ("model", "step", "out"))
+    return {
         "grad": ["grad", model, "--optimizer", "adamw", "-o", step],
         "optimize": ["optimize", step, "--no-verify", "-o", out],
         "plan": ["plan", out, "--no-optimize", "--device", "cuda"],
     }
+
+
+def cell(small: list[object], large: list[object]) -> str:
+    """The small runs go before and after the large one, so both sizes meet the same noise."""
+    before, long, after = seconds(small, 3), seconds(large), seconds(small, 3)
+    return f"{long:.2f} s, {2 * long / (before + after):.1f}x"
+
+
+def run(folder: Path) -> None:
+    small, large = (commands(folder, count) for count in LAYERS)
     rows = []
     for title, body in GRAPHS.items():
-        times = []
         for count in LAYERS:
-            write(body(count), model)
-            times.append([seconds(*words) for words in commands.values()])
-        cells = (
-            f"{large:.2f} s, {large / small:.1f}x" for small, large in zip(*times, strict=True)
-        )
-        rows.append([title, *cells])
+            write(body(count), folder / f"growth-{count}-model.onnx")
+        rows.append([title, *(cell(small[name], large[name]) for name in small)])
     print(
         f"{LAYERS[1]:,} layers, and how many times as long as {LAYERS[0]:,} (target: {TARGET}x)\n"
     )
-    print_table(["Graph", *commands], rows)
+    print_table(["Graph", *small], rows)

@@ -3,12 +3,23 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch.nn import GELU, Dropout, LayerNorm, Linear, ModuleList, Sequential
+from torch.nn import (
+    GELU,
+    Conv2d,
+    Dropout,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    ModuleList,
+    Sequential,
+    SiLU,
+)
 
 Built = tuple[Any, dict[str, Any]]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -62,6 +73,43 @@ def classifier() -> Built:
 def resnet() -> Built:
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     return module_of(model, lambda x: model(x)[0]), {"x": torch.randn(1, 3, 224, 224)}
+
+
+def mobilenet() -> Built:
+    """Its weights are random, and its batch norms have the statistics of one batch."""
+    config = transformers.MobileNetV2Config(tf_padding=False, num_labels=1000)
+    model = transformers.MobileNetV2ForImageClassification(config).train()
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            norm.momentum = 1
+    with torch.no_grad():
+        model(torch.randn(2, 3, 224, 224))
+    return module_of(model, lambda x: model(x)[0]), {"x": torch.randn(1, 3, 224, 224)}
+
+
+def unet() -> Built:
+    def block(inputs: int, width: int) -> Any:
+        layers = (
+            (Conv2d(size, width, 3, padding=1), GroupNorm(8, width), SiLU())
+            for size in (inputs, width)
+        )
+        return Sequential(*chain.from_iterable(layers))
+
+    down = ModuleList([block(3, 32), block(32, 64), block(64, 128)])
+    up = ModuleList([block(128 + 64, 64), block(64 + 32, 32)])
+    head = Conv2d(32, 2, 1)
+
+    def forward(x: Any) -> Any:
+        skips = [down[0](x)]
+        for stage in down[1:]:
+            skips.append(stage(torch.nn.functional.max_pool2d(skips[-1], 2)))
+        y = skips.pop()
+        for stage in up:
+            y = torch.nn.functional.interpolate(y, scale_factor=2, mode="bilinear")
+            y = stage(torch.cat([y, skips.pop()], 1))
+        return head(y)
+
+    return module_of(ModuleList([down, up, head]), forward), {"x": torch.randn(1, 3, 160, 160)}
 
 
 @dataclass
@@ -125,5 +173,7 @@ WORKLOADS = {
         1.1,
     ),
     "fine-tune": Workload("Fine-tuning all-MiniLM-L6-v2, 16x128", classifier, 1.5, TORCH, "adamw"),
-    "resnet-50": Workload("ResNet-50, 1x224x224", resnet, 1),
+    "resnet-50": Workload("ResNet-50, 1x224x224", resnet, 1.1),
+    "mobilenet": Workload("MobileNetV2, 1x224x224", mobilenet, 1.1),
+    "unet": Workload("U-Net, 1x160x160", unet, 1.2),
 }

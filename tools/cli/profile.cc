@@ -15,6 +15,7 @@ void report_profile(Console& console, Executor& executor, int repeat) {
   std::ranges::generate(steps, [&] { return executor.profile_step(); });
   struct Total {
     std::string op;
+    bool is_fallback = false;
     size_t calls = 0;
     double seconds = 0, estimated_seconds = 0, flops = 0, bytes = 0;
   };
@@ -24,8 +25,11 @@ void report_profile(Console& console, Executor& executor, int repeat) {
     const KernelTime& kernel = steps[0][i];
     std::vector<double> samples;
     for (const std::vector<KernelTime>& step : steps) samples.push_back(step[i].seconds);
-    const auto known = std::ranges::find(totals, kernel.op, &Total::op);
-    Total& total = known != totals.end() ? *known : totals.emplace_back(kernel.op);
+    const auto known = std::ranges::find_if(totals, [&](const Total& t) {
+      return t.op == kernel.op && t.is_fallback == kernel.is_fallback;
+    });
+    Total& total =
+        known != totals.end() ? *known : totals.emplace_back(kernel.op, kernel.is_fallback);
     ++total.calls;
     total.seconds += median_of(samples);
     total.estimated_seconds += kernel.estimated_seconds;
@@ -41,15 +45,17 @@ void report_profile(Console& console, Executor& executor, int repeat) {
     const double gflops = t.flops / t.seconds / 1e9;
     const double gbytes = t.bytes / t.seconds / 1e9;
     console["profile"].push_back({{"op", t.op},
+                                  {"reference", t.is_fallback},
                                   {"calls", t.calls},
                                   {"ms", 1e3 * t.seconds},
                                   {"estimated_ms", 1e3 * t.estimated_seconds},
                                   {"share", t.seconds / seconds},
                                   {"gflops", gflops},
                                   {"gbytes_per_s", gbytes}});
-    console.say("{:<30}{:>6}{:>11.3f}{:>14.3f}{:>7.1f}%{:>8.1f} {}", t.op, t.calls, 1e3 * t.seconds,
-                1e3 * t.estimated_seconds, 100 * t.seconds / seconds, t.flops > 0 ? gflops : gbytes,
-                t.flops > 0 ? "GFLOP/s" : "GB/s");
+    console.say("{:<30}{:>6}{:>11.3f}{:>14.3f}{:>7.1f}%{:>8.1f} {}{}", t.op, t.calls,
+                1e3 * t.seconds, 1e3 * t.estimated_seconds, 100 * t.seconds / seconds,
+                t.flops > 0 ? gflops : gbytes, t.flops > 0 ? "GFLOP/s" : "GB/s",
+                t.is_fallback ? "  on a reference kernel" : "");
   }
 }
 

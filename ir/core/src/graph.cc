@@ -56,6 +56,7 @@ Graph::Graph(const Graph& other) : Graph(*other.registry_) {
   header_ = other.header_;
   *streams_ = *other.streams_;
   std::unordered_map<const Value*, Value*> copies{{nullptr, nullptr}};
+  copies.reserve(other.sources_.size() + 2 * other.node_count_);
   for (const auto& source : other.sources_) {
     Value* copy = add_source(source->name_, source->type_, source->origin_, source->stored_);
     copy->carried_ = source->carried_;

@@ -28,7 +28,7 @@ void verify_types(const Node& node) {
 }  // namespace
 
 void Graph::verify() const {
-  std::unordered_set<const Value*> own_sources;
+  std::unordered_set<const Value*> own_sources(sources_.size());
   Slots is_visited(nodes_.size());
   const auto is_defined = [&](const Value* value) {
     const Node* node = value->producer_;
@@ -62,7 +62,7 @@ void Graph::verify() const {
     if (node->def_) verify_types(*node);
   }
 
-  std::unordered_set<std::string_view> names;
+  std::unordered_set<std::string_view> names(inputs_.size());
   for (const Value* input : inputs_) {
     if (input->name_.empty()) fail("an input has no name");
     if (!names.insert(input->name_).second) fail("two inputs are named {}", *input);

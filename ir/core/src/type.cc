@@ -276,6 +276,7 @@ Shape to_shape(std::span<const int64_t> sizes) { return {sizes.begin(), sizes.en
 
 std::optional<Ints> to_ints(const Shape& shape) {
   Ints values;
+  values.reserve(shape.size());
   for (const Dim& dim : shape) {
     if (!dim.is_static()) return std::nullopt;
     values.push_back(dim.value());

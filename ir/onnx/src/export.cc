@@ -136,6 +136,10 @@ class NodeWriter {
  private:
   void assign_names() {
     Values values = graph_.sources();
+    const size_t expected = values.size() + 2 * order_.size();
+    names_.reserve(expected);
+    taken_.reserve(expected);
+    defined_.reserve(expected);
     for (const Value* value : values) {
       if (value->origin() == Origin::input || value->origin() == Origin::opaque) {
         taken_.insert(names_[value] = value->name());

@@ -74,7 +74,7 @@ class Nesting {
 };
 
 void sort_list(NodeList& nodes) {
-  std::unordered_map<std::string_view, int> producers;
+  std::unordered_map<std::string_view, int> producers(2 * static_cast<size_t>(nodes.size()));
   for (int i = 0; i < nodes.size(); ++i) {
     for (const std::string& name : nodes[i].output()) producers.try_emplace(name, i);
   }

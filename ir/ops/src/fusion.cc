@@ -59,6 +59,13 @@ Types infer_formula(const Signature& call) {
   return types;
 }
 
+Types infer_reorder(const Signature& call) {
+  Shape shape;
+  for (const int64_t axis : permutation(call.attributes, call[0].rank()))
+    shape.push_back(call[0].dim(axis));
+  return {{call[0].dtype, shape}};
+}
+
 Exprs inline_body(const Call& c) {
   return c.x[0].builder().inline_graph(*c.attributes.as<Formula>().body, c.x);
 }
@@ -109,6 +116,10 @@ void register_fusion(Registry& registry) {
            },
        .kind = OpKind::map,
        .scalar = Scalar::normal_cdf});
+  add({.name = "Reorder",
+       .infer = infer_reorder,
+       .decompose = [](const Call& c) { return Exprs{emit("Transpose", c.x, c.attributes)}; },
+       .moves_data = true});
   add({.name = "Ahead",
        .infer = like_input,
        .decompose = [](const Call& c) { return Exprs{c.x[0]}; },

@@ -196,9 +196,13 @@ Types infer_split(const Signature& call) {
   return parts;
 }
 
+/// In 16 bits each partial sum would be rounded, and ONNX Runtime has no such kernel.
 Expr scatter_add(Expr model, Expr indices, Expr dy, int64_t axis) {
-  return emit("ScatterElements", {full_like(model, 0), indices, dy},
-              {{"axis", axis}, {"reduction", "add"}});
+  const Expr terms = widened(dy);
+  const Expr zeros = emit("Expand", {terms.scalar(0), shape_of(model)});
+  return cast(
+      emit("ScatterElements", {zeros, indices, terms}, {{"axis", axis}, {"reduction", "add"}}),
+      dy->dtype());
 }
 
 /// For an op that picks elements: picking from their positions tells where each came from.

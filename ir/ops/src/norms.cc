@@ -1,5 +1,6 @@
 // Normalizations.
 #include "common.h"
+#include "solder/ir/channels.h"
 
 namespace solder::ops {
 namespace {
@@ -110,6 +111,39 @@ Exprs decompose_instance_norm(const Call& c) {
   return {cast(s.unit, c.x[0]->dtype()) * per_channel(c, 1) + per_channel(c, 2)};
 }
 
+Exprs decompose_group_norm(const Call& c) {
+  const Expr x = c.x[0];
+  const int64_t groups = c.attributes.as<attr::GroupNorm>().num_groups;
+  const Expr places = emit("ReduceProd", {sizes_of(x, 2, x.rank())});
+  const Expr sizes =
+      concat({sizes_of(x, 0, 1), x.ints({groups}), sizes_of(x, 1, 2) / x.ints({groups}) * places});
+  const Exprs grouped = {emit("Reshape", {x, sizes}, {{"allowzero", 1}})};
+  const Standardized s({grouped, c.attributes}, {2}, Centring::once);
+  return {cast(reshape_like(s.unit, x), x->dtype()) * per_channel(c, 1) + per_channel(c, 2)};
+}
+
+Types infer_group_norm(const Signature& call) {
+  const int64_t groups = call.attributes.as<attr::GroupNorm>().num_groups;
+  const Dim channels = call[0].shape ? call[0].dim(1) : Dim::unknown();
+  if (groups < 1 || contradict(channels / groups * groups, channels))
+    fail("{} cannot be cut into {} groups", call[0], groups);
+  for (const size_t i : {1, 2}) require_type(call, i, {common_dtype(call), Shape{channels}});
+  return like_input(call);
+}
+
+Types infer_moments(const Signature& call) {
+  Shape shape = call[0].dims();
+  for (const int64_t axis : call.attributes.as<Moments>().axes) shape.at(axis) = 1;
+  shape.insert(shape.begin(), 2);
+  return {{call[0].dtype, shape}};
+}
+
+Exprs decompose_moments(const Call& c) {
+  const Attributes exact = {{"epsilon", 0.0}};
+  const Standardized s({c.x, exact}, c.attributes.as<Moments>().axes, Centring::twice);
+  return {concat({unsqueeze(s.mean, {0}), unsqueeze(s.variance, {0})})};
+}
+
 Exprs decompose_lp_norm(const Call& c) {
   const int64_t p = c.attributes.as<attr::LpNorm>().p;
   if (p != 1 && p != 2) fail("p is {}, not 1 or 2", p);
@@ -167,12 +201,23 @@ void register_norms(Registry& registry) {
                .outputs = {"y", "next_mean?", "next_variance?", "saved_mean?", "saved_variance?"},
                .defaults = Attributes::defaults<attr::BatchNorm>(),
                .infer = infer_batch_norm,
-               .decompose = decompose_batch_norm});
+               .decompose = decompose_batch_norm,
+               .precision = kFollows});
   register_op(registry, {.name = "InstanceNormalization",
                          .inputs = {"x", "scale", "shift"},
                          .defaults = {{"epsilon", 1e-5}},
                          .infer = like_input,
-                         .decompose = decompose_instance_norm});
+                         .decompose = decompose_instance_norm,
+                         .precision = kFollowsBounded});
+  register_op(registry, {.name = "GroupNormalization",
+                         .since = 21,
+                         .inputs = {"x", "scale", "shift"},
+                         .defaults = {{"epsilon", 1e-5}, {"stash_type", 1}},
+                         .infer = infer_group_norm,
+                         .decompose = decompose_group_norm,
+                         .precision = kFollowsBounded});
+  register_for_plans(registry,
+                     {.name = "Moments", .infer = infer_moments, .decompose = decompose_moments});
   register_op(registry, {.name = "LpNormalization",
                          .defaults = Attributes::defaults<attr::LpNorm>(),
                          .infer = like_input,

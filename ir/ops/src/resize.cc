@@ -71,6 +71,53 @@ Type resized_type(const Signature& call) {
   return {call[0].dtype, shape};
 }
 
+/// [output, input]: what each place along one axis is made of. Resizing a unit matrix tells that.
+Expr weights_along(const GradCall& c, int64_t axis, int64_t entry, DType dtype) {
+  const auto [x, dy] = std::pair(c.x[0], c.dy[0]);
+  const Expr places = ops::positions(ops::size_of(x, axis));
+  const Expr unit = unsqueeze(cast(ops::equal(unsqueeze(places, {1}), places), dtype), {0, 3});
+  Attributes attributes = c.attributes;
+  attributes.erase("axes");
+  Exprs operands = {unit, {}, {}, {}};
+  if (c.x[kSizes]) {
+    // Where ONNX's checker knows no rank, it cannot tell how long a Slice of the sizes is.
+    const auto size = [&](Expr of) { return emit("Gather", {shape_of(of), x.ints({axis})}); };
+    operands[kSizes] = concat({x.ints({1}), size(x), size(dy), x.ints({1})});
+  } else {
+    // Scales that change no size change nothing, so the last axis grows if any of the real ones
+    // does.
+    const Expr change = emit("ReduceMax", {emit("Abs", {shape_of(dy) - shape_of(x)})});
+    const Expr last = 1 + cast(emit("Greater", {change, x.ints({0})}), DType::float32);
+    operands[kScales] = concat({x.literal(Tensor::of(DType::float32, {2}, {1, 1})),
+                                slice(c.x[kScales], 0, entry, entry + 1), last});
+  }
+  const Expr resized = slice(emit("Resize", operands, attributes), 3, 0, 1);
+  return transposed(emit("Squeeze", {resized, x.ints({0, 3})}));
+}
+
+Exprs resize_gradient(const GradCall& c) {
+  const auto settings = c.attributes.as<attr::Resize>();
+  if (settings.coordinate_transformation_mode == "tf_crop_and_resize")
+    fail("a Resize that crops has no gradient");
+  if (c.x[kSizes] && settings.keep_aspect_ratio_policy != "stretch")
+    fail("a Resize that keeps the aspect ratio has no gradient");
+  const Expr x = c.x[0];
+  const Tensor* scales = c.x[kSizes] ? nullptr : c.x[kScales]->constant();
+  const Ints axes = resized_axes({values_of(c.x), c.attributes});
+  Expr dx = ops::widened(c.dy[0]);
+  for (int64_t entry = 0; entry < std::ssize(axes); ++entry) {
+    const int64_t axis = axes[entry];
+    if (c.x[kSizes] ? x.type().dim(axis) == c.dy[0].type().dim(axis)
+                    : scales && scales->at(entry) == 1)
+      continue;
+    Ints order = ops::axis_range(0, x.rank());
+    std::swap(order[axis], order.back());
+    dx = transpose(ops::matmul(transpose(dx, order), weights_along(c, axis, entry, dx->dtype())),
+                   order);
+  }
+  return {cast(dx, x->dtype())};
+}
+
 }  // namespace
 
 std::vector<ResizeAxis> resize_axes(const Signature& resize) {
@@ -100,6 +147,7 @@ void ops::register_resize(Registry& registry) {
                          .inputs = {"x", "region?", "scales?", "sizes?"},
                          .defaults = Attributes::defaults<attr::Resize>(),
                          .infer = [](const Signature& call) { return Types{resized_type(call)}; },
+                         .gradient = resize_gradient,
                          .static_inputs = {kRegion, kScales, kSizes}});
 }
 

@@ -132,9 +132,11 @@ Exprs max_pool_gradient(const GradCall& c) {
   Attributes window = c.attributes;
   window.set("storage_order", 0);
   const Expr places = emit("MaxPool", {c.x[0]}, window, {true, true})[1];
-  const Expr dx = emit("ScatterElements", {flat(full_like(c.x[0], 0)), flat(places), flat(c.dy[0])},
-                       {{"reduction", "add"}});
-  return {reshape_like(dx, c.x[0])};
+  const Expr dy = widened(c.dy[0]);
+  const Expr zeros = emit("Expand", {dy.scalar(0), shape_of(c.x[0])});
+  const Expr dx =
+      emit("ScatterElements", {flat(zeros), flat(places), flat(dy)}, {{"reduction", "add"}});
+  return {reshape_like(cast(dx, c.x[0]->dtype()), c.x[0])};
 }
 
 Exprs average_pool_gradient(const GradCall& c) {

@@ -1,10 +1,9 @@
 // Convolutions and pooling.
 #include "windows.h"
 
-#include "solder/ir/gradient.h"
-
 #include <algorithm>
 
+#include "solder/ir/channels.h"
 #include "solder/ir/fused_ops.h"
 
 namespace solder {
@@ -17,6 +16,14 @@ Shape input_shape(const Signature& call) {
   if (call.attributes.has(kChannelsLast))
     std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
   return shape;
+}
+
+/// The weight's type, with its axes as in a file.
+Type weight_type(const Signature& call) {
+  Type w = call[1];
+  if (w.shape && call.attributes.has(kWeightsLast))
+    std::rotate(w.shape->begin() + 1, w.shape->end() - 1, w.shape->end());
+  return w;
 }
 
 int64_t entry(const Attributes& attributes, const char* name, size_t count, size_t i,
@@ -47,7 +54,8 @@ bool pads_to_fit(const Attributes& a) { return a.as<attr::Sliding>().auto_pad.st
 WindowAxis sized_axis(const Signature& call, Slide slide, size_t i) {
   const Attributes& a = call.attributes;
   const size_t rank = call[0].rank() - 2;
-  WindowAxis w = declared_axis(a, slide == Slide::pooling ? nullptr : &call[1], rank, i);
+  const Type weight = slide == Slide::pooling ? Type() : weight_type(call);
+  WindowAxis w = declared_axis(a, slide == Slide::pooling ? nullptr : &weight, rank, i);
   w.input = input_shape(call)[i + 2].value();
   const auto share = [&](int64_t total) {
     if (slide != Slide::pooling) total = std::max<int64_t>(total, 0);
@@ -85,7 +93,8 @@ bool checker_miscounts(const Attributes& pooling, const WindowAxis& w) {
 
 Dim output_size(const Signature& call, Slide slide, size_t i) {
   const Dim input = input_shape(call)[i + 2];
-  const Type* weight = slide == Slide::pooling ? nullptr : &call[1];
+  const Type own = slide == Slide::pooling ? Type() : weight_type(call);
+  const Type* weight = slide == Slide::pooling ? nullptr : &own;
   if (weight && !weight->dims()[i + 2].is_static()) return Dim::unknown();
   if (input.is_static()) {
     const WindowAxis w = sized_axis(call, slide, i);
@@ -116,7 +125,7 @@ Type slid_type(const Signature& call, Slide slide) {
     fail("it cannot slide over {}", x);
   Shape shape = {x.dim(0), input_shape(call)[1]};
   if (has_weight) {
-    const Type& w = call[1];
+    const Type w = weight_type(call);
     const int64_t groups = call.attributes.as<attr::Convolution>().group;
     const bool is_transposed = slide == Slide::transposed;
     if (groups < 1 || contradict(w.dim(0) / groups * groups, w.dim(0)) ||
@@ -141,18 +150,41 @@ Types infer_fused_convolution(const Signature& call) {
   return {y};
 }
 
+Attributes without_epilogue(Attributes fused) {
+  for (const char* name : {"activation", "alpha", "min", "max"}) fused.erase(name);
+  return fused;
+}
+
+Expr bounded_activation(Expr y, const Attributes& fused) {
+  y = activated(y, activation_in(fused));
+  const auto [least, most] = fused.as<attr::Bounds>();
+  const auto bound = [&](std::optional<float> at) { return at ? y.scalar(*at) : Expr(); };
+  return least || most ? emit("Clip", {y, bound(least), bound(most)}) : y;
+}
+
 Exprs decompose_fused_convolution(const Call& c) {
-  Attributes window = c.attributes;
-  for (const char* name : {"activation", "alpha", "min", "max"}) window.erase(name);
-  Expr y = emit("Conv", {c.x[0], c.x[1], c.x[2]}, window);
-  if (c.x[3]) y = y + c.x[3];
-  y = activated(y, activation_in(c.attributes));
-  const auto bound = [&](const char* name) {
-    return c.attributes.has(name) ? y.scalar(c.attributes.real(name)) : Expr();
-  };
-  return {c.attributes.has("min") || c.attributes.has("max")
-              ? emit("Clip", {y, bound("min"), bound("max")})
-              : y};
+  const Expr y = emit("Conv", {c.x[0], c.x[1], c.x[2]}, without_epilogue(c.attributes));
+  return {bounded_activation(c.x[3] ? y + c.x[3] : y, c.attributes)};
+}
+
+// The result tells where a ReLU and a Clip let a value pass, so those need no second convolution.
+Exprs fused_convolution_gradient(const GradCall& c) {
+  const Attributes window = without_epilogue(c.attributes);
+  const Call plain{{c.x[0], c.x[1], c.x[2]}, window, {c.wanted[0], c.wanted[1], c.wanted[2]}};
+  const Expr product = emit("Conv", plain.x, plain.attributes);
+  const Activation::Kind kind = activation_in(c.attributes).kind;
+  const bool result_tells = c.y[0] && (kind == Activation::none || kind == Activation::relu);
+  const Expr sum = result_tells ? c.y[0] : (c.x[3] ? product + c.x[3] : product);
+
+  Builder& builder = sum.builder();
+  const auto first = std::ssize(builder.added());
+  GradientTerms terms{{bounded_activation(sum, c.attributes).value(), {c.dy[0]}}};
+  backpropagate(builder, std::vector(builder.added().begin() + first, builder.added().end()),
+                {sum.value()}, terms);
+  const Expr dsum = sum_terms(terms[sum.value()], sum);
+  Exprs dx = emit_grad("Conv", {plain, {}, {c.x[3] ? unbroadcast(dsum, product) : dsum}});
+  dx.push_back(c.wanted[3] ? unbroadcast(dsum, c.x[3]) : Expr());
+  return dx;
 }
 
 }  // namespace
@@ -185,6 +217,7 @@ void register_windows(Registry& registry) {
        .defaults = {{"auto_pad", "NOTSET"}, {"group", 1}, {"activation", "none"}, {"alpha", 1.0}},
        .infer = infer_fused_convolution,
        .decompose = decompose_fused_convolution,
+       .gradient = fused_convolution_gradient,
        .kind = OpKind::window,
        .precision = kProducts});
 
@@ -222,13 +255,16 @@ void register_windows(Registry& registry) {
 }  // namespace ops
 
 std::vector<WindowAxis> window_of(const Node& node) {
+  Signature call = signature_of(node);
+  call.inputs = call.inputs.subspan(first_input(node));
+  return window_of(node.def()->going_forward(), call);
+}
+
+std::vector<WindowAxis> window_of(const OpDef& def, const Signature& call) {
   using ops::Slide;
-  const OpDef& def = node.def()->going_forward();
   const Slide slide = def.inputs.size() == 1
                           ? Slide::pooling
                           : (def.name == "ConvTranspose" ? Slide::transposed : Slide::convolution);
-  Signature call = signature_of(node);
-  call.inputs = call.inputs.subspan(first_input(node));
   std::vector<WindowAxis> window;
   for (int64_t i = 0; i + 2 < call[0].rank(); ++i)
     window.push_back(ops::sized_axis(call, slide, i));

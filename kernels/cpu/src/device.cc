@@ -44,6 +44,8 @@ class CpuDevice final : public Device {
     add_loss_kernels(kernels);
     add_rotary_kernels(kernels);
     add_window_kernels(kernels);
+    add_convolution_gradients(kernels);
+    add_filter_kernels(kernels);
   }
 
   std::string name() const override { return "cpu"; }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 
 #include "solder/kernels/block_steps.h"
 #include "solder/kernels/constant_cache.h"
@@ -25,6 +27,25 @@ struct Machine {
   void for_tasks(int64_t count, const Task& task) const {
     run(count, &task, [](const void* self, int64_t index, int thread) {
       (*static_cast<const Task*>(self))(index, thread);
+    });
+  }
+
+  /// The same, but each thread takes a stretch of the tasks in order, and then helps the others. So
+  /// a task may fetch what the next one needs.
+  template <class Task>
+  void for_tasks_in_order(int64_t count, const Task& task) const {
+    constexpr int kMostStretches = 32;
+    struct alignas(64) Stretch {
+      std::atomic<int64_t> taken;
+    };
+    std::array<Stretch, kMostStretches> all{};
+    const int64_t stretches = std::min<int64_t>({count, threads, kMostStretches});
+    for_tasks(std::min<int64_t>(count, threads), [&](int64_t /*index*/, int thread) {
+      for (int64_t turn = 0; turn < stretches; ++turn) {
+        const int64_t own = (thread + turn) % stretches;
+        const auto next = [&] { return count * own / stretches + all[own].taken++; };
+        for (int64_t i = next(); i < count * (own + 1) / stretches; i = next()) task(i, thread);
+      }
     });
   }
 
@@ -112,11 +133,17 @@ void add_attention_kernels(const Kernels& kernels);
 void add_loss_kernels(const Kernels& kernels);
 void add_rotary_kernels(const Kernels& kernels);
 void add_window_kernels(const Kernels& kernels);
+void add_convolution_gradients(const Kernels& kernels);
+void add_filter_kernels(const Kernels& kernels);
 /// Whether it is a depthwise convolution or a max pooling that needs no other layout.
 bool slides_over_planes(const Node& node);
 Kernel slide_over_planes(const Machine& machine, KernelContext& context);
-/// A MaxPool with the channels last, up to three spatial axes and no indices.
-Kernel pool_maxima(const Machine& machine, KernelContext& context);
+/// Whether it is a Fusion whose body does.
+bool starts_with_a_convolution(const Node& node);
+/// For such a one. Empty unless the rest is maps that can follow in place.
+Kernel convolution_with_maps(const Machine& machine, KernelContext& context);
+/// Empty unless a `Filter` computes the node, in float32.
+Kernel filter_kernel(const Machine& machine, KernelContext& context);
 Kernel move_elements(const Machine& machine, const Move& move, int64_t width, Buffer<const char> x,
                      Buffer<char> y);
 

@@ -12,29 +12,33 @@ constexpr int64_t kCacheLine = 64;
 
 }  // namespace
 
-Program::Program(const Machine& machine, KernelContext& context, const NodeTapes& node, Tape given)
+Program::Program(const Machine& machine, KernelContext& context, const Operands& operands,
+                 Tape given, int least_parts)
     : machine(machine),
       tape(std::move(given)),
       by_rows(tape.reduces_rows() || tape.sums_columns()),
-      parts(by_rows ? machine.parts(tape.rows, tape.columns) : machine.parts(tape.columns)),
+      parts(by_rows ? machine.parts(tape.rows, tape.columns)
+                    : std::max(machine.parts(tape.columns), least_parts)),
       stored_in(tape.steps.size(), Tape::kNone) {
   if (by_rows && tape.columns < kLongRun) tile_rows = std::min(tape.rows, kTile / tape.columns);
   tile_length = by_rows ? tile_rows * tape.columns : std::min(kTile, tape.columns);
   for (const Tape::Step& step : tape.steps) {
     const bool is_load = step.kind == Tape::Step::Kind::load;
-    loads.push_back(
-        port(is_load ? context.input<char>(node.inputs.at(step.value)) : Buffer<const char>(),
-             step.dtype, step.access));
+    loads.push_back(port(is_load ? operands.input(*step.value) : Buffer<const char>(), step.dtype,
+                         step.access));
   }
+  find_repeating_loads();
   for (const auto& [step, value, access] : tape.stores) {
     if (value->dtype() == DType::float32 && moves(access.columns)) stored_in[step] = stores.size();
-    stores.push_back(port(context.output<char>(node.outputs.at(value)), value->dtype(), access));
+    stores.push_back(port(operands.output(*value), value->dtype(), access));
   }
   for (const Tape::Sum& sum : tape.sums) {
     const bool of_columns = sum.kind == Tape::Sum::Kind::of_columns;
-    sums.push_back({context.output(node.outputs.at(sum.value)), sum.value->dtype(),
-                    context.scratch<float>(of_columns ? parts * tape.columns : 0),
-                    context.scratch<double>(parts)});
+    sums.push_back(
+        {operands.output(*sum.value), sum.value->dtype(),
+         context.scratch<float>(of_columns ? parts * tape.columns : 0),
+         context.scratch<float>(sum.rule == Tape::Sum::Rule::moments ? parts * tape.columns : 0),
+         context.scratch<double>(parts)});
   }
   const std::vector<int> readers = count_readers();
   list_instructions(readers);
@@ -54,6 +58,22 @@ Port Program::port(Buffer<const char> buffer, DType dtype, const Access& access)
       std::ranges::count(long_runs, digits.back().size) == 0)
     long_runs.push_back(digits.back().size);
   return {buffer, access.offset * bits(dtype) / 8, std::move(digits)};
+}
+
+void Program::find_repeating_loads() {
+  for (size_t n = 0; n < loads.size(); ++n) {
+    if (tape.steps[n].kind != Tape::Step::Kind::load || tape.steps[n].level != Tape::Level::element)
+      continue;
+    Port& load = loads[n];
+    int64_t period = 1;
+    for (auto digit = load.digits.rbegin(); digit != load.digits.rend() && period < kLongRun;
+         period *= digit++->size) {
+      if (digit->stride == 0 && period > 1)
+        std::tie(load.same_for, load.period) = std::pair(digit->size * period, period);
+    }
+    if (load.same_for > 0 && !by_rows && tape.columns > kTile)
+      tile_length = kTile / load.period * load.period;
+  }
 }
 
 std::vector<int> Program::count_readers() const {
@@ -99,6 +119,11 @@ void Program::assign_rooms(std::vector<int> unread) {
   for (const size_t n : once) rooms[n] = room_count++;
   Ints free;
   for (const Instruction& instruction : instructions) {
+    if (const size_t n = instruction.steps[0]; loads[n].same_for > 0) {
+      rooms[n] = room_count++;
+      ++unread[n];  // The next tile may read it.
+      continue;
+    }
     if (free.empty()) free.push_back(room_count++);
     rooms[instruction.steps.back()] = free.back();
     free.pop_back();

@@ -11,6 +11,9 @@ struct Port {
   Buffer<const char> buffer;
   int64_t offset = 0;  ///< In bytes.
   Digits digits;
+  /// If not 0, it repeats itself after `period` places for so many, as a channel's scale does.
+  /// Then a tile of it may serve the next too.
+  int64_t same_for = 0, period = 0;
 
   char* address() const { return const_cast<char*>(buffer.get()) + offset; }
 };
@@ -28,13 +31,22 @@ struct Program {
   };
 
   struct Total {
-    Buffer<void> result;
+    Buffer<char> result;
     DType dtype;
-    Buffer<float> lines;   ///< One for each part, if it sums columns.
-    Buffer<double> terms;  ///< Otherwise.
+    Buffer<float> lines;    ///< One for each part, if it sums columns.
+    Buffer<float> squares;  ///< The same for moments, whose `lines` are the means.
+    Buffer<double> terms;   ///< One for each part: its total, or how many rows its moments have.
   };
 
-  Program(const Machine& machine, KernelContext& context, const NodeTapes& node, Tape given);
+  /// The memory of the values that a tape loads and stores.
+  struct Operands {
+    std::function<Buffer<const char>(const Value&)> input;
+    std::function<Buffer<char>(const Value&)> output;
+  };
+
+  /// With `least_parts`, it has memory for so many, however little work there is.
+  Program(const Machine& machine, KernelContext& context, const Operands& operands, Tape given,
+          int least_parts = 1);
 
   Machine machine;
   Tape tape;
@@ -54,6 +66,7 @@ struct Program {
 
  private:
   Port port(Buffer<const char> buffer, DType dtype, const Access& access);
+  void find_repeating_loads();
   std::vector<int> count_readers() const;
   void list_instructions(const std::vector<int>& readers);
   void assign_rooms(std::vector<int> unread);
@@ -61,5 +74,9 @@ struct Program {
   bool is_one_number(size_t step) const;
   bool needs_no_room() const;
 };
+
+/// Takes a tape's rows, or if it has only one its columns, from `begin` up to `end` through its
+/// steps.
+void walk(const Program& program, int64_t begin, int64_t end, int64_t part);
 
 }  // namespace solder::cpu

@@ -33,16 +33,25 @@ class Walker {
         count_ = std::min(p_.tile_length, end - at);
         for (const int64_t run : p_.long_runs) count_ = std::min(count_, run - at % run);
       }
-      for (const Program::Instruction& next : p_.instructions)
+      for (const Program::Instruction& next : p_.instructions) {
+        if (is_as_before(p_.loads[next.steps[0]])) continue;
         tiles_[next.steps.back()] =
             next.chain.empty() ? compute(next.steps[0]) : compute_chain(next);
+      }
       finish_tile();
+      count_before_ = count_;
     }
   }
 
  private:
   void* room(int64_t index) const {
     return p_.memory.get() + (part_ * p_.room_count + index) * p_.room_bytes;
+  }
+
+  /// Whether a load gives what it gave for the tile before this one.
+  bool is_as_before(const Port& load) const {
+    return load.same_for > 0 && count_ <= count_before_ && count_before_ % load.period == 0 &&
+           (first_ - count_before_) / load.same_for == (first_ + count_ - 1) / load.same_for;
   }
 
   Stretch stretch(const Port& port, Level level) const {
@@ -164,9 +173,16 @@ class Walker {
         p_.sums[n].terms.get()[part_] += vector_.sum(x, of_rows ? rows_ : count_);
         continue;
       }
-      for (int64_t row = 0; row < rows_; ++row)
-        vector_.accumulate(x + row * tape_.columns, tape_.columns,
-                           p_.sums[n].lines.get() + part_ * tape_.columns);
+      const Rows rows{x, rows_, tape_.columns};
+      float* const line = p_.sums[n].lines.get() + part_ * tape_.columns;
+      if (sum.rule != Tape::Sum::Rule::moments) {
+        vector_.add_rows(rows, line);
+        continue;
+      }
+      double& seen = p_.sums[n].terms.get()[part_];
+      vector_.merge_moments(rows, static_cast<int64_t>(seen), line,
+                            p_.sums[n].squares.get() + part_ * tape_.columns);
+      seen += static_cast<double>(rows_);
     }
   }
 
@@ -175,8 +191,26 @@ class Walker {
   const VectorKernels& vector_;
   int64_t part_;
   int64_t row_ = 0, rows_ = 1, first_ = 0, count_ = 1;  // The tile.
+  int64_t count_before_ = 0;
   std::array<Tile, Program::kMostSteps> tiles_;
 };
+
+void finish_moments(const Program& p, const Program::Total& total) {
+  const int64_t columns = p.tape.columns;
+  const auto rows = static_cast<double>(p.tape.rows);
+  for (int64_t column = 0; column < columns; ++column) {
+    const auto mean_of = [&](int64_t part) { return total.lines.get()[part * columns + column]; };
+    double mean = 0;
+    double squares = 0;
+    for (int64_t part = 0; part < p.parts; ++part)
+      mean += total.terms.get()[part] / rows * mean_of(part);
+    for (int64_t part = 0; part < p.parts; ++part)
+      squares += total.squares.get()[part * columns + column] +
+                 total.terms.get()[part] * std::pow(mean_of(part) - mean, 2);
+    write_element(total.result.get(), total.dtype, column, mean);
+    write_element(total.result.get(), total.dtype, columns + column, squares / rows);
+  }
+}
 
 void interpret(const Program& p) {
   const Tape& tape = p.tape;
@@ -185,13 +219,19 @@ void interpret(const Program& p) {
   };
   for (size_t n = 0; n < p.sums.size(); ++n) {
     std::fill_n(p.sums[n].lines.get(), p.parts * width_of(n), 0.0F);
+    if (tape.sums[n].rule == Tape::Sum::Rule::moments)
+      std::fill_n(p.sums[n].squares.get(), p.parts * tape.columns, 0.0F);
     std::fill_n(p.sums[n].terms.get(), p.parts, 0.0);
   }
   p.machine.for_ranges(
       p.by_rows ? tape.rows : tape.columns, p.by_rows ? tape.columns : 1,
       [&](int64_t begin, int64_t end, int64_t part) { Walker(p, part).run(begin, end); });
   for (size_t n = 0; n < p.sums.size(); ++n) {
-    const auto& [result, dtype, lines, terms] = p.sums[n];
+    if (tape.sums[n].rule == Tape::Sum::Rule::moments) {
+      finish_moments(p, p.sums[n]);
+      continue;
+    }
+    const auto& [result, dtype, lines, squares, terms] = p.sums[n];
     for (int64_t column = 0; column < std::max<int64_t>(width_of(n), 1); ++column) {
       double sum = 0;
       for (int64_t part = 0; part < p.parts; ++part)
@@ -202,19 +242,29 @@ void interpret(const Program& p) {
 }
 
 Kernel region(const Machine& machine, KernelContext& context) {
+  if (starts_with_a_convolution(context.node())) return convolution_with_maps(machine, context);
   const std::optional<NodeTapes> node = NodeTapes::of(context);
   if (!node) return {};
+  const Program::Operands operands{
+      [&](const Value& x) { return context.input<char>(node->inputs.at(&x)); },
+      [&](const Value& y) { return context.output<char>(node->outputs.at(&y)); }};
   std::vector<Kernel> kernels;
   for (const Tape& tape : node->tapes) {
     if (tape.steps.size() > Program::kMostSteps) return {};
     kernels.emplace_back(
-        [program = Program(machine, context, *node, tape)] { interpret(program); });
+        [program = Program(machine, context, operands, tape)] { interpret(program); });
   }
   return in_sequence(std::move(kernels));
 }
 
 }  // namespace
 
-void add_region_kernel(const Kernels& kernels) { kernels.add_for_any_type("Fusion", region); }
+void walk(const Program& program, int64_t begin, int64_t end, int64_t part) {
+  Walker(program, part).run(begin, end);
+}
+
+void add_region_kernel(const Kernels& kernels) {
+  for (const char* op : {"Fusion", "Moments"}) kernels.add_for_any_type(op, region);
+}
 
 }  // namespace solder::cpu

@@ -111,6 +111,23 @@ void map_plainly(const Tape::Step& step, const Tile* x, int64_t count, To* y) {
   });
 }
 
+/// Returns false unless it is an ordering or a Where.
+bool choose_in_vectors(const VectorKernels& vector, Scalar scalar, const Tile* x, int64_t count,
+                       float* y) {
+  const auto operand = [&](size_t k) { return Repeated{x[k].floats(), x[k].step}; };
+  const bool or_equal = scalar == Scalar::less_or_equal || scalar == Scalar::greater_or_equal;
+  if (scalar == Scalar::where) {
+    vector.select(operand(0), operand(1), operand(2), count, y);
+  } else if (scalar == Scalar::less || scalar == Scalar::less_or_equal) {
+    vector.less(operand(0), operand(1), or_equal, count, y);
+  } else if (scalar == Scalar::greater || scalar == Scalar::greater_or_equal) {
+    vector.less(operand(1), operand(0), or_equal, count, y);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 void round_tile(const VectorKernels& vector, DType dtype, int64_t count, void* tile) {
   auto* floats = static_cast<float*>(tile);
   if (dtype == DType::boolean) {
@@ -209,7 +226,7 @@ Tile map_tile(const VectorKernels& vector, const Tape& tape, const Tape::Step& s
   } else if (const std::optional<Binary> binary = binary_for(step.scalar)) {
     vector.binary(*binary, x[0].floats(), varies ? x[0].step : 1, x[1].floats(), x[1].step, count,
                   floats);
-  } else {
+  } else if (!choose_in_vectors(vector, step.scalar, x, count, floats)) {
     map_plainly<float>(step, x, count, floats);
   }
   if (step.scalar == Scalar::copy || step.dtype != DType::boolean)

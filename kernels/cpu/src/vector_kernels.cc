@@ -14,6 +14,7 @@
 
 #include "vector_epilogue-inl.h"
 #include "vector_gemm-inl.h"
+#include "vector_images-inl.h"
 #include "vector_rounding-inl.h"
 #include "vector_rows-inl.h"
 
@@ -26,6 +27,7 @@ inline constexpr VectorKernels kKernels = {
     .pack_strips = pack_strips,
     .transpose = transpose,
     .multiply = multiply,
+    .convolve = convolve,
     .finish = finish,
     .apply_gate = apply_gate,
     .layer_norm = layer_norm,
@@ -34,9 +36,13 @@ inline constexpr VectorKernels kKernels = {
     .softmax_grad = softmax_grad,
     .sum = sum,
     .greatest = greatest,
-    .greatest_of_rows = greatest_of_rows,
+    .filter = filter,
+    .add_rows = add_rows,
+    .merge_moments = merge_moments,
     .unary = unary,
     .binary = binary,
+    .less = less,
+    .select = select,
     .with_scalars = with_scalars,
     .stencil = stencil,
     .pick = pick,

@@ -71,6 +71,46 @@ struct Stencil {
   float first;
 };
 
+/// Place p gives `inner` elements. Each is Σ weights[t] · x[offsets[t] + i], for the t from
+/// starts[p] up to starts[p + 1], or with null weights the greatest of those x.
+struct Line {
+  const int64_t *starts, *offsets;
+  const float* weights;
+  int64_t places, inner;
+};
+
+/// Up to `kStripRows` places of a convolution's result, for some of its filters.
+struct Patch {
+  const float*
+      x[kStripRows];  ///< Where each place's window starts. Those beyond `rows` are read too.
+  /// A window is some runs of `depth` elements, which start so far into it. With a depth of 0 it is
+  /// depthwise: each run is one tap, and the weights are a row for each.
+  std::span<const int64_t> runs;
+  int64_t depth;
+  const float* w;  ///< Packed.
+  int64_t panel_stride;
+  float* y;
+  int64_t rows, columns, y_stride;
+  bool accumulates;              ///< It adds to `y`, in place of the bias.
+  const float *bias, *residual;  ///< May be null. The second is laid out like `y`.
+  float least, most;             ///< NaN stays.
+  /// Weights and windows to prefetch, so many bytes for each step of depth.
+  const char *next_w, *next_x;
+  int64_t next_w_step, next_x_step;
+};
+
+/// An operand whose step is 1, or 0 to repeat its first element.
+struct Repeated {
+  const float* x;
+  int64_t step;
+};
+
+/// A matrix whose rows lie end to end.
+struct Rows {
+  const float* x;
+  int64_t count, columns;
+};
+
 struct VectorKernels {
   const char* name;
   /// Packed matrices are stored as panels of this many columns, each row by row.
@@ -89,6 +129,7 @@ struct VectorKernels {
   void (*transpose)(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
                     float* to, int64_t to_stride);
   void (*multiply)(const Strip& strip);
+  void (*convolve)(const Patch& patch);
   /// `from` and `to` point at the segment, and may be equal.
   void (*finish)(const Epilogue& epilogue, const Segment& segment, const float* from, float* to);
 
@@ -107,14 +148,21 @@ struct VectorKernels {
   double (*sum)(const float* x, int64_t count);
   /// NaN if there is one.
   float (*greatest)(const float* x, int64_t count);
-  /// y[i] is the greatest x[offset + i], or NaN if there is one.
-  void (*greatest_of_rows)(const float* x, std::span<const int64_t> offsets, int64_t count,
-                           float* y);
+  /// The greatest is NaN if there is one.
+  void (*filter)(const Line& line, const float* x, float* y);
+  void (*add_rows)(const Rows& rows, float* totals);
+  /// Merges them into the columns' means, and squared distances from those, of `seen` earlier rows.
+  void (*merge_moments)(const Rows& rows, int64_t seen, float* means, float* squares);
 
   void (*unary)(Unary op, const float* x, int64_t count, float* y);
   /// An operand's step is 1, or 0 to repeat its first element.
   void (*binary)(Binary op, const float* a, int64_t a_step, const float* b, int64_t b_step,
                  int64_t count, float* y);
+  /// 1 where a < b, or with `or_equal` a ≤ b, and else 0.
+  void (*less)(const Repeated& a, const Repeated& b, bool or_equal, int64_t count, float* y);
+  /// `yes` where `test` is not 0.
+  void (*select)(const Repeated& test, const Repeated& yes, const Repeated& no, int64_t count,
+                 float* y);
   /// Several steps, with the values kept in registers between them.
   void (*with_scalars)(std::span<const WithScalar> steps, const float* x, int64_t count, float* y);
   /// It may read up to `kStencilOverrun` elements beyond those that it needs.

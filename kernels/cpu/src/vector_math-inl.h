@@ -193,7 +193,7 @@ struct Activated {
 /// Calls `step(i)` for each of `kCount` vectors. Written step by step, their long chains overlap.
 template <int kCount, class Step>
 HWY_INLINE void each(Step step) {
-  HWY_UNROLL(4)
+  HWY_UNROLL(8)
   for (int i = 0; i < kCount; ++i) step(i);
 }
 

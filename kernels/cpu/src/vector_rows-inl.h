@@ -21,27 +21,6 @@ HWY_FLATTEN inline float greatest(const float* x, int64_t count) {
   return hn::AllFalse(kFloats, hn::IsNaN(top)) ? hn::ReduceMax(kFloats, top) : NAN;
 }
 
-HWY_FLATTEN inline void greatest_of_rows(const float* x, std::span<const int64_t> offsets,
-                                         int64_t count, float* y) {
-  constexpr int kAtOnce = 4;
-  int64_t done = 0;
-  for (; done + kAtOnce * kLanes <= count; done += kAtOnce * kLanes) {
-    V top[kAtOnce];
-    each<kAtOnce>([&](int i) HWY_ATTR { top[i] = splat(-HUGE_VAL); });
-    for (const int64_t offset : offsets) {
-      each<kAtOnce>([&](int i) HWY_ATTR {
-        top[i] = greater_of(top[i], hn::LoadU(kFloats, x + offset + done + i * kLanes));
-      });
-    }
-    each<kAtOnce>([&](int i) HWY_ATTR { hn::StoreU(top[i], kFloats, y + done + i * kLanes); });
-  }
-  for_vectors(count - done, [&](auto at) HWY_ATTR {
-    V top = splat(-HUGE_VAL);
-    for (const int64_t offset : offsets) top = greater_of(top, at.load(x + offset + done));
-    at.store(top, y + done);
-  });
-}
-
 /// Maps a row to mean 0 and variance 1. The mean is kept as a first guess and a correction, so a
 /// mean that dwarfs the spread costs no digits.
 struct Standardizer {
@@ -175,6 +154,27 @@ HWY_FLATTEN inline void binary(Binary op, const float* a, int64_t a_step, const 
   });
 }
 
+template <class At>
+HWY_INLINE V load(const Repeated& operand, At at) {
+  return operand.step ? at.load(operand.x) : hn::Set(kFloats, *operand.x);
+}
+
+HWY_FLATTEN inline void less(const Repeated& a, const Repeated& b, bool or_equal, int64_t count,
+                             float* y) {
+  for_vectors(count, [=](auto at) HWY_ATTR {
+    at.store(hn::IfThenElseZero(or_equal ? load(a, at) <= load(b, at) : load(a, at) < load(b, at),
+                                splat(1)),
+             y);
+  });
+}
+
+HWY_FLATTEN inline void select(const Repeated& test, const Repeated& yes, const Repeated& no,
+                               int64_t count, float* y) {
+  for_vectors(count, [=](auto at) HWY_ATTR {
+    at.store(hn::IfThenElse(load(test, at) != splat(0), load(yes, at), load(no, at)), y);
+  });
+}
+
 HWY_FLATTEN inline void with_scalars(std::span<const WithScalar> steps, const float* x,
                                      int64_t count, float* y) {
   constexpr int kAtOnce = 8;
@@ -198,45 +198,6 @@ HWY_FLATTEN inline void with_scalars(std::span<const WithScalar> steps, const fl
       with_binary(step.op, [&](auto f) HWY_ATTR { v = f(v, hn::Set(kFloats, step.right)); });
     at.store(v, y + done);
   });
-}
-
-HWY_FLATTEN inline void stencil(const Stencil& s, const float* x, int64_t count, float* y) {
-  constexpr int kAtOnce = 4;
-  static_assert(kAtOnce * kLanes <= kStencilOverrun);
-  const auto slide = [&](auto take) HWY_ATTR {
-    for (int64_t done = 0; done < count; done += kAtOnce * kLanes) {
-      V totals[kAtOnce];
-      HWY_UNROLL(4)
-      for (int i = 0; i < kAtOnce; ++i) totals[i] = splat(s.first);
-      for (int64_t t = 0; t < s.taps; ++t) {
-        HWY_UNROLL(4)
-        for (int i = 0; i < kAtOnce; ++i)
-          totals[i] = take(t, hn::LoadU(kFloats, x + s.offsets[t] + done + i * kLanes), totals[i]);
-      }
-      HWY_UNROLL(4)
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int64_t at = done + i * kLanes;
-        if (at + kLanes <= count) {
-          hn::StoreU(totals[i], kFloats, y + at);
-        } else if (at < count) {
-          hn::StoreN(totals[i], kFloats, y + at, count - at);
-        }
-      }
-    }
-  };
-  if (!s.weights) return slide([](int64_t, V v, V most) HWY_ATTR { return greater_of(v, most); });
-  slide([&](int64_t t, V v, V total)
-            HWY_ATTR { return hn::MulAdd(v, hn::Set(kFloats, s.weights[t]), total); });
-}
-
-HWY_FLATTEN inline void pick(const float* x, int64_t step, int64_t count, float* y) {
-  if (step == 1) return for_vectors(count, [&](auto at) HWY_ATTR { at.store(at.load(x), y); });
-  int64_t i = 0;
-  for (V even, odd; step == 2 && i + kLanes < count; i += kLanes) {
-    hn::LoadInterleaved2(kFloats, x + 2 * i, even, odd);
-    hn::StoreU(even, kFloats, y + i);
-  }
-  for (; i < count; ++i) y[i] = x[i * step];
 }
 
 HWY_FLATTEN inline void activation_grad(Activation activation, const float* dy, const float* x,

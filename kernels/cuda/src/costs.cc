@@ -77,7 +77,8 @@ Launch cost_of(const Map& a) {
 Launch cost_of(const AddLines& a) {
   Launch cost{"add_lines"};
   for (const LineSum& sum : std::span(a.sums, a.count))
-    cost.bytes += bytes_in(sum.count * sum.width, sum.lines) + bytes_in(sum.width, sum.y);
+    cost.bytes += bytes_in(sum.floats(), sum.lines) +
+                  bytes_in(sum.width * (sum.rule == LineSum::Rule::moments ? 2 : 1), sum.y);
   return cost;
 }
 
@@ -97,34 +98,6 @@ Launch cost_of(const GatherGrad& a) {
   return {"gather_grad", bytes_in(a.outer * a.picks * a.inner, a.dy) +
                              bytes_in(a.outer * std::min(a.picks, a.length) * a.inner, a.dx) +
                              bytes_in(a.picks, a.indices)};
-}
-
-Launch cost_of(const Unfold& a) {
-  const int64_t unfolded = a.window.taps * a.window.outputs;
-  return {"unfold", bytes_in(a.planes * std::min(a.window.inputs, unfolded), a.x) +
-                        bytes_in(a.planes * unfolded, a.y)};
-}
-
-Launch cost_of(const DirectConvolution& a) {
-  const Window& w = a.window;
-  const int64_t weights = a.groups * a.depth * a.width * w.taps;
-  return {.kernel = "convolve",
-          .bytes = bytes_in(a.batch * a.groups * a.depth * w.inputs, a.x) + bytes_in(weights, a.w) +
-                   bytes_in(a.groups * a.width, a.bias) +
-                   bytes_in(a.batch * a.groups * a.width * w.outputs, a.y),
-          .kind = Launch::Kind::convolution,
-          .flops = 2 * static_cast<double>(weights) *
-                   static_cast<double>(a.batch * (a.is_transposed ? w.inputs : w.outputs))};
-}
-
-Launch cost_of(const Pool& a) {
-  return {"pool", bytes_in(a.planes * a.window.inputs, a.x) +
-                      bytes_in(a.planes * a.window.outputs, a.y, a.places)};
-}
-
-Launch cost_of(const MaxPoolGrad& a) {
-  return {"max_pool_grad", bytes_in(a.planes * a.window.inputs, a.dy, a.places) +
-                               bytes_in(a.planes * a.window.outputs, a.dx)};
 }
 
 Launch cost_of(const PadCodes& a) {

@@ -71,12 +71,12 @@ class CudaDevice final : public Device {
         constants_(options.weights ? options.weights : std::make_shared<ConstantCache>()) {
     const Kernels kernels(table_, gpu_);
     add_attention_kernels(kernels, gpu_, warn_);
+    add_convolution_kernels(kernels, gpu_, warn_);
     add_elementwise_kernels(kernels);
     add_fp8_kernels(kernels);
     add_movement_kernels(kernels);
     add_reduction_kernels(kernels);
     add_region_kernels(kernels);
-    add_window_kernels(kernels);
     add_block_kernels(table_, make_block_steps(gpu_));
     if (!gpu_.is_on_paper())
       paper_ = std::make_unique<CudaDevice>(Gpu(gpu_.model(), gpu_.allows_tf32()), DeviceOptions());
@@ -87,6 +87,7 @@ class CudaDevice final : public Device {
     return {.computes_on_host = false,
             .takes_views = true,
             .takes_halves = true,
+            .channels_last = ChannelsLast::images_and_weights,
             .attention = AttentionTiling::squares,
             .regions = Regions::generated,
             .alignment = kAlignment,

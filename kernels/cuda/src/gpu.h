@@ -136,11 +136,12 @@ Kernel generated_kernel(const Gpu& gpu, KernelContext& context);
 std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
 void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
                            std::function<void(const std::string&)> warn);
+void add_convolution_kernels(const Kernels& kernels, const Gpu& gpu,
+                             std::function<void(const std::string&)> warn);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_fp8_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_reduction_kernels(const Kernels& kernels);
 void add_region_kernels(const Kernels& kernels);
-void add_window_kernels(const Kernels& kernels);
 
 }  // namespace solder::cuda

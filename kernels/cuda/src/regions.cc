@@ -63,6 +63,16 @@ Kernel launch_parts(const Gpu& gpu, const SharedText& shared, std::span<const La
       };
 }
 
+LineSum lines_of(const Tape::Sum& sum, const Tape& tape, const Grid& grid) {
+  const bool of_columns = sum.kind == Tape::Sum::Kind::of_columns;
+  LineSum lines{.count = of_columns ? grid.lines : grid.blocks(),
+                .width = of_columns ? tape.columns : 1,
+                .divisor = static_cast<float>(sum.divisor)};
+  if (sum.rule == Tape::Sum::Rule::max) lines.rule = LineSum::Rule::max;
+  if (sum.rule == Tape::Sum::Rule::moments) lines.rule = LineSum::Rule::moments;
+  return lines;
+}
+
 /// A launch of the tape on operands that are made up.
 Kernel trial_of(const Gpu& gpu, const Tape& tape, const Grid& grid) {
   std::unordered_map<const Value*, int64_t> counts = {{nullptr, sizeof(RandomState)}};
@@ -71,9 +81,7 @@ Kernel trial_of(const Gpu& gpu, const Tape& tape, const Grid& grid) {
   };
   for (const Tape::Step& step : tape.steps) reach(step.value, step.access.range().second + 1);
   for (const Tape::Store& store : tape.stores) reach(store.value, store.access.range().second + 1);
-  for (const Tape::Sum& sum : tape.sums)
-    reach(sum.value,
-          sum.kind == Tape::Sum::Kind::of_columns ? grid.lines * tape.columns : grid.blocks());
+  for (const Tape::Sum& sum : tape.sums) reach(sum.value, lines_of(sum, tape, grid).floats());
   const SharedText shared{{tape, grid}, grid.threads()};
   LaunchPart part(tape, grid, shared.printed);
   for (const Pointer& pointer : shared.printed.pointers) {
@@ -104,22 +112,22 @@ class TapeLauncher {
       : gpu_(gpu), context_(context), operands_(operands) {}
 
   void add(const Tape& tape) {
-    const Grid grid =
-        gpu_.tunes() ? tuned_grid(gpu_, tape) : Grid::of(tape, gpu_.model().multiprocessors);
+    // A filter's table cannot be made up.
+    const Grid grid = gpu_.tunes() && !tape.has(Tape::Step::Kind::filter)
+                          ? tuned_grid(gpu_, tape)
+                          : Grid::of(tape, gpu_.model().multiprocessors);
     PrintedKernel printed(tape, grid);
     const size_t first_sum = sums_.size();
     LaunchPart part(tape, grid, printed);
     for (const Tape::Sum& sum : tape.sums) {
-      const bool of_columns = sum.kind == Tape::Sum::Kind::of_columns;
-      const LineSum lines{.count = of_columns ? grid.lines : grid.blocks(),
-                          .width = of_columns ? tape.columns : 1,
-                          .divisor = static_cast<float>(sum.divisor),
-                          .takes_greatest = sum.combines == Scalar::max};
-      lines_[sum.value] = context_.scratch<float>(lines.count * lines.width);
+      const LineSum lines = lines_of(sum, tape, grid);
+      lines_[sum.value] = context_.scratch<float>(lines.floats());
       sums_.push_back({lines, lines_[sum.value], operands_.output(*sum.value)});
-      part.bytes += lines.count * lines.width * static_cast<int64_t>(sizeof(float));
+      part.bytes += lines.floats() * static_cast<int64_t>(sizeof(float));
     }
-    for (const Pointer& pointer : printed.pointers) part.pointers.push_back(address_of(pointer));
+    for (const Pointer& pointer : printed.pointers)
+      part.pointers.push_back(pointer.filter ? table_for(*pointer.filter, part)
+                                             : address_of(pointer));
     if (printed.rehearses) rehearse({printed, grid.threads()}, part, *printed.rehearses, first_sum);
     const auto [found, is_new] =
         places_.try_emplace(printed.settings + printed.body, texts_.size());
@@ -164,6 +172,14 @@ class TapeLauncher {
     return std::min(wanted, kMostArgumentBytes / (parts[0].words() * sizeof(int64_t)));
   }
 
+  /// It is a constant of the plan, in a graph of its own.
+  std::function<const void*()> table_for(const Filter& filter, LaunchPart& part) {
+    const auto owner = std::make_shared<Graph>();
+    const Value& table = *owner->add_literal(table_of(filter));
+    part.bytes += static_cast<int64_t>(table.constant()->byte_size());
+    return [owner, buffer = context_.view_input(table)] { return buffer.get(); };
+  }
+
   std::function<const void*()> address_of(const Pointer& pointer) {
     const auto within = [offset = pointer.offset](In buffer) {
       return [=]() -> const void* { return reinterpret_cast<const char*>(buffer.get()) + offset; };
@@ -205,7 +221,9 @@ class TapeLauncher {
 void allow_in_place(KernelContext& context, const NodeTapes& node) {
   std::unordered_map<const Value*, int> uses;
   for (const Tape& tape : node.tapes) {
-    for (const Tape::Step& step : tape.steps) ++uses[step.value];
+    for (const Tape::Step& step : tape.steps) {
+      for (const Value* x : {step.value, step.places}) ++uses[x];
+    }
     for (const Tape::Store& store : tape.stores) ++uses[store.value];
   }
   for (const Tape& tape : node.tapes) {
@@ -242,7 +260,8 @@ Kernel launch_tapes(const Gpu& gpu, KernelContext& context, const std::vector<Ta
 
 void add_region_kernels(const Kernels& kernels) {
   for (const char* op : {"Fusion", "Formula", "Dropout", "Softmax", "LogSoftmax", "NormalCdf",
-                         "Positions", "Faultless"})
+                         "Positions", "Faultless", "Moments", "Reorder", "MaxPool", "MaxPoolGrad",
+                         "AveragePool", "AveragePoolGrad", "Resize", "ResizeGrad"})
     kernels.add(op, generated_kernel);
 }
 

@@ -9,16 +9,18 @@ namespace {
 /// A 16-bit node whose parts are products, or round only once, is better taken apart as it is.
 bool needs_float32(const Node& node, bool takes_halves) {
   const OpDef& def = *node.def();
-  const bool stays_narrow = takes_halves && def.decompose && node.input(0) &&
-                            is_half(node.input(0)->dtype()) &&
-                            def.going_forward().precision.decomposes_narrow;
+  const bool has_narrow_parts = def.decompose && def.going_forward().precision.decomposes_narrow;
+  // A window has kernels only once its channels are last.
+  const bool stays_narrow = takes_halves && node.input(0) && is_half(node.input(0)->dtype()) &&
+                            (has_narrow_parts || def.going_forward().kind == OpKind::window);
   return should_widen(node) && !stays_narrow;
 }
 
 bool has_a_pass_of_its_own(const Node& node) {
   const OpDef& def = *node.def();
-  return def.kind == OpKind::window || node.is("Gelu") || node.is("SoftmaxCrossEntropyLoss") ||
-         node.is("SoftmaxCrossEntropyLossGrad") || def.going_forward().kind == OpKind::attention;
+  return def.going_forward().kind == OpKind::window || node.is("Gelu") ||
+         node.is("SoftmaxCrossEntropyLoss") || node.is("SoftmaxCrossEntropyLossGrad") ||
+         def.going_forward().kind == OpKind::attention;
 }
 
 }  // namespace

@@ -129,6 +129,7 @@ std::optional<Exprs> FoldingBuilder::fold_spread(const Node& node) {
 Specialization::Specialization(const Graph& general, const std::vector<Type>& input_types,
                                size_t most_folded_bytes)
     : graph_(with_inputs(general, input_types)), builder_(graph_, most_folded_bytes) {
+  copies_.reserve(input_types.size() + 2 * general.node_count());
   for (size_t i = 0; i < input_types.size(); ++i) copies_[general.inputs()[i]] = graph_.inputs()[i];
 }
 

@@ -11,6 +11,8 @@ namespace {
 /// Rows of 16-bit results reach the fast kernels only in multiples of 16 bytes.
 class Padder {
  public:
+  explicit Padder(const LoweringTarget& /*target*/) {}
+
   static bool concerns(const Node& node) {
     constexpr int64_t kNarrowest = 256;
     if (!node.is("Linear") && !node.is("LinearGrad")) return false;
@@ -21,7 +23,7 @@ class Padder {
     return width > kNarrowest && width % kMultiple != 0;
   }
 
-  Exprs rewrite(Builder& builder, const Node& node) {
+  Exprs rewrite(Builder& builder, const Node& node, const Node& /*sized*/) {
     const size_t first = first_input(node);
     const int64_t axis = axis_of(node);
     const int64_t width = node.input(first + 1)->type().dim(axis).value();
@@ -111,19 +113,10 @@ bool join_epilogue(Graph& graph, Node& node, const LoweringTarget& target) {
 }  // namespace
 
 Pass pad_products(const LoweringTarget& target) {
-  const auto rule = [](const std::shared_ptr<Padder>& padder) -> LoweringRule {
-    return {
-        .name = "pad_products",
-        .summary = "Pad a wide 16-bit product, such as a vocabulary's, to a multiple of 8 columns",
-        .concerns = [](const Node& node, bool) { return Padder::concerns(node); },
-        .rewrite = [padder](Builder& builder, const Node& node,
-                            const Node&) { return padder->rewrite(builder, node); }};
-  };
-  Pass pass = lowering_pass(rule(nullptr), target);
-  pass.run = [rule, target](Graph& graph, PassReport& report) {
-    lowering_pass(rule(std::make_shared<Padder>()), target).run(graph, report);
-  };
-  return pass;
+  return lowering_pass_with<Padder>(
+      {.name = "pad_products",
+       .summary = "Pad a wide 16-bit product, such as a vocabulary's, to a multiple of 8 columns"},
+      target);
 }
 
 Pass join_epilogues(const LoweringTarget& target) {

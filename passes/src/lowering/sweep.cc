@@ -72,6 +72,7 @@ Pass lowering_pass(LoweringRule rule, const LoweringTarget& target) {
     std::vector<Node*> nodes = graph.nodes();
     while (!nodes.empty() && !rule.concerns(*nodes.back(), false)) nodes.pop_back();
     if (nodes.empty()) return;
+    if (rule.spreads) nodes = graph.nodes();
     Sweep sweep(graph, rule, target);
     for (Node* node : nodes) report.rewrites += sweep.visit(node);
     if (report.rewrites > 0) remove_dead_code(graph);
@@ -93,11 +94,11 @@ std::vector<Pass> lowering_passes(const LoweringTarget& target) {
   if (generates)
     list.insert(list.end(), {lowering_pass(cross_entropy_by_rows(), target),
                              lowering_pass(updates_as_formulas(), target)});
-  if (target.channels_last != ChannelsLast::nothing)
-    list.push_back(lowering_pass(channels_last(target), target));
+  if (target.channels_last != ChannelsLast::nothing) list.push_back(channels_last(target));
   list.push_back(lowering_pass(decompose_composites(target), target));
   if (generates && target.crosses_nodes) list.push_back(form_weights_ahead(target));
   if (target.regions != Regions::none) list.push_back(fuse_regions(target));
+  if (target.regions == Regions::interpreted) list.push_back(join_convolution_maps(target));
   return list;
 }
 
@@ -107,6 +108,7 @@ std::vector<Pass> all_lowering_passes() {
                            .attention = AttentionTiling::rows};
   std::vector<Pass> list = lowering_passes(all);
   list.push_back(passes::fuse_regions({.crosses_nodes = false}));
+  list.push_back(passes::join_convolution_maps(all));
   return list;
 }
 

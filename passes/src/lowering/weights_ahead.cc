@@ -30,7 +30,7 @@ class Former {
   bool is_a_form(const Node& node) const {
     const auto is_carried = [&](const Value* x) { return next_.contains(x); };
     const auto is_known = [&](const Value* x) { return is_carried(x) || x->constant(); };
-    return (node.is("Cast") || node.is("Concat")) && fits_a_tape(node) &&
+    return (node.is("Cast") || node.is("Concat") || node.is("Reorder")) && fits_a_tape(node) &&
            node.output()->type().is_static() && node.output()->type().rank() > 0 &&
            std::ranges::any_of(node.inputs(), is_carried) &&
            std::ranges::all_of(node.inputs(), is_known);
@@ -75,11 +75,13 @@ class Former {
 }  // namespace
 
 Pass form_weights_ahead(const LoweringTarget& target) {
-  return {.name = "form_weights_ahead",
-          .summary = "Leave it to the optimizer's kernel to cast and join the next step's weights",
-          .run = [target](Graph& graph,
-                          PassReport& report) { report.rewrites += Former(graph, target).run(); },
-          .waits = true};
+  return {
+      .name = "form_weights_ahead",
+      .summary =
+          "Leave it to the optimizer's kernel to cast, join and reorder the next step's weights",
+      .run = [target](Graph& graph,
+                      PassReport& report) { report.rewrites += Former(graph, target).run(); },
+      .waits = true};
 }
 
 }  // namespace solder::passes

@@ -37,6 +37,11 @@ bool is_square(const Node& node) {
   return first.op == "Mul" && node.input(first.operand) == node.input(0);
 }
 
+/// Only its first input may be narrow.
+bool has_wide_settings(const Node& node) {
+  return node.is("Dropout") || node.is("BatchNormalization");
+}
+
 /// Whether a softmax takes `value`, as it is or after up to `steps` cheap maps.
 bool are_scores(const Value& value, int steps = 3) {
   return std::ranges::any_of(value.uses(), [&](const Use& use) {
@@ -137,14 +142,21 @@ Policy::Kind Policy::kind_of_result(const Node& node, const std::vector<const Op
   return Kind::wide;
 }
 
+bool Policy::may_mix_types(const Node& node) const {
+  constexpr int kMixedBatchNorm = 15;
+  // With bfloat16 the opset is raised.
+  return !node.is("BatchNormalization") || opset_ >= kMixedBatchNorm || half_ == DType::bfloat16;
+}
+
 Policy::Decision Policy::decide(const Node& node) {
   using Choice = PrecisionClass::Choice;
   const std::vector<const OpDef*> ops = ops_in(node);
   const OpDef* def = node.def();
   const bool is_product = def && (def->precision.choice == Choice::narrow || is_embedding(node));
   const auto is_cheap = [](const OpDef* op) { return op->precision.choice == Choice::follows; };
-  const bool follows = def && (def->moves_data || (std::ranges::all_of(ops, is_cheap) &&
-                                                   !is_square(node) && !adds_up_scores(node, ops)));
+  const bool follows = def && may_mix_types(node) &&
+                       (def->moves_data || (std::ranges::all_of(ops, is_cheap) &&
+                                            !is_square(node) && !adds_up_scores(node, ops)));
 
   Decision decision;
   bool any_narrow = false;
@@ -155,7 +167,7 @@ Policy::Decision Policy::decide(const Node& node) {
     // An attention adds a float32 mask to float32 scores, so any size will do.
     const bool is_mask = node.is("FusedAttention") && i > Attention::v && kind != Kind::narrow;
     const bool is_setting =
-        (node.is("Dropout") && i > 0) || std::ranges::count(def->state_inputs, i) > 0;
+        (has_wide_settings(node) && i > 0) || std::ranges::count(def->state_inputs, i) > 0;
     if (!decision.narrowed.emplace_back(is_float32(x) && !is_mask && !is_setting)) continue;
     any_narrow = any_narrow || kind == Kind::narrow;
     any_wide = any_wide || kind == Kind::wide;

@@ -19,7 +19,8 @@ class Policy {
     std::string reason;  ///< Why a product stays.
   };
 
-  Policy(const Graph& graph, DType half) : half_(half), exemptions_(exemptions_of(graph)) {}
+  Policy(const Graph& graph, DType half)
+      : half_(half), opset_(graph.header().opset), exemptions_(exemptions_of(graph)) {}
 
   Decision decide(const Node& node);
   /// Why the node stays as it is in every precision. Empty if it need not.
@@ -43,9 +44,11 @@ class Policy {
   Kind kind_of_attributes(const Node& node) const;
   Kind kind_of(const Value* value);
   Kind kind_of_result(const Node& node, const std::vector<const OpDef*>& ops);
+  bool may_mix_types(const Node& node) const;
   bool reads(const Node& node, Kind kind);
 
   DType half_;
+  int opset_;
   Exemptions exemptions_;
   std::unordered_map<const Value*, Kind> kinds_;
 };

@@ -25,14 +25,16 @@ std::vector<Carry> carries_of(const Schedule& schedule,
 
 /// A task as one launch, by its operands.
 Launch launch_of(const Task& task) {
-  const OpDef& def = *task.context->node().def();
+  const Node& node = task.context->node();
+  // A Fusion has flops only if its body starts with a convolution.
+  const OpKind kind = node.is("Fusion") ? OpKind::window : node.def()->going_forward().kind;
   Launch launch{.flops = task.context->flops()};
   for (const auto* accesses : {&task.reads, &task.writes}) {
     for (const Task::Access& access : *accesses)
       launch.bytes += static_cast<int64_t>(access.binding->bytes);
   }
   if (launch.flops == 0) return launch;
-  switch (def.going_forward().kind) {
+  switch (kind) {
     case OpKind::attention: launch.kind = Launch::Kind::attention; break;
     case OpKind::window: launch.kind = Launch::Kind::convolution; break;
     default: launch.kind = Launch::Kind::product;

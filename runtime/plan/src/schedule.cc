@@ -26,7 +26,7 @@ class Schedule::Scheduler {
         graph_(schedule.sized_.graph()) {}
 
   void run() {
-    Origins origins;
+    Origins origins(lowering_.graph.node_count());
     for (const Node* node : lowering_.graph.nodes()) {
       for (const Node* copy : schedule_.sized_.copy(*node))
         origins[copy] = lowering_.origins.at(node);

@@ -19,7 +19,7 @@ int power_of_two(int64_t least, int64_t most) {
 std::vector<const Access*> accesses_of(const Tape& tape) {
   std::vector<const Access*> all;
   for (const Tape::Step& step : tape.steps) {
-    if (step.kind == Tape::Step::Kind::load || step.kind == Tape::Step::Kind::keeps)
+    if (step.kind == Tape::Step::Kind::load || step.kind == Tape::Step::Kind::keeps || step.filter)
       all.push_back(&step.access);
   }
   for (const Tape::Store& store : tape.stores) all.push_back(&store.access);
@@ -67,6 +67,11 @@ Grid Grid::of(const Tape& tape, int multiprocessors, std::optional<int> blocks_e
     if (is_full && lie_of(*access, kChunk) == Lie::dense) grid.width = kChunk;
     is_across = is_across || (is_full && !access->rows.empty() && access->rows.back().stride == 1);
     grid.has_long_indices = grid.has_long_indices || access->range().second > kLargestShortIndex;
+  }
+  for (const Tape::Step& step : tape.steps) {
+    if (const Filter* filter = step.filter.get())
+      grid.has_long_indices |=
+          filter->outer * filter->inputs() * filter->inner > kLargestShortIndex;
   }
   const int64_t chunks = ceil_div(tape.columns, grid.width);
   // A block that leaves sums should stay for long, so that there are few to add up.

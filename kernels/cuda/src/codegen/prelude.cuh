@@ -277,6 +277,106 @@ INLINE Chunk<Flag> draw(const void* state, const Long* rule, Index offset) {
   return chunk;
 }
 
+// Filters, as `Filter` has them. Each gives kCount results that are neighbours along its inner
+// axis.
+
+/// Where one result is, and what it takes. A table has the inner size, and then for each of three
+/// axes its input, its output and where its starts are. A start is where an output's taps are, each
+/// an index and a weight.
+struct Window {
+  const int* table;
+  const int* starts[3];
+  Index outer, inner, spot;  // The last counts along the three axes.
+
+  __device__ __forceinline__ Window(const void* filter, Index offset)
+      : table(static_cast<const int*>(filter)), outer(over(offset, table[0])) {
+    inner = offset - outer * table[0];
+    spot = outer;
+    EACH(k, 3) {
+      const int* axis = table + 7 - 3 * k;
+      starts[2 - k] = table + axis[2] + modulo(outer, axis[1]);
+      outer = over(outer, axis[1]);
+    }
+    spot -= outer * outputs();
+  }
+  __device__ __forceinline__ Index inputs() const { return Index(table[1]) * table[4] * table[7]; }
+  __device__ __forceinline__ Index outputs() const { return Index(table[2]) * table[5] * table[8]; }
+  /// Of result i, as if the inner axis came before the three.
+  __device__ __forceinline__ Long plane(int i) const { return Long(outer) * table[0] + inner + i; }
+
+  /// Calls `take(offset, weight, spot)` for each tap.
+  template <class Take>
+  __device__ __forceinline__ void each(Take take) const {
+    const auto weight = [&](int tap) { return __uint_as_float(table[tap + 1]); };
+    for (int a = starts[0][0]; a < starts[0][1]; a += 2) {
+      for (int b = starts[1][0]; b < starts[1][1]; b += 2) {
+        for (int c = starts[2][0]; c < starts[2][1]; c += 2) {
+          const Index at = (Index(table[a]) * table[4] + table[b]) * table[7] + table[c];
+          take((outer * inputs() + at) * table[0] + inner, weight(a) * weight(b) * weight(c), at);
+        }
+      }
+    }
+  }
+};
+
+template <int kCount, class T>
+INLINE Chunk<T> fetch(const T* from) {
+  if constexpr (kCount == 1) return spread(*from);
+  return load(from, kWidth);
+}
+
+template <int kCount, class T>
+INLINE Chunk<float> weighted_sum(const T* x, const void* filter, Index offset) {
+  Chunk<float> y{};
+  Window(filter, offset).each([&](Index at, float weight, Index) {
+    const Chunk<T> c = fetch<kCount>(x + at);
+    EACH(i, kCount) y.at[i] = fmaf(weight, get(c.at[i]), y.at[i]);
+  });
+  return y;
+}
+
+template <int kCount, class T>
+INLINE Chunk<float> window_max(const T* x, const void* filter, Index offset) {
+  Chunk<float> y = spread(__uint_as_float(0xff800000));
+  Window(filter, offset).each([&](Index at, float, Index) {
+    const Chunk<T> c = fetch<kCount>(x + at);
+    EACH(i, kCount) y.at[i] = greatest(y.at[i], get(c.at[i]));
+  });
+  return y;
+}
+
+/// That of the last NaN, or else of the first greatest element.
+template <int kCount, class T>
+INLINE Chunk<Long> window_place(const T* x, const void* filter, Index offset) {
+  const Window window(filter, offset);
+  Chunk<float> best{};
+  Chunk<Long> y = spread(Long(-1));
+  window.each([&](Index at, float, Index spot) {
+    const Chunk<T> c = fetch<kCount>(x + at);
+    EACH(i, kCount) {
+      if (const float v = get(c.at[i]); v > best.at[i] || v != v || y.at[i] < 0) {
+        best.at[i] = v;
+        y.at[i] = window.plane(i) * window.inputs() + spot;
+      }
+    }
+  });
+  return y;
+}
+
+template <int kCount, class T>
+INLINE Chunk<float> routed_sum(const T* x, const Long* places, const void* filter, Index offset) {
+  const Window window(filter, offset);
+  Chunk<float> y{};
+  window.each([&](Index at, float, Index) {
+    const Chunk<T> c = fetch<kCount>(x + at);
+    const Chunk<Long> goal = fetch<kCount>(places + at);
+    EACH(i, kCount) {
+      if (goal.at[i] == window.plane(i) * window.outputs() + window.spot) y.at[i] += get(c.at[i]);
+    }
+  });
+  return y;
+}
+
 // Reductions, each in a fixed order. All threads of the block must call them.
 
 /// Combines `x` over each group of kGroup threads, all of which get the result.
@@ -297,22 +397,65 @@ INLINE float combined(float x, Combine combine) {
 #define COMBINED(group, function, x) \
   combined<group>(x, [](float a, float b) { return function(a, b); })
 
+/// Each thread gives kValues numbers, `give(k, i, which)`, for each of its columns. For each column
+/// one thread then calls `leave(column, of)`, where `of(team, which)` is what that team gave.
+template <int kCount, int kValues, class Give, class Leave>
+INLINE void join_teams(const Place& at, Index columns, Give give, Leave leave) {
+  __shared__ float given[kValues][kTeams][kWidth][kTeam];
+  EACH(k, kCount) {
+    EACH(i, kWidth) EACH(which, kValues) given[which][at.team][i][at.lane] = give(k, i, which);
+    __syncthreads();
+    for (int i = at.team; i < kWidth; i += kTeams) {
+      if (const Index column = at.column + k * at.step + i; column < columns)
+        leave(column, [&](int team, int which) { return given[which][team][i][at.lane]; });
+    }
+    __syncthreads();
+  }
+}
+
 /// Adds up the teams' sums of their columns, and leaves them as this block's line.
 template <int kCount>
 INLINE void leave_line(const float (&sums)[kCount][kWidth], const Place& at, Index columns,
                        void* lines) {
-  __shared__ float of_team[kTeams][kWidth][kTeam];
-  EACH(k, kCount) {
-    EACH(i, kWidth) of_team[at.team][i][at.lane] = sums[k][i];
-    __syncthreads();
-    for (int i = at.team; i < kWidth; i += kTeams) {
-      const Index column = at.column + k * at.step + i;
-      float sum = 0;
-      for (int team = 0; team < kTeams; ++team) sum += of_team[team][i][at.lane];
-      if (column < columns) static_cast<float*>(lines)[Long(at.line) * columns + column] = sum;
+  const auto give = [&](int k, int i, int) { return sums[k][i]; };
+  join_teams<kCount, 1>(at, columns, give, [&](Index column, auto of) {
+    float sum = 0;
+    for (int team = 0; team < kTeams; ++team) sum += of(team, 0);
+    static_cast<float*>(lines)[Long(at.line) * columns + column] = sum;
+  });
+}
+
+/// Welford's step. `share` is one over the number of terms, this one included.
+INLINE void take_moments(float& mean, float& squares, float x, float share) {
+  const float step = x - mean;
+  mean = fmaf(step, share, mean);
+  squares = fmaf(step, x - mean, squares);
+}
+
+/// Merges the teams' moments, and leaves this block's lines of counts, means and squared distances.
+template <int kCount>
+INLINE void leave_moments(const float (&means)[kCount][kWidth],
+                          const float (&squares)[kCount][kWidth], int seen, const Place& at,
+                          Index columns, void* lines) {
+  const auto give = [&](int k, int i, int which) {
+    return which == 0 ? float(seen) : (which == 1 ? means[k][i] : squares[k][i]);
+  };
+  join_teams<kCount, 3>(at, columns, give, [&](Index column, auto of) {
+    float count = 0;
+    float mean = 0;
+    float sum = 0;
+    for (int team = 0; team < kTeams && of(team, 0) > 0; ++team) {
+      const float step = of(team, 1) - mean;
+      const float share = of(team, 0) / (count + of(team, 0));
+      sum += of(team, 2) + step * share * count * step;
+      mean = fmaf(step, share, mean);
+      count += of(team, 0);
     }
-    __syncthreads();
-  }
+    float* const line = static_cast<float*>(lines) + 3 * Long(at.line) * columns + column;
+    line[0] = count;
+    line[columns] = mean;
+    line[2 * Long(columns)] = sum;
+  });
 }
 
 INLINE void leave_total(float total, const Place& at, void* lines) {

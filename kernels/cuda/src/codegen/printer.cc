@@ -1,6 +1,7 @@
 #include "codegen/printer.h"
 
 #include <algorithm>
+#include <bit>
 #include <format>
 
 #include "solder/kernels/normal_tail.h"
@@ -93,7 +94,16 @@ std::pair<const char*, const char*> combination(Scalar scalar) {
 
 bool is_in_chunks(const Step& step) {
   return step.level == Level::element &&
-         (step.kind == Step::Kind::load || step.kind == Step::Kind::keeps);
+         (step.kind == Step::Kind::load || step.kind == Step::Kind::keeps || step.filter);
+}
+
+const char* function_of(Filter::Kind kind) {
+  constexpr const char* kNames[] = {"weighted_sum", "window_max", "window_place", "routed_sum"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+const char* function_of(Tape::Sum::Rule rule) {
+  return rule == Tape::Sum::Rule::max ? "greatest" : "plus";
 }
 
 // Step n is `vn`, and the chunk that it comes from is `cn`. Store n is `yn`, and sum n is `sn`.
@@ -118,11 +128,13 @@ class Printer {
     close();
     for (size_t n = 0; n < tape_.sums.size(); ++n) {
       const std::string lines = pointer({To::lines, tape_.sums[n].value});
-      if (tape_.sums[n].kind == Tape::Sum::Kind::of_columns) {
+      if (has_moments(n)) {
+        line("leave_moments(s{0}, q{0}, seen, at, columns, {1});", n, lines);
+      } else if (tape_.sums[n].kind == Tape::Sum::Kind::of_columns) {
         line("leave_line(s{}, at, columns, {});", n, lines);
       } else {
-        line("leave_total(COMBINED(kThreads, {}, s{}), at, {});",
-             combination(tape_.sums[n].combines).first, n, lines);
+        line("leave_total(COMBINED(kThreads, {}, s{}), at, {});", function_of(tape_.sums[n].rule),
+             n, lines);
       }
     }
     close();
@@ -141,6 +153,11 @@ class Printer {
     }
   };
 
+  bool has_moments(size_t sum) const { return tape_.sums[sum].rule == Tape::Sum::Rule::moments; }
+  bool counts_rows() const {
+    return std::ranges::count(tape_.sums, Tape::Sum::Rule::moments, &Tape::Sum::rule) > 0;
+  }
+
   void declare_operands() {
     operands_.resize(tape_.steps.size());
     for (size_t n = 0; n < tape_.steps.size(); ++n) {
@@ -151,6 +168,8 @@ class Printer {
         operands_[n] = {number(step.access.offset), offset_text(step.access)};
       } else if (step.kind == Step::Kind::keeps) {
         operands_[n] = dropout_operand(step);
+      } else if (step.filter) {
+        operands_[n] = filter_operand(step);
       }
     }
     for (const Tape::Store& store : tape_.stores)
@@ -159,7 +178,9 @@ class Printer {
     for (size_t n = 0; n < tape_.sums.size(); ++n) {
       line("float s{}{};", n,
            tape_.sums[n].kind == Tape::Sum::Kind::of_columns ? "[kHeld][kWidth] = {}" : " = 0");
+      if (has_moments(n)) line("float q{}[kHeld][kWidth] = {{}};", n);
     }
+    if (counts_rows()) line("int seen = 0;");
   }
 
   Operand operand(const std::string& name, To to, const Value& value, const Access& access) {
@@ -177,6 +198,26 @@ class Printer {
                            {first, step.dropout.stream, step.dropout.threshold});
     const bool starts_groups = lie_of(step.access, grid_.width) == Lie::dense && first % 4 == 0;
     return {memory, offset_text(step.access), starts_groups ? Lie::dense : Lie::scattered};
+  }
+
+  /// A chunk shares its taps if it lies along the inner axis.
+  Operand filter_operand(const Step& step) {
+    std::vector<std::string> arguments;
+    for (const Value* x : {step.value, step.places}) {
+      if (!x) continue;
+      arguments.push_back(
+          str("static_cast<const {}*>({})", stored_type(x->dtype()), pointer({To::input, x})));
+    }
+    arguments.push_back(pointer({.to = To::table, .filter = step.filter.get()}));
+    const bool shares_taps =
+        lie_of(step.access, grid_.width) == Lie::dense && step.filter->inner % grid_.width == 0;
+    const std::string first = number(step.access.offset);
+    return {join(arguments, ", "), first + " + " + offset_text(step.access),
+            shares_taps ? Lie::dense : Lie::scattered};
+  }
+  std::string filter_text(size_t n, const char* count, const std::string& column) const {
+    return str("{}<{}>({}, {})", function_of(tape_.steps[n].filter->kind), count,
+               operands_[n].memory, operands_[n].at(column));
   }
 
   std::string offset_text(const Access& access) {
@@ -210,12 +251,13 @@ class Printer {
   }
 
   std::string term_text(size_t sum) const {
-    return str("s{0} = {1}(s{0}, v{2});", sum, combination(tape_.sums[sum].combines).first,
+    return str("s{0} = {1}(s{0}, v{2});", sum, function_of(tape_.sums[sum].rule),
                tape_.sums[sum].step);
   }
 
   void print_row() {
     const int last = std::ranges::max(tape_.steps, {}, &Step::phase).phase;
+    if (counts_rows()) line("const float share = is_live ? 1.0F / float(++seen) : 0;");
     if (grid_.held > 0) {
       for (const size_t n : steps_where(is_in_chunks))
         line("Chunk<{}> c{}[kHeld];", stored_type(tape_.steps[n].dtype), n);
@@ -272,8 +314,13 @@ class Printer {
     for (const size_t n : stores) line("put(y{}.at[i], v{});", n, tape_.stores[n].step);
     for (size_t n = 0; n < tape_.sums.size(); ++n) {
       const Tape::Sum& sum = tape_.sums[n];
-      if (sum.kind == Tape::Sum::Kind::of_columns) line("s{}[k][i] += v{};", n, sum.step);
-      if (sum.kind == Tape::Sum::Kind::of_elements) line("if (i < count) {}", term_text(n));
+      if (has_moments(n)) {
+        line("take_moments(s{0}[k][i], q{0}[k][i], v{1}, share);", n, sum.step);
+      } else if (sum.kind == Tape::Sum::Kind::of_columns) {
+        line("s{}[k][i] += v{};", n, sum.step);
+      } else if (sum.kind == Tape::Sum::Kind::of_elements) {
+        line("if (i < count) {}", term_text(n));
+      }
     }
     close();
     for (const size_t n : stores) {
@@ -331,6 +378,7 @@ class Printer {
     const bool is_drawn = tape_.steps[n].kind == Step::Kind::keeps;
     if (x.lie == Lie::repeated) return str("spread({})", element_text(n, "column"));
     if (x.lie == Lie::dense) {
+      if (tape_.steps[n].filter) return filter_text(n, "kWidth", "column");
       return is_drawn ? str("draw({}, {})", x.memory, x.at("column"))
                       : str("load({} + {}, count)", x.memory, x.at("column"));
     }
@@ -338,6 +386,7 @@ class Printer {
                element_text(n, "column + i"));
   }
   std::string element_text(size_t n, const std::string& column) const {
+    if (tape_.steps[n].filter) return filter_text(n, "1", column) + ".at[0]";
     const Operand& x = operands_[n];
     return tape_.steps[n].kind == Step::Kind::keeps ? str("keeps({}, {})", x.memory, x.at(column))
                                                     : str("{}[{}]", x.memory, x.at(column));
@@ -435,6 +484,24 @@ std::string PrintedKernel::text(size_t parts) const {
     return str("#define TAIL_TERMS {}\n#define TAIL_SLOPE {}F\n", terms, kNormalTailSlope);
   }();
   return str("{}constexpr int kParts = {};\n{}{}{}", settings, parts, kTail, kPrelude, body);
+}
+
+Tensor table_of(const Filter& filter) {
+  std::vector<int64_t> words = {filter.inner};
+  words.resize(1 + 3 * filter.axes.size());
+  size_t header = 1;
+  for (const FilterAxis& axis : filter.axes) {
+    for (const int64_t number : {axis.input, axis.output(), std::ssize(words)})
+      words[header++] = number;
+    const int64_t taps = std::ssize(words) + std::ssize(axis.starts);
+    for (const int64_t start : axis.starts) words.push_back(taps + 2 * start);
+    for (const auto& [index, weight] : axis.taps)
+      words.insert(words.end(), {index, std::bit_cast<int32_t>(static_cast<float>(weight))});
+  }
+  if (filter.inner > INT32_MAX) fail("{} channels are too many", filter.inner);
+  Tensor table(DType::int32, {std::ssize(words)});
+  std::ranges::copy(words, static_cast<int32_t*>(table.mutable_data()));
+  return table;
 }
 
 }  // namespace solder::cuda

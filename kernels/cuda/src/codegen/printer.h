@@ -9,11 +9,12 @@ namespace solder::cuda {
 /// it fixes. So layers share it, and so do inputs of other sizes.
 struct PrintedKernel {
   struct Pointer {
-    enum class To : uint8_t { input, output, lines, random, fault };
+    enum class To : uint8_t { input, output, lines, table, random, fault };
 
     To to;
-    const Value* value = nullptr;  ///< The lines are those of the sum that gives it.
-    int64_t offset = 0;            ///< In bytes.
+    const Value* value = nullptr;    ///< The lines are those of the sum that gives it.
+    int64_t offset = 0;              ///< In bytes.
+    const Filter* filter = nullptr;  ///< That the table is of.
   };
 
   std::string settings, body;
@@ -28,5 +29,8 @@ struct PrintedKernel {
   /// For a launch that takes up to so many tensors.
   std::string text(size_t parts) const;
 };
+
+/// As the prelude's `Window` reads it.
+Tensor table_of(const Filter& filter);
 
 }  // namespace solder::cuda

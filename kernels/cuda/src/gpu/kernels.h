@@ -105,11 +105,19 @@ void launch(Stream stream, const Sum& args);
 
 /// The lines that the blocks of a generated kernel left, to be added in their order and divided.
 struct LineSum {
+  enum class Rule : uint8_t {
+    add,
+    max,      ///< Of terms that are not negative.
+    moments,  ///< A block left three lines: counts, means and squared distances. `y` has two.
+  };
+
   const float* lines = nullptr;
   Target y;
   int64_t count = 0, width = 0;
   float divisor = 1;
-  bool takes_greatest = false;  ///< Of terms that are not negative, in place of their sum.
+  Rule rule = Rule::add;
+
+  constexpr int64_t floats() const { return count * width * (rule == Rule::moments ? 3 : 1); }
 };
 struct AddLines {
   static constexpr int kMostSums = 64;
@@ -151,57 +159,6 @@ struct GatherGrad {
   int64_t outer, picks, length, inner;
 };
 void launch(Stream stream, const GatherGrad& args);
-
-// windows.cu
-
-/// A window that slides over three axes. Planes are `inputs` and `outputs` elements apart.
-struct Window {
-  struct Axis {
-    int input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
-  };
-  Axis axes[3];
-  int64_t inputs = 1, outputs = 1, taps = 1;
-};
-
-/// y[plane][tap][output] = the element of x[plane] that they meet, or 0.
-struct Unfold {
-  Source x;
-  Target y;
-  Window window;
-  int64_t planes;
-};
-void launch(Stream stream, const Unfold& args);
-
-/// A thread sums each output. Each group has `depth` input channels and `width` output channels.
-struct DirectConvolution {
-  Source x, w, bias;
-  Target y;
-  Window window;
-  bool is_transposed;
-  int64_t batch, groups, depth, width;
-};
-void launch(Stream stream, const DirectConvolution& args);
-
-struct Pool {
-  enum class Kind : uint8_t { max, average, average_with_pads };
-  Kind kind;
-  Source x;
-  Target y;
-  Window window;
-  int64_t planes;
-  int64_t* places;  ///< Where in `x` each maximum first is. Either this or `y` may be null.
-};
-void launch(Stream stream, const Pool& args);
-
-/// Each element of `dx` sums those of `dy` whose place it is. The window goes from `dy` to `dx`.
-struct MaxPoolGrad {
-  Source dy;
-  const int64_t* places;
-  Target dx;
-  Window window;
-  int64_t planes;
-};
-void launch(Stream stream, const MaxPoolGrad& args);
 
 // float8.cu
 

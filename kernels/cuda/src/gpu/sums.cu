@@ -79,9 +79,33 @@ __global__ void sum_columns(const __grid_constant__ Stage stage) {
 
 constexpr int kStrip = 8;
 
+/// Some of a column's lines, taken together.
+struct Partial {
+  float total, count, squares;  ///< For moments, the first is the mean.
+
+  static __device__ __forceinline__ Partial at(const LineSum& sum, int64_t line, int64_t column) {
+    if (sum.rule != LineSum::Rule::moments) return {sum.lines[line * sum.width + column], 0, 0};
+    const float* first = sum.lines + 3 * line * sum.width + column;
+    return {first[sum.width], first[0], first[2 * sum.width]};
+  }
+  __device__ __forceinline__ void take(LineSum::Rule rule, Partial x) {
+    if (rule == LineSum::Rule::add) {
+      total += x.total;
+    } else if (rule == LineSum::Rule::max) {
+      total = total > x.total || total != total ? total : x.total;
+    } else if (x.count > 0) {
+      const float step = x.total - total;
+      const float share = x.count / (count + x.count);
+      squares += x.squares + step * share * count * step;
+      total = fmaf(step, share, total);
+      count += x.count;
+    }
+  }
+};
+
 /// A block takes a strip of one sum's columns, and its threads take the lines in turn.
 __global__ void add_lines(const __grid_constant__ AddLines a) {
-  __shared__ float of_thread[kThreads];
+  __shared__ Partial of_thread[kThreads];
   int64_t first = 0;
   for (int n = 0; n < a.count; ++n) {
     const LineSum& sum = a.sums[n];
@@ -89,19 +113,18 @@ __global__ void add_lines(const __grid_constant__ AddLines a) {
     for (int64_t strip = (blockIdx.x + gridDim.x - first % gridDim.x) % gridDim.x; strip < strips;
          strip += gridDim.x) {
       const int64_t column = strip * kStrip + threadIdx.x % kStrip;
-      float total = 0;
-      const auto take = [&](float x) {
-        total = !sum.takes_greatest ? total + x : (total > x || total != total ? total : x);
-      };
+      Partial own{};
       for (int64_t line = threadIdx.x / kStrip; line < sum.count && column < sum.width;
            line += kThreads / kStrip)
-        take(sum.lines[line * sum.width + column]);
-      of_thread[threadIdx.x] = total;
+        own.take(sum.rule, Partial::at(sum, line, column));
+      of_thread[threadIdx.x] = own;
       __syncthreads();
       if (threadIdx.x < kStrip && column < sum.width) {
         for (int other = kStrip; other < kThreads; other += kStrip)
-          take(of_thread[threadIdx.x + other]);
-        put(sum.y, column, total / sum.divisor);
+          own.take(sum.rule, of_thread[threadIdx.x + other]);
+        put(sum.y, column, own.total / sum.divisor);
+        if (sum.rule == LineSum::Rule::moments)
+          put(sum.y, sum.width + column, own.squares / own.count);
       }
       __syncthreads();
     }

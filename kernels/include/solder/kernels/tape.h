@@ -4,6 +4,7 @@
 
 #include "solder/ir/fusion.h"
 #include "solder/kernels/access.h"
+#include "solder/kernels/filter.h"
 #include "solder/kernels/kernel.h"
 
 // A region of a graph as loops, worked out once for the pass that grows it, the generator that
@@ -27,6 +28,7 @@ struct Tape {
       length,     ///< The number of columns.
       faultless,  ///< As the op of that name.
       load,
+      filter,    ///< It loads what its filter takes for the result's element at that offset.
       position,  ///< The offset that its access gives.
       keeps,     ///< Whether a dropout keeps the element at that offset.
       /// Of a Quantize, as `ScaleRule::scale` has it. Its operands are the state's scale and newest
@@ -46,6 +48,8 @@ struct Tape {
     Access access;
 
     DropoutRule dropout;
+    std::shared_ptr<const Filter> filter;
+    const Value* places = nullptr;  ///< The second operand of a filter that has one.
     Level level = Level::whole;
     int phase = 0;  ///< How many reductions must come before it, one after another.
   };
@@ -59,12 +63,17 @@ struct Tape {
   /// A sum down the rows, which is complete only once all of them are done.
   struct Sum {
     enum class Kind : uint8_t { of_columns, of_elements, of_rows };  ///< The last two are scalars.
+    enum class Rule : uint8_t {
+      add,
+      max,      ///< Of terms that are not negative, for a scalar.
+      moments,  ///< The columns' means, and then their variances.
+    };
 
     size_t step;
     const Value* value;
     Kind kind;
     int64_t divisor;
-    Scalar combines = Scalar::add;  ///< Or `max`, of terms that are not negative.
+    Rule rule = Rule::add;
   };
 
   /// What is computed more than once, since it is read through a broadcast.

@@ -113,8 +113,9 @@ class Batcher {
   }
 
   static bool is_conversion(const Unit& unit) {
-    return std::ranges::all_of(
-        unit.members, [](const Node* node) { return node->is("Cast") || node->is("Concat"); });
+    return std::ranges::all_of(unit.members, [](const Node* node) {
+      return node->is("Cast") || node->is("Concat") || node->is("Reorder");
+    });
   }
 
   bool is_worth_a_fusion(const Unit& unit) const {

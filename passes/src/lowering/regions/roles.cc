@@ -15,7 +15,7 @@ bool is_only_generated(const Node& node) {
 }
 
 Roles::Roles(const Graph& graph, const LoweringTarget& target)
-    : target_(target), nodes_(graph.nodes()) {
+    : target_(target), nodes_(graph.nodes()), facts_(nodes_.size()) {
   if (!std::ranges::all_of(graph.inputs(), &Type::is_static, &Value::type))
     sample_.emplace(graph, target.input_types, kMostFoldedInSamples);
   for (const Node* node : nodes_) {
@@ -43,6 +43,7 @@ Roles::Roles(const Graph& graph, const LoweringTarget& target)
 }
 
 bool Roles::reads_elements(const Node& node, size_t slot) {
+  if (is_filter(node)) return slot == 0 || (node.is("MaxPoolGrad") && slot == kPlacesOfMaxima);
   return std::ranges::count(node.def()->type_inputs, slot) == 0 &&
          std::ranges::count(node.def()->static_inputs, slot) == 0;
 }

@@ -10,7 +10,8 @@ constexpr size_t kMostEdgesSearched = 1024;
 
 }  // namespace
 
-Units::Units(const Roles& roles) : roles_(roles) {
+Units::Units(const Roles& roles)
+    : roles_(roles), owners_(roles.nodes().size()), readers_(roles.nodes().size()) {
   for (Node* node : roles.nodes()) {
     const Role role = roles.of(*node);
     if (role != Role::member && role != Role::outsider) continue;

@@ -156,6 +156,11 @@ struct BatchNorm {
   }
 };
 
+struct GroupNorm {
+  int64_t num_groups = 1;
+  void each(auto field) { field.required("num_groups", num_groups); }
+};
+
 struct LpNorm {
   int64_t axis = -1;
   int64_t p = 2;

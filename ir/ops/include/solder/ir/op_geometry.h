@@ -37,6 +37,7 @@ struct WindowAxis {
 inline constexpr const char* kChannelsLast = "channels_last";
 /// Of a Conv, ConvTranspose or pooling node whose sizes are known.
 std::vector<WindowAxis> window_of(const Node& node);
+std::vector<WindowAxis> window_of(const OpDef& def, const Signature& call);
 
 /// Where ONNX's checker and ONNX Runtime disagree on a result's size, its shape rule leaves that
 /// symbolic, so that no pass writes either into a file. With this attribute it gives ONNX
