@@ -151,7 +151,7 @@ class Run:
         if self.emulated or not shutil.which("compute-sanitizer", path=self.env["PATH"]):
             return "skipped", "needs a GPU and compute-sanitizer"
         pattern = "*EveryOp/cuda:*Attention*Dropout/cuda:*Moves/cuda:*Narrow*/cuda"
-        pattern += ":*RegionKernels*/cuda:Small*/cuda*res1_drop11_tenth"
+        pattern += ":*RegionKernels*/cuda:*ImageKernels*/cuda:Small*/cuda*res1_drop11_tenth"
         return self.tests(pattern, "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
 
     def solder(self, *arguments: object) -> Any:

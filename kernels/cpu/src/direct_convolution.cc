@@ -71,9 +71,9 @@ DirectConvolution::DirectConvolution(const Machine& machine, KernelContext& cont
   take_activation(node);
   if (then) finishes_.push_back(std::move(then));
   const Tensor& weight = *node.input(1)->constant();
-  weights_ =
-      machine.prepared(weight, str("convolution in {} for {}", shape_.groups, machine.vector->name),
-                       [&] { return packed(weight); });
+  const std::string form = str("convolution {} in {} for {}", list_text(weight.sizes()),
+                               shape_.groups, machine.vector->name);
+  weights_ = machine.prepared(weight, form, [&] { return packed(weight); });
   if (has_padding_) {
     room_ = parts_in(span_of(down_, band_rows_) * pitch_, 16) * 16;
     rooms_ = context.scratch<float>(machine_.threads * room_);
