@@ -8,6 +8,7 @@ namespace {
 // Together they leave a third of a 1 MiB cache for the next block of weights.
 constexpr int64_t kBandFloats = 48 << 10;
 constexpr int64_t kBlockFloats = 80 << 10;
+constexpr int64_t kFewestPlaces = 96;  // That a block of weights should serve.
 
 int64_t parts_in(int64_t count, int64_t size) { return (count + size - 1) / size; }
 int64_t span_of(const WindowAxis& axis, int64_t outputs) {
@@ -38,8 +39,13 @@ bool DirectConvolution::takes(const Node& node) {
   const auto is_plain = [](const WindowAxis& a) {
     return a.dilation == 1 && std::max(a.before, a.after) < a.kernel;
   };
-  return c && !c->is_empty() && c->axes.size() <= 2 && std::ranges::all_of(c->axes, is_plain) &&
-         node.input(1)->constant() && node.input(1)->dtype() == DType::float32 &&
+  // A band lies within one image, so each of several small ones would read all the weights.
+  const bool reads_weights_often = c && c->batch > 1 &&
+                                   element_count(c->each(&WindowAxis::output)) < kFewestPlaces &&
+                                   element_count(c->weights()) > 2 * kBlockFloats;
+  return c && !c->is_empty() && !reads_weights_often && c->axes.size() <= 2 &&
+         std::ranges::all_of(c->axes, is_plain) && node.input(1)->constant() &&
+         node.input(1)->dtype() == DType::float32 &&
          (c->groups == 1 || (c->groups == c->channels && c->groups == c->filters)) &&
          (!node.input(3) ||
           (provably_same(node.input(3)->type(), node.output()->type()) &&
@@ -82,7 +88,6 @@ DirectConvolution::DirectConvolution(const Machine& machine, KernelContext& cont
 }
 
 void DirectConvolution::choose_blocking() {
-  constexpr int64_t kFewestPlaces = 96;  // That a block of weights should serve.
   constexpr int64_t kTasksForEach = 4;
   const int64_t panel = machine_.vector->panel_width;
   const int64_t runs = std::ssize(runs_);

@@ -34,8 +34,8 @@ HWY_NOINLINE HWY_FLATTEN void convolve_tile(const Patch& patch, int64_t row, int
   const float* w = patch.w + (kIsDepthwise ? column : panel * patch.panel_stride);
   const int64_t steps_before = panel * std::ssize(patch.runs) * patch.depth;
   const auto [w_step, x_step] = std::pair(patch.next_w_step, patch.next_x_step);
-  const char* next_w = patch.next_w + steps_before * w_step;
-  const char* next_x = patch.next_x + steps_before * x_step;
+  [[maybe_unused]] const char* next_w = patch.next_w + steps_before * w_step;
+  [[maybe_unused]] const char* next_x = patch.next_x + steps_before * x_step;
   for (const int64_t run : patch.runs) {
     const float* const* x = patch.x + row;
     V factors[kVectors];
@@ -51,8 +51,11 @@ HWY_NOINLINE HWY_FLATTEN void convolve_tile(const Patch& patch, int64_t row, int
     }
     HWY_UNROLL(1)
     for (int64_t k = run, end = run + patch.depth; k < end; ++k, w += kPanelWidth) {
-      prefetch_to_l2(std::exchange(next_w, next_w + w_step));
-      prefetch_to_l2(std::exchange(next_x, next_x + x_step));
+      // A narrower tile has no loads to spare.
+      if constexpr (kVectors == kTileVectors) {
+        prefetch_to_l2(std::exchange(next_w, next_w + w_step));
+        prefetch_to_l2(std::exchange(next_x, next_x + x_step));
+      }
       each<kVectors>([&](int j) HWY_ATTR { factors[j] = hn::LoadU(kFloats, w + j * kLanes); });
       each<kRows>([&](int i) HWY_ATTR {
         const V value = hn::Set(kFloats, x[i][k]);
