@@ -17,6 +17,7 @@ dependencies:
   - zlib
   - simdutf 8.*
   - cli11 2.*
+  - mimalloc 3.*
   - nlohmann_json 3.*
   - openmpi 5.*
   - dlpack 1.*
