@@ -36,6 +36,7 @@ class Nvrtc {
                            : str("-arch=sm_{}", capability),
                 "-std=c++17",
                 "--fmad=false",
+                "-default-device",
                 "-minimal",
                 "--no-cache",
                 "-w"};
