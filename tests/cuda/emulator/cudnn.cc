@@ -2,6 +2,8 @@
 // described to it, so it refuses what it would refuse there. Only running a plan is emulated.
 #include "cudnn_objects.h"
 
+#include <sanitizer/lsan_interface.h>
+
 #include <cstring>
 
 #include "convolution/cudnn.h"
@@ -45,6 +47,15 @@ cudnnStatus_t name_the_gpu(cudnnBackendDescriptor_t object, cudnnBackendAttribut
   }();
   return REAL(cudnnBackendSetAttribute)(object, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
                                         static_cast<const void*>(&kGpu));
+}
+
+/// With no GPU, the real library leaks each cuBLASLt handle that it fails to open.
+template <class Function, class... Arguments>
+cudnnStatus_t ignoring_leaks(Function function, Arguments... arguments) {
+#ifdef __SANITIZE_ADDRESS__
+  const __lsan::ScopedDisabler unchecked;
+#endif
+  return function(arguments...);
 }
 
 cudnnStatus_t cudnn_call(std::string_view name, const std::function<void()>& body) {
@@ -109,7 +120,12 @@ cudnnStatus_t get_attribute(cudnnBackendDescriptor_t object, cudnnBackendAttribu
     described().at(static_cast<cudnnBackendDescriptor_t*>(values)[i])->links =
         described().at(object)->links;
   static const auto kReal = REAL(cudnnBackendGetAttribute);
-  return kReal(object, name, type, room, count, values);
+  return ignoring_leaks(kReal, object, name, type, room, count, values);
+}
+
+cudnnStatus_t finalize_object(cudnnBackendDescriptor_t object) {
+  static const auto kReal = REAL(cudnnBackendFinalize);
+  return ignoring_leaks(kReal, object);
 }
 
 cudnnStatus_t execute_plan(cudnnHandle_t handle, cudnnBackendDescriptor_t plan,
@@ -158,6 +174,7 @@ void* solder::cuda::cudnn_function(const char* name) {
       {"cudnnBackendDestroyDescriptor", erased(destroy_object)},
       {"cudnnBackendSetAttribute", erased(set_attribute)},
       {"cudnnBackendGetAttribute", erased(get_attribute)},
+      {"cudnnBackendFinalize", erased(finalize_object)},
       {"cudnnBackendExecute", erased(execute_plan)}};
   return stand_ins.contains(name) ? stand_ins.at(name) : real;
 }
