@@ -1,8 +1,10 @@
 // From a Graph to a ModelProto.
+#include <absl/container/flat_hash_set.h>
+#include <absl/container/node_hash_map.h>
+
 #include <algorithm>
 #include <map>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "grad_op.h"
 #include "proto.h"
@@ -274,11 +276,11 @@ class NodeWriter {
   NodeList& nodes_;
   onnx::GraphProto* main_;
   Detached* weights_;
-  std::unordered_map<const Value*, std::string> names_;
+  absl::node_hash_map<const Value*, std::string> names_;
   std::unordered_map<std::string, size_t> counts_;
-  std::unordered_set<std::string> taken_;
-  std::unordered_set<std::string> defined_;
-  std::unordered_set<std::string> node_names_;
+  absl::flat_hash_set<std::string> taken_;
+  absl::flat_hash_set<std::string_view> defined_;
+  absl::flat_hash_set<std::string> node_names_;
 };
 
 /// The decomposition of `node`, down to the ops that `opset` has.

@@ -1,9 +1,11 @@
 // From a ModelProto to a Graph.
+#include <absl/container/flat_hash_map.h>
 #include <onnx/checker.h>
 
 #include <algorithm>
 #include <ranges>
 #include <unordered_map>
+#include <utility>
 
 #include "grad_op.h"
 #include "proto.h"
@@ -96,11 +98,13 @@ class Importer {
 
   Graph run() && {
     read_header();
+    values_.reserve(2 * static_cast<size_t>(proto_.node_size()) + proto_.initializer_size());
     for (const auto& info : proto_.value_info()) annotations_[info.name()] = &info;
     read_sources();
     reserve_streams();
     for (const auto& info : proto_.output()) declarations_[info.name()] = &info;
-    for (const onnx::NodeProto& node : proto_.node()) read_node(node);
+    // Each is freed once it is read, so that the graph takes its memory.
+    for (onnx::NodeProto& node : *proto_.mutable_node()) read_node(std::exchange(node, {}));
     read_outputs();
     read_state();
     prove_sizes(graph_);
@@ -205,7 +209,7 @@ class Importer {
     }
   }
 
-  void read_node(const onnx::NodeProto& node) {
+  void read_node(onnx::NodeProto node) {
     if (node.name().empty() && node.output().empty())
       fail("a {} node has no output", node.op_type());
     try {
@@ -228,14 +232,21 @@ class Importer {
     }
   }
 
-  void check(const onnx::NodeProto& node) const {
+  void check(onnx::NodeProto& node) const {
     for (const std::string& name : node.input()) {
       if (!name.empty() && !values_.contains(name)) fail("its input '{}' is not defined", name);
     }
     if (!checker_.get_opset_imports().contains(node.domain())) {
       fail("the model imports no opset for its domain '{}'", node.domain());
     }
-    if (schema_of(node)) onnx::checker::check_node(node, checker_, scope_);
+    if (!schema_of(node)) return;
+    onnx::checker::LexicalScopeContext scope;
+    for_each_subgraph(node, [&](onnx::GraphProto& graph) {
+      for_each_name(graph, [&](const std::string& name, bool /*defines*/) {
+        if (values_.contains(name)) scope.add(name);
+      });
+    });
+    onnx::checker::check_node(node, checker_, scope);
   }
 
   const onnx::OpSchema* schema_of(const onnx::NodeProto& node) const {
@@ -366,7 +377,6 @@ class Importer {
   Value* define(const std::string& name, Value* value) {
     if (name.empty()) fail("a value has no name");
     if (!values_.emplace(name, value).second) fail("'{}' is defined twice", name);
-    scope_.add(name);
     return value;
   }
 
@@ -375,9 +385,8 @@ class Importer {
   const Detached& weights_;
   Graph graph_;
   onnx::checker::CheckerContext checker_;
-  onnx::checker::LexicalScopeContext scope_;
-  std::unordered_map<std::string, Value*> values_;
-  std::unordered_map<std::string, const onnx::ValueInfoProto*> annotations_, declarations_;
+  absl::flat_hash_map<std::string, Value*> values_;
+  absl::flat_hash_map<std::string, const onnx::ValueInfoProto*> annotations_, declarations_;
   std::optional<ForeignTypes> foreign_types_;
   Names trained_;  // What the model's own training_info reads or updates.
 };

@@ -1,8 +1,9 @@
 // The order and the nesting of a model's nodes, before anything recurses over them.
+#include <absl/container/flat_hash_map.h>
+
 #include <algorithm>
 #include <map>
 #include <queue>
-#include <unordered_map>
 #include <utility>
 
 #include "proto.h"
@@ -74,7 +75,7 @@ class Nesting {
 };
 
 void sort_list(NodeList& nodes) {
-  std::unordered_map<std::string_view, int> producers(2 * static_cast<size_t>(nodes.size()));
+  absl::flat_hash_map<std::string_view, int> producers(2 * static_cast<size_t>(nodes.size()));
   for (int i = 0; i < nodes.size(); ++i) {
     for (const std::string& name : nodes[i].output()) producers.try_emplace(name, i);
   }
