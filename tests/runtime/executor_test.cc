@@ -73,8 +73,8 @@ TEST(Executor, NamesTheNodeThatFails) {
     executor_for({"int64[1] i", "[pick] y = Gather(w, i)", "float[2] w = {1, 2}"})
         .run({{"i", Tensor::ints({7})}});
   }));
-  EXPECT_TRUE(fails_with("Det node 'y' is not supported", [] {
-    executor_for({"float[1] x", "y = Det(x)"}).run({{"x", floats({1})}});
+  EXPECT_TRUE(fails_with("com.example.Op node 'y' is not supported", [] {
+    executor_for({"float[1] x", "y = com.example.Op(x)"}).run({{"x", floats({1})}});
   }));
 }
 
@@ -132,7 +132,8 @@ TEST(Verify, TellsAgreementFromDifferenceFromIgnorance) {
                        "nan at element"));
   EXPECT_TRUE(contains(verdict("y = Abs(x)", "y = Transpose(x)").difference.mismatch,
                        "is float[9,2], not float[2,9]"));
-  EXPECT_TRUE(contains(verdict("y = Det(x)", "y = Det(x)").reason, "not supported"));
+  const char* const unknown = "y = com.example.Op(x)";
+  EXPECT_TRUE(contains(verdict(unknown, unknown).reason, "not supported"));
   const char* const nan = "z = Sub(x, x) y = Div(z, z)";
   EXPECT_TRUE(contains(verdict(nan, nan).reason, "all NaN"));
 }

@@ -209,7 +209,9 @@ TEST_F(Judging, RefusesToGoOnWithoutONNXRuntime) {
 }
 
 TEST_F(Judging, AChangeOfPrecisionThatCannotBeVerifiedIsNotWritten) {
-  const Graph original = parse({"float[2,2] x", "m = MatMul(x, w) y = Det(m)", block.constants});
+  const Graph original =
+      parse({"float[2,2] x", "m = MatMul(x, w) text = Cast<to = 8>(m) y = Cast<to = 1>(text)",
+             block.constants});
   OptimizeOptions options{.conversions = precision_passes("fp16"), .output = folder / "out.onnx"};
   Graph graph = original;
   EXPECT_TRUE(optimize(graph, options).is_rejected);

@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 CASES = ROOT / "tests/cases"
 BINARY = Path(os.environ.get("SOLDER", ROOT / "build/bin/solder"))
+EMULATED = BINARY.parents[1] / "lib/libsolder_cuda_emulated.so"
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -27,6 +28,14 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda" and not EMULATED.exists():
+        pytest.skip("built without the CUDA toolkit")
+    monkeypatch.setenv("SOLDER_CUDA_BACKEND", str(EMULATED))
+    return request.param
 
 
 def solder(*args, status=0):

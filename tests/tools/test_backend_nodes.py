@@ -12,8 +12,13 @@ NODES = Path(onnx.__file__).parent / "backend/test/data/node"
 # Their expected values come from NumPy's random numbers.
 RANDOM = {"test_training_dropout", "test_training_dropout_default"}
 RANDOM |= {f"{name}_mask" for name in RANDOM}
+RANDOM |= {case.name for case in NODES.glob("test_bernoulli*")}
 # Their expected values contradict the formula of the specification, and ONNX Runtime.
 DISPUTED = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+# Its indices count in a smaller image than the result, unlike ONNX Runtime's and PyTorch's.
+DISPUTED |= {"test_maxunpool_export_with_output_shape"}
+# They expect 2e-7, the rounding error of a float32 transform, where the result is 0.
+DISPUTED |= {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 def outputs_in(folder):
@@ -62,4 +67,4 @@ def test_node_tests_pass_or_are_refused() -> None:
     print({kind: outcomes.count(kind) for kind in fine})
     bad = [f"{c.name}: {o.strip()}" for c, o in zip(cases, outcomes, strict=True) if o not in fine]
     assert not bad, "\n".join(bad)
-    assert outcomes.count("passed") >= 1100
+    assert outcomes.count("passed") >= 1600

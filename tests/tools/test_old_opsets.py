@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 OLD = range(7, 13)
 NEWEST = 21  # In which ONNX Runtime has a kernel for each case.
 # Solder carries these, but does not run them.
-CARRIED = {"DFT", "GridSample", "LpPool", "MaxUnpool", "NonMaxSuppression", "RoiAlign"}
+CARRIED = {"LpPool"}
 
 random = np.random.default_rng(0)
 DATA = {

@@ -7,19 +7,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from conftest import BINARY, run_onnxruntime, run_solder, solder
+from conftest import run_onnxruntime, run_solder, solder
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-
-EMULATED = BINARY.parents[1] / "lib/libsolder_cuda_emulated.so"
-
-
-@pytest.fixture(params=["reference", "cpu", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "cuda" and not EMULATED.exists():
-        pytest.skip("built without the CUDA toolkit")
-    monkeypatch.setenv("SOLDER_CUDA_BACKEND", str(EMULATED))
-    return request.param
 
 
 class Sweep:
@@ -75,8 +65,9 @@ class Sweep:
         onnx.save(model, path)
         return path
 
-    def in_onnxruntime(self):
-        return run_onnxruntime(self.save(), self.inputs)
+    def in_onnxruntime(self, check=True):
+        """The checker refuses outputs whose types or ranks ONNX cannot infer."""
+        return run_onnxruntime(self.save(), self.inputs, check=check)
 
     def in_onnx(self):
         results = ReferenceEvaluator(self.save()).run(None, self.inputs)

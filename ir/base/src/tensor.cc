@@ -8,6 +8,7 @@
 
 #include "solder/ir/error.h"
 #include "solder/ir/limits.h"
+#include "solder/ir/small_types.h"
 
 namespace solder {
 namespace {
@@ -41,31 +42,6 @@ uint16_t narrow_bfloat16(float value) {
   if (std::isnan(value)) return (word >> 16) | 0x40;
   return (word + 0x7fff + ((word >> 16) & 1)) >> 16;
 }
-
-struct Float8 {
-  int fraction_bits, bias, last_finite;
-
-  static Float8 of(DType dtype) {
-    return dtype == DType::float8e4m3 ? Float8{3, 7, 0x7e} : Float8{2, 15, 0x7b};
-  }
-
-  double widen(uint8_t code) const {
-    const int size = code & 0x7f;
-    const int exponent = std::max(size >> fraction_bits, 1);
-    double value =
-        std::ldexp(size - ((exponent - 1) << fraction_bits), exponent - bias - fraction_bits);
-    if (size > last_finite) value = size == 0x7c ? HUGE_VAL : std::nan("");
-    return code & 0x80 ? -value : value;
-  }
-  uint8_t narrow(double value) const {
-    if (std::isnan(value)) return 0x7f;
-    const double size = std::min(std::abs(value), widen(last_finite));
-    const int exponent = size == 0 ? 1 : std::max(std::ilogb(size) + bias, 1);
-    const auto steps =
-        static_cast<int>(std::nearbyint(std::ldexp(size, bias + fraction_bits - exponent)));
-    return (std::signbit(value) ? 0x80 : 0) | (((exponent - 1) << fraction_bits) + steps);
-  }
-};
 
 // A plain cast would be undefined for NaN and for floats out of range.
 template <class To, class From>
@@ -128,8 +104,6 @@ T read_element(const void* data, DType dtype, int64_t index) {
     case DType::float64: return convert<T>(get<double>(data, index));
     case DType::float16: return convert<T>(static_cast<float>(get<_Float16>(data, index)));
     case DType::bfloat16: return convert<T>(widen_bfloat16(get<uint16_t>(data, index)));
-    case DType::float8e4m3:
-    case DType::float8e5m2: return convert<T>(Float8::of(dtype).widen(get<uint8_t>(data, index)));
     case DType::boolean: return get<uint8_t>(data, index) != 0;
     case DType::uint8: return convert<T>(get<uint8_t>(data, index));
     case DType::int8: return convert<T>(get<int8_t>(data, index));
@@ -139,7 +113,7 @@ T read_element(const void* data, DType dtype, int64_t index) {
     case DType::int32: return convert<T>(get<int32_t>(data, index));
     case DType::uint64: return convert<T>(get<uint64_t>(data, index));
     case DType::int64: return convert<T>(get<int64_t>(data, index));
-    default: fail("cannot compute with {} elements", dtype);
+    default: return convert<T>(read_small(data, dtype, index));
   }
 }
 
@@ -151,9 +125,6 @@ void write_element(void* data, DType dtype, int64_t index, T value) {
     case DType::float16: return put<_Float16>(data, index, static_cast<double>(value));
     case DType::bfloat16:
       return put<uint16_t>(data, index, narrow_bfloat16(static_cast<float>(value)));
-    case DType::float8e4m3:
-    case DType::float8e5m2:
-      return put<uint8_t>(data, index, Float8::of(dtype).narrow(static_cast<double>(value)));
     case DType::boolean: return put<uint8_t>(data, index, value != 0);
     case DType::uint8:
     case DType::int8: return put<uint8_t>(data, index, value);
@@ -163,7 +134,7 @@ void write_element(void* data, DType dtype, int64_t index, T value) {
     case DType::int32: return put<uint32_t>(data, index, value);
     case DType::uint64: return put<uint64_t>(data, index, value);
     case DType::int64: return put<int64_t>(data, index, value);
-    default: fail("cannot compute with {} elements", dtype);
+    default: return write_small(data, dtype, index, static_cast<double>(value));
   }
 }
 

@@ -5,15 +5,15 @@
 #include <algorithm>
 
 #include "files.h"
+#include "random_streams.h"
 #include "solder/ir/text.h"
 
 namespace solder::proto {
 namespace {
 
 bool is_random(const onnx::NodeProto& node) {
-  const std::string& op = node.op_type();
   return is_standard_domain(node.domain()) && !node.output().empty() &&
-         (op.starts_with("Random") || op == "Bernoulli" || op == "Multinomial");
+         is_random_op(node.op_type());
 }
 
 bool needs_seed(const onnx::NodeProto& node) {

@@ -9,6 +9,7 @@
 
 #include "grad_op.h"
 #include "proto.h"
+#include "random_streams.h"
 #include "size_proofs.h"
 #include "state_file.h"
 #include "symbol.h"
@@ -258,7 +259,9 @@ class Importer {
   const OpDef* definition_of(const onnx::NodeProto& node) const {
     const std::string& op = node.op_type();
     if (node.domain() == kDomain) return graph_.registry().find<OpDef>(op.substr(0, op.find('_')));
-    const auto* def = graph_.registry().find<OpDef>(op);
+    // A runtime's op that shares its name with a standard one is registered with its domain.
+    const auto* def = graph_.registry().find<OpDef>(node.domain() + "." + op);
+    if (!def) def = graph_.registry().find<OpDef>(op);
     return def && def->domain == node.domain() && def->since <= graph_.header().opset ? def
                                                                                       : nullptr;
   }
@@ -297,6 +300,7 @@ class Importer {
     spec.op = def->name;
     spec.carried = rest.SerializeAsString();
     to_one_spelling(spec, graph_);
+    random_streams_.assign(spec, names);
     if (spec.name.empty() && !names.empty()) {
       // Errors name a node by its output, which the node does not know yet.
       spec.name = names[0];
@@ -388,6 +392,7 @@ class Importer {
   absl::flat_hash_map<std::string, Value*> values_;
   absl::flat_hash_map<std::string, const onnx::ValueInfoProto*> annotations_, declarations_;
   std::optional<ForeignTypes> foreign_types_;
+  RandomStreams random_streams_;
   Names trained_;  // What the model's own training_info reads or updates.
 };
 

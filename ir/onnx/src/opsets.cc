@@ -6,6 +6,7 @@
 
 #include "old_node.h"
 #include "proto.h"
+#include "random_streams.h"
 #include "solder/ir/bodies.h"
 #include "solder/ir/io.h"
 
@@ -13,7 +14,11 @@ namespace solder::proto {
 namespace {
 
 constexpr int kTrainingAsAttribute = 14;
+constexpr int kRoiPlacing = 16;
 constexpr int kAxesAsInput = 18;
+constexpr int kDftAxisAsInput = 20, kModesOfAnyRank = 20;
+constexpr std::string_view kRuntimePrefix = "com.microsoft.";
+constexpr const char* kPlacing = "coordinate_transformation_mode";
 
 bool had_axes_attribute(const NodeSpec& spec, int opset) {
   return opset < kAxesAsInput && spec.op.starts_with("Reduce") && spec.op != "ReduceSum";
@@ -286,14 +291,42 @@ void inline_functions(onnx::ModelProto& model) {
 }
 
 void to_one_spelling(NodeSpec& spec, Graph& graph) {
+  const int opset = graph.header().opset;
   if (spec.op == "Split") spec.attributes.erase("num_outputs");
-  if (had_axes_attribute(spec, graph.header().opset) && spec.attributes.has("axes")) {
+  if (spec.op == "RoiAlign" && opset < kRoiPlacing)
+    spec.attributes.set(kPlacing, "output_half_pixel");
+  if (spec.op == "GridSample" && spec.attributes.has("mode")) {
+    const std::string mode = spec.attributes.text("mode");
+    if (mode.starts_with("bi")) spec.attributes.set("mode", mode.substr(2));
+  }
+  if (spec.op == "DFT" && opset < kDftAxisAsInput) {
+    const auto axis = static_cast<double>(spec.attributes.get_or<int64_t>("axis", 1));
+    spec.inputs.resize(2);
+    spec.inputs.push_back(graph.add_literal(Tensor::scalar(DType::int64, axis)));
+    spec.attributes.erase("axis");
+  }
+  if (had_axes_attribute(spec, opset) && spec.attributes.has("axes")) {
     spec.inputs.push_back(graph.add_literal(Tensor::ints(spec.attributes.get<Ints>("axes"))));
     spec.attributes.erase("axes");
   }
 }
 
 void to_opset_spelling(NodeSpec& spec, int opset) {
+  if (spec.op.starts_with(kRuntimePrefix)) spec.op.erase(0, kRuntimePrefix.size());
+  forget_stream(spec);
+  if (spec.op == "RoiAlign" && opset < kRoiPlacing) {
+    if (spec.attributes.text(kPlacing) != "output_half_pixel")
+      fail("a RoiAlign with half pixels needs opset {}", kRoiPlacing);
+    spec.attributes.erase(kPlacing);
+  }
+  if (spec.op == "GridSample" && opset < kModesOfAnyRank && spec.attributes.text("mode") == "cubic")
+    spec.attributes.set("mode", "bicubic");
+  if (spec.op == "DFT" && opset < kDftAxisAsInput) {
+    const auto axis = spec.inputs.size() > 2 ? spec.inputs[2]->type().ints() : Ints{-2};
+    if (!axis) fail("in opset {} the axis of DFT must be constant", opset);
+    spec.attributes.set("axis", axis->at(0));
+    spec.inputs.resize(spec.inputs.size() > 1 && spec.inputs[1] ? 2 : 1);
+  }
   if (spec.op == "Split" && spec.inputs.size() == 1 && opset >= kAxesAsInput) {
     spec.attributes.set("num_outputs", spec.outputs.size());
   }

@@ -24,6 +24,14 @@ void register_builtin_ops(Registry& registry) {
   ops::register_rotary(registry);
   ops::register_chain(registry);
   ops::register_quantization(registry);
+  ops::register_random(registry);
+  ops::register_spectral(registry);
+  ops::register_onnxruntime_attention(registry);
+  ops::register_packed_blocks(registry);
+  ops::register_patches(registry);
+  ops::register_sampling(registry);
+  ops::register_selections(registry);
+  ops::register_series(registry);
   ops::register_onnxruntime(registry);
   ops::register_scaled(registry);
   ops::register_fusion(registry);
@@ -43,7 +51,7 @@ namespace ops {
 Types like_input(const Signature& call) { return {call[0].without_contents()}; }
 
 Types infer_by_decomposing(const Signature& call, const Decompose& decompose, size_t outputs) {
-  constexpr size_t kMostInputs = 8;
+  constexpr size_t kMostInputs = 16;
   Graph scratch;
   Builder builder(scratch);
   Call typed{Exprs(std::max(call.inputs.size(), kMostInputs)), call.attributes,
@@ -83,6 +91,27 @@ void require_type(const Signature& call, size_t i, const Type& expected) {
   if (call.value(i) && contradict(call[i], expected)) {
     fail("input {} is {}, where {} is needed", i, call[i], expected);
   }
+}
+
+void require_rank(const Signature& call, size_t i, int64_t rank) {
+  if (call.value(i) && call[i].shape && call[i].rank() != rank)
+    fail("input {} is {}, where {} axes are needed", i, call[i], rank);
+}
+
+Dim one_entry(const Signature& call, size_t i) {
+  if (call[i].shape && contradict(product(call[i].dims()), 1))
+    fail("input {} is {}, where one number is needed", i, call[i]);
+  return call[i].contents ? call[i].contents->front() : Dim::unknown_integer();
+}
+
+Dim dim_or_unknown(const Type& type, int64_t axis) {
+  return type.shape ? type.dim(axis) : Dim::unknown();
+}
+
+DType dtype_attribute(const Attributes& attributes, std::string_view name, DType otherwise) {
+  const auto number = attributes.get_or<int64_t>(name, 0);
+  if (!std::in_range<uint8_t>(number)) fail("{} is not an element type", number);
+  return number != 0 ? static_cast<DType>(number) : otherwise;
 }
 
 std::optional<Shape> entries(const Type& type) {
@@ -141,6 +170,16 @@ Expr along_axis(Expr vector, int64_t axis, int64_t rank) {
 }
 
 Expr widened(Expr x) { return x && is_half(x->dtype()) ? cast(x, DType::float32) : x; }
+
+Expr is_within(Expr index, Expr size) {
+  return both(less(index.scalar(-1), index), less(index, size));
+}
+
+Expr index_if(Expr is_valid, Expr index) { return where(is_valid, index, index.scalar(INT32_MIN)); }
+
+Expr with_shape(Expr x, const Exprs& sizes) {
+  return emit("Reshape", {x, concat(sizes)}, {{"allowzero", 1}});
+}
 
 Expr reduce(const char* op, Expr x, const Ints& axes, bool keep_dims) {
   return axes.empty() ? x : emit(op, {x, x.ints(axes)}, {{"keepdims", keep_dims}});

@@ -26,6 +26,14 @@ void register_attention(Registry& registry);
 void register_rotary(Registry& registry);
 void register_chain(Registry& registry);
 void register_quantization(Registry& registry);
+void register_random(Registry& registry);
+void register_spectral(Registry& registry);
+void register_onnxruntime_attention(Registry& registry);
+void register_packed_blocks(Registry& registry);
+void register_patches(Registry& registry);
+void register_sampling(Registry& registry);
+void register_selections(Registry& registry);
+void register_series(Registry& registry);
 void register_onnxruntime(Registry& registry);
 void register_scaled(Registry& registry);
 void register_fusion(Registry& registry);
@@ -44,6 +52,13 @@ Types like_input(const Signature& call);
 DType common_dtype(const Signature& call, size_t first = 0, size_t last = SIZE_MAX);
 /// Throws if input `i` is present and known to be of another type.
 void require_type(const Signature& call, size_t i, const Type& expected);
+/// Throws if input `i` is present and known to be of another rank.
+void require_rank(const Signature& call, size_t i, int64_t rank);
+/// Input `i`, known or not. Throws unless it may be one integer.
+Dim one_entry(const Signature& call, size_t i);
+Dim dim_or_unknown(const Type& type, int64_t axis);
+/// The element type that an attribute gives by its number.
+DType dtype_attribute(const Attributes& attributes, std::string_view name, DType otherwise);
 /// The elements of a short integer tensor, known or not. Empty if even their number is unknown.
 std::optional<Shape> entries(const Type& type);
 /// `type` with these contents, if it is of a kind that carries contents.
@@ -86,6 +101,13 @@ Expr widened(Expr x);
 inline Expr matmul(Expr a, Expr b) { return emit("MatMul", {a, b}); }
 inline Expr equal(Expr a, Expr b) { return emit("Equal", {a, b}); }
 inline Expr less(Expr a, Expr b) { return emit("Less", {a, b}); }
+inline Expr both(Expr a, Expr b) { return emit("And", {a, b}); }
+/// Whether it is from 0 up to but not including `size`.
+Expr is_within(Expr index, Expr size);
+/// Where it is not valid, an index that the op which reads it refuses.
+Expr index_if(Expr is_valid, Expr index);
+/// With the sizes that these tensors list, in which 0 is a size.
+Expr with_shape(Expr x, const Exprs& sizes);
 inline Expr flat(Expr x) { return reshape(x, {-1}); }
 Expr reduce(const char* op, Expr x, const Ints& axes, bool keep_dims);
 /// Sums `dy` over the axes along which `x` was broadcast.

@@ -80,6 +80,13 @@ Types cast_type(const Signature& call, DType to) {
   return {with_contents({to, call[0].shape}, to == DType::boolean ? std::nullopt : contents)};
 }
 
+Types infer_bit_cast(const Signature& call) {
+  const DType from = call[0].dtype, to = dtype_attribute(call.attributes, "to", DType::undefined);
+  if (from != DType::undefined && bits(from) != bits(to))
+    fail("{} and {} differ in width", from, to);
+  return {{to, call[0].shape}};
+}
+
 /// The gradient of a broadcasting op, from that for input `i` at the result's shape.
 auto partials(Expr (*partial)(const GradCall& c, Expr dy, size_t i)) {
   return [partial](const GradCall& c) {
@@ -329,6 +336,9 @@ void register_elementwise(Registry& registry) {
                    },
                .type_inputs = {1},
                .kind = OpKind::map});
+  // It counts as moving data, so that no 16-bit operand is widened.
+  register_op(registry,
+              {.name = "BitCast", .since = 26, .infer = infer_bit_cast, .moves_data = true});
 }
 
 }  // namespace solder::ops

@@ -65,6 +65,13 @@ Exprs decompose_gemm(const Call& c) {
   return {c.x[2] && gemm.beta != 0 ? y + scaled(c.x[2], "beta", gemm.beta) : y};
 }
 
+Types infer_determinant(const Signature& call) {
+  const Type& x = call[0];
+  if (!x.shape) return {{x.dtype}};
+  if (x.rank() < 2 || contradict(x.dim(-1), x.dim(-2))) fail("{} is not square", x);
+  return {{x.dtype, Shape(x.dims().begin(), x.dims().end() - 2)}};
+}
+
 Exprs decompose_linear(const Call& c) {
   const Expr y = matmul(
       c.x[0], c.attributes.as<attr::Linear>().transposed ? emit("Transpose", {c.x[1]}) : c.x[1]);
@@ -108,6 +115,7 @@ void register_linear(Registry& registry) {
                          .infer = infer_gemm,
                          .decompose = decompose_gemm,
                          .precision = kProducts});
+  register_op(registry, {.name = "Det", .infer = infer_determinant});
   // y = x·w + b over the last axis of x, where w is [in, out], or [out, in] if transposed.
   register_op(registry,
               {.name = "Linear",

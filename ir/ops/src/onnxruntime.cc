@@ -1,4 +1,4 @@
-// The ops of ONNX Runtime's own domain that Solder writes, defined so that it can verify them.
+// The ops that ONNX Runtime's own tools write. Solder writes some of them too.
 #include <cmath>
 
 #include "common.h"
@@ -37,6 +37,42 @@ Exprs decompose_skip_rms_norm(const Call& c) {
           1 / emit("Sqrt", {squares + c.attributes.as<attr::Epsilon>().epsilon}), sum};
 }
 
+Exprs decompose_simplified_norm(const Call& c) {
+  const int64_t axis = wrap_axis(c.attributes.as<attr::Axis>().axis, c.x[0].rank());
+  const Expr x = widened(c.x[0]);
+  const Expr squares = reduce("ReduceMean", x * x, axis_range(axis, x.rank()), true);
+  const Expr inverse = 1 / emit("Sqrt", {squares + c.attributes.as<attr::Epsilon>().epsilon});
+  return {emit("RMSNormalization", c.x, c.attributes),
+          cast(inverse, dtype_attribute(c.attributes, "stash_type", DType::float32))};
+}
+
+Exprs decompose_embeddings(const Call& c) {
+  const Expr ids = c.x[0], mask = c.x[7];
+  const Expr places = c.x[8] ? c.x[8] : positions(size_of(ids, 1));
+  Expr sum = emit("Gather", {c.x[2], ids}) + emit("Gather", {c.x[3], places});
+  if (c.x[1]) sum = sum + emit("Gather", {c.x[4], c.x[1]});
+  const Expr is_seen = mask ? cast(equal(mask, mask.scalar(1)), DType::int32) : ids * 0;
+  return {emit("LayerNormalization", {sum, c.x[5], c.x[6]}, epsilon_of(c)),
+          reduce("ReduceSum", is_seen, {1}, false), sum};
+}
+
+Exprs decompose_runtime_rotary(const Call& c) {
+  const Attributes& a = c.attributes;
+  if (a.get_or<int64_t>("is_packed_batching", 0) != 0) fail("packed batches are not supported");
+  const Expr x = c.x[0];
+  const int64_t turned = 2 * c.x[2].type().dim(1).value();
+  auto heads = a.get_or<int64_t>("num_heads", 0);
+  if (heads == 0 && x.rank() == 3) heads = (x.type().dim(2) / turned).value();
+  // One number is the position of the first step.
+  const Expr places =
+      c.x[1].rank() == 2 ? c.x[1] : c.x[1] + unsqueeze(positions(size_of(x, -2)), {0});
+  const auto given = a.get_or<int64_t>("rotary_embedding_dim", 0);
+  return {emit("RotaryEmbedding", {x, c.x[2], c.x[3], places},
+               {{"interleaved", a.get_or<int64_t>("interleaved", 0)},
+                {"num_heads", heads},
+                {"rotary_embedding_dim", given != 0 ? given : turned}})};
+}
+
 Exprs decompose_multi_head_attention(const Call& c) {
   auto [heads, scale, is_unidirectional] = c.attributes.as<attr::MultiHeadAttention>();
   if (c.x[3] || c.x[4] || is_unidirectional || c.x[0].rank() != 3 || !c.x[1] || !c.x[2])
@@ -55,6 +91,9 @@ void register_onnxruntime(Registry& registry) {
     if (!def.infer) def.infer = like_input;
     register_op(registry, std::move(def));
   };
+  add({.name = "com.microsoft.RotaryEmbedding",
+       .inputs = {"x", "positions", "cos", "sin"},
+       .decompose = decompose_runtime_rotary});
   add({.name = "BiasGelu", .inputs = {"x", "b"}, .decompose = [](const Call& c) {
          return Exprs{emit("Gelu", {c.x[0] + c.x[1]})};
        }});
@@ -85,6 +124,21 @@ void register_onnxruntime(Registry& registry) {
              return infer_by_decomposing(call, decompose_multi_head_attention, 1);
            },
        .decompose = decompose_multi_head_attention});
+  register_composite(registry, {.name = "EmbedLayerNormalization",
+                                .domain = "com.microsoft",
+                                .inputs = {"ids", "segments?", "words", "places", "kinds?", "scale",
+                                           "shift", "mask?", "positions?"},
+                                .outputs = {"y", "lengths?", "sum?"},
+                                .defaults = {{"epsilon", 1e-12}},
+                                .decompose = decompose_embeddings,
+                                .differentiable = false});
+  // No opset has it, but ONNX Runtime writes it in the standard domain.
+  register_composite(registry, {.name = "SimplifiedLayerNormalization",
+                                .inputs = {"x", "scale"},
+                                .outputs = {"y", "inverse_deviation?"},
+                                .defaults = Attributes::defaults<attr::LayerNorm>(),
+                                .decompose = decompose_simplified_norm,
+                                .differentiable = false});
 }
 
 }  // namespace solder::ops

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common.h"
+#include "solder/ir/small_types.h"
 
 namespace solder::ops {
 namespace {
@@ -13,32 +14,46 @@ Expr spread(const Call& c, size_t i, DType dtype) {
   if (product(parameter.type().dims()) == 1) return reshape(parameter, {});
   const int64_t axis = c.attributes.as<attr::Axis>().axis;
   const int64_t block = c.attributes.as<attr::Quantization>().block_size;
+  Shape fitting = {c.x[0].type().dim(axis)};
+  if (block > 0) {
+    fitting = c.x[0].type().dims();
+    Dim& blocks = fitting[wrap_axis(axis, c.x[0].rank())];
+    blocks = (blocks - 1) / block + 1;
+  }
+  if (block < 0 || contradict(parameter.type(), {dtype, fitting}))
+    fail("{} does not fit {} along axis {}", c.x[i].type(), c.x[0].type(), axis);
   if (block == 0) return along_axis(parameter, axis, c.x[0].rank());
   return emit("Gather", {parameter, positions(size_of(c.x[0], axis)) / static_cast<double>(block)},
               {{"axis", axis}});
 }
 
 DType result_dtype(const Attributes& attributes, DType otherwise) {
-  const int64_t given = attributes.as<attr::Quantization>().output_dtype;
-  return given != 0 ? static_cast<DType>(given) : otherwise;
+  return dtype_attribute(attributes, "output_dtype", otherwise);
 }
 
 Exprs decompose_quantize(const Call& c) {
   const DType dtype = result_dtype(c.attributes, c.x[2] ? c.x[2]->dtype() : DType::uint8);
-  if (!is_integral(dtype)) fail("quantizing to {} is not supported", dtype);
-  const int64_t precision = c.attributes.as<attr::QuantizeLinear>().precision;
-  const DType real = precision != 0 ? static_cast<DType>(precision) : c.x[1]->dtype();
-  Expr y = widened(emit("Round", {cast(c.x[0], real) / spread(c, 1, real)}));
+  const DType real = dtype_attribute(c.attributes, "precision",
+                                     is_small(c.x[1]->dtype()) ? DType::float32 : c.x[1]->dtype());
+  Expr y = widened(cast(c.x[0], real) / spread(c, 1, real));
+  if (!is_small_float(dtype)) y = emit("Round", {y});
   if (c.x[2]) y = y + spread(c, 2, y->dtype());
+  if (is_small_float(dtype)) {
+    return {emit("Cast", {y},
+                 {{"to", static_cast<int>(dtype)},
+                  {"saturate", c.attributes.as<attr::QuantizeLinear>().saturate}})};
+  }
+  if (!is_integral(dtype) && !is_small(dtype)) fail("quantizing to {} is not supported", dtype);
   const double count = std::ldexp(1, bits(dtype));
   const double lowest = round_to(dtype, -1) < 0 ? -count / 2 : 0;
   return {cast(emit("Clip", {y, y.scalar(lowest), y.scalar(lowest + count - 1)}), dtype)};
 }
 
 Exprs decompose_dequantize(const Call& c) {
-  Expr y = cast(c.x[0], DType::float32);
-  if (c.x[2]) y = y - spread(c, 2, DType::float32);
-  return {cast(y * spread(c, 1, DType::float32), result_dtype(c.attributes, c.x[1]->dtype()))};
+  const DType real = c.x[1]->dtype() == DType::float64 ? DType::float64 : DType::float32;
+  Expr y = cast(c.x[0], real);
+  if (c.x[2]) y = y - spread(c, 2, real);
+  return {cast(y * spread(c, 1, real), result_dtype(c.attributes, c.x[1]->dtype()))};
 }
 
 }  // namespace
@@ -46,7 +61,6 @@ Exprs decompose_dequantize(const Call& c) {
 void register_quantization(Registry& registry) {
   OpDef def{.inputs = {"x", "scale", "zero?"},
             .defaults = Attributes::defaults<attr::Quantization>(),
-            .differentiable = false,
             .folds = false};
   def.name = "DequantizeLinear";
   def.decompose = decompose_dequantize;
@@ -56,6 +70,7 @@ void register_quantization(Registry& registry) {
   register_op(registry, def);
 
   def.name = "QuantizeLinear";
+  def.differentiable = false;
   def.defaults = Attributes::defaults<attr::Quantization, attr::QuantizeLinear>();
   def.decompose = decompose_quantize;
   def.infer = [](const Signature& call) {

@@ -243,6 +243,20 @@ void register_windows(Registry& registry) {
               {.name = "LpPool",
                .defaults = Attributes::defaults<attr::Sliding, attr::Pooling, attr::LpPool>(),
                .infer = sliding(Slide::pooling)});
+  register_composite(registry,
+                     {.name = "GlobalLpPool",
+                      .defaults = Attributes::defaults<attr::LpPool>(),
+                      .decompose = [](const Call& c) {
+                        const auto p = static_cast<double>(c.attributes.as<attr::LpPool>().p);
+                        const Expr x = c.x[0];
+                        const Ints axes = axis_range(2, x.rank());
+                        const Expr size = emit("Abs", {x});
+                        if (p == 1 || p == 2)
+                          return Exprs{reduce(p == 1 ? "ReduceL1" : "ReduceL2", size, axes, true)};
+                        const Expr sum =
+                            reduce("ReduceSum", emit("Pow", {size, x.scalar(p)}), axes, true);
+                        return Exprs{emit("Pow", {sum, x.scalar(1 / p)})};
+                      }});
   for (const auto& [name, reduction] :
        {std::pair("GlobalAveragePool", "ReduceMean"), {"GlobalMaxPool", "ReduceMax"}}) {
     register_composite(

@@ -46,6 +46,8 @@ class CpuDevice final : public Device {
     add_window_kernels(kernels);
     add_convolution_gradients(kernels);
     add_filter_kernels(kernels);
+    // Its decomposition multiplies whole images.
+    table_.add("RoiAlignGrad", [this](KernelContext& context) { return fall_back(context); });
   }
 
   std::string name() const override { return "cpu"; }

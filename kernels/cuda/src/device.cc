@@ -106,7 +106,9 @@ class CudaDevice final : public Device {
   Kernel fall_back(KernelContext& context) override {
     const Kernel staged = StagedOnHost::compile(gpu_, context);
     if (!staged) return {};
-    const std::string what = str("{} on {}", context.node().op(), context.input_type(0));
+    const std::string what =
+        str("{} on {}", context.node().op(),
+            context.node().input(0) ? context.input_type(0) : context.output_type());
     if (warn_ && warned_.insert(what).second)
       warn_(str("{} has no CUDA kernel, so it runs on the CPU", what));
     return on_host(staged);

@@ -16,10 +16,16 @@ class ReferenceDevice final : public Device {
 const KernelTable& reference_kernels() {
   static const KernelTable kTable = [] {
     KernelTable table;
+    reference::add_cast_kernels(table);
+    reference::add_detection_kernels(table);
+    reference::add_determinant_kernel(table);
     reference::add_elementwise_kernels(table);
     reference::add_movement_kernels(table);
+    reference::add_packed_blocks_kernel(table);
+    reference::add_random_kernels(table);
     reference::add_ranking_kernels(table);
     reference::add_resize_kernel(table);
+    reference::add_spectral_kernels(table);
     reference::add_summing_kernels(table);
     reference::add_window_kernels(table);
     return table;

@@ -6,10 +6,16 @@
 
 namespace solder::reference {
 
+void add_cast_kernels(KernelTable& table);
+void add_detection_kernels(KernelTable& table);
+void add_determinant_kernel(KernelTable& table);
 void add_elementwise_kernels(KernelTable& table);
 void add_movement_kernels(KernelTable& table);
+void add_packed_blocks_kernel(KernelTable& table);
+void add_random_kernels(KernelTable& table);
 void add_ranking_kernels(KernelTable& table);
 void add_resize_kernel(KernelTable& table);
+void add_spectral_kernels(KernelTable& table);
 void add_summing_kernels(KernelTable& table);
 void add_window_kernels(KernelTable& table);
 

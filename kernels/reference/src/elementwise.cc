@@ -129,15 +129,6 @@ void add_elementwise_kernels(KernelTable& table) {
     table.add(
         op, by_number_kind([f]<class T>(KernelContext& context, T) { return map<T>(context, f); }));
   };
-  table.add("Cast", [](KernelContext& context) {
-    const DType from = context.input_type(0).dtype;
-    const DType to = context.output_type().dtype;
-    const bool takes_float8 =
-        (is_float8(from) && is_float(to)) ||
-        (is_float(from) && is_float8(to) && context.attributes().as<attr::Rounding>().saturate);
-    const auto copy = []<class T>(KernelContext& c, T) { return map<T>(c, [](T x) { return x; }); };
-    return takes_float8 ? copy(context, double{}) : by_number_kind(copy)(context);
-  });
   unary("Neg", []<class T>(T x) -> T { return negated(x); });
   unary("Abs", []<class T>(T x) -> T { return std::signbit(x) ? negated(x) : x; });
   unary("Sign", []<class T>(T x) -> T { return least<T>(x, 0) < 0 ? -1 : (x > 0 ? 1 : x); });

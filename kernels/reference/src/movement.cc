@@ -153,7 +153,8 @@ Kernel range(KernelContext& context) {
 void add_movement_kernels(KernelTable& table) {
   const auto mover = [&](const char* op, Kernel (*make)(KernelContext&)) {
     table.add(op, [make](KernelContext& context) {
-      return bits(context.input_type(0).dtype) >= 8 ? make(context) : Kernel();
+      const size_t data = context.node().is("Where") ? 1 : 0;
+      return bits(context.input_type(data).dtype) >= 8 ? make(context) : Kernel();
     });
   };
   for (const char* op : {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}) mover(op, view);

@@ -8,6 +8,13 @@
 namespace solder::reference {
 namespace {
 
+/// NaN counts as the largest, and as equal to itself.
+template <class T>
+std::pair<bool, T> rank_of(T value) {
+  const bool is_nan = std::isnan(value);
+  return {is_nan, is_nan ? 0 : value};
+}
+
 template <class T>
 Kernel top_k(KernelContext& context) {
   const int64_t axis = context.attributes().as<attr::Axis>().axis;
@@ -17,12 +24,8 @@ Kernel top_k(KernelContext& context) {
           order = context.scratch<int64_t>(in.length),
           largest = context.attributes().as<attr::TopK>().largest] {
     for (int64_t line = 0; line < in.outer * in.inner; ++line) {
-      // NaN counts as the largest, and of equals the earlier comes first.
-      const auto key = [&](int64_t i) {
-        const T value = x[in.offset(line, i)];
-        const bool is_nan = std::isnan(value);
-        return std::pair(is_nan, is_nan ? 0 : value);
-      };
+      // Of equals, the earlier comes first.
+      const auto key = [&](int64_t i) { return rank_of(x[in.offset(line, i)]); };
       int64_t* first = order.get();
       std::iota(first, first + in.length, 0);
       std::partial_sort(first, first + out.length, first + in.length, [&](int64_t a, int64_t b) {
@@ -68,6 +71,45 @@ Kernel nonzero(KernelContext& context) {
   };
 }
 
+template <class T>
+Kernel distinct_slices(KernelContext& context) {
+  struct Group {
+    int64_t first, begin, end;  // Its first slice, and its stretch of the order.
+  };
+  const AxisSplit s =
+      AxisSplit::of(context.input_sizes(0), context.attributes().as<attr::Axis>().axis);
+  return [s, x = Reader<T>(context, 0), firsts = Writer(context), inverse = Writer(context, 1),
+          counts = Writer(context, 2), is_sorted = context.attributes().flag("sorted"),
+          orders = context.scratch<int64_t>(s.length), found = context.scratch<Group>(s.length)] {
+    const auto compare = [&](int64_t a, int64_t b) {
+      for (int64_t line = 0; line < s.outer * s.inner; ++line) {
+        const auto left = rank_of(x[s.offset(line, a)]), right = rank_of(x[s.offset(line, b)]);
+        if (left != right) return left < right ? -1 : 1;
+      }
+      return 0;
+    };
+    int64_t* order = orders.get();
+    std::iota(order, order + s.length, 0);
+    std::sort(order, order + s.length, [&](int64_t a, int64_t b) {
+      const int sign = compare(a, b);
+      return sign != 0 ? sign < 0 : a < b;
+    });
+    Group* groups = found.get();
+    int64_t count = 0;
+    for (int64_t i = 0; i < s.length; ++i) {
+      if (i == 0 || compare(order[i - 1], order[i]) != 0) groups[count++] = {order[i], i, i};
+      ++groups[count - 1].end;
+    }
+    if (!is_sorted) std::ranges::sort(groups, groups + count, {}, &Group::first);
+    for (int64_t k = 0; k < s.length; ++k) {
+      const Group group = k < count ? groups[k] : Group{-1, 0, 0};
+      firsts.set(k, group.first);
+      counts.set(k, group.end - group.begin);
+      for (int64_t i = group.begin; i < group.end; ++i) inverse.set(order[i], k);
+    }
+  };
+}
+
 }  // namespace
 
 void add_ranking_kernels(KernelTable& table) {
@@ -77,6 +119,9 @@ void add_ranking_kernels(KernelTable& table) {
     table.add(
         op, by_number_kind([]<class T>(KernelContext& context, T) { return running<T>(context); }));
   table.add("NonZero", nonzero);
+  table.add("DistinctSlices", by_number_kind([]<class T>(KernelContext& context, T) {
+              return distinct_slices<T>(context);
+            }));
 }
 
 }  // namespace solder::reference

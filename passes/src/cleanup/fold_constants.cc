@@ -7,6 +7,7 @@
 #include "builtin.h"
 #include "solder/ir/gradient.h"
 #include "solder/ir/op_attributes.h"
+#include "solder/ir/small_types.h"
 #include "solder/kernels/reference.h"
 #include "solder/kernels/widening.h"
 #include "solder/passes/folding.h"
@@ -98,7 +99,10 @@ bool is_disputed(const Node& node) {
     return a.as<attr::Resize>().mode == "nearest" || !is_float(node.input(0)->dtype()) ||
            a.as<attr::Resize>().coordinate_transformation_mode == "tf_crop_and_resize";
   }
-  return node.is("Attention");
+  if (node.is("DFT")) return a.flag("inverse") && a.flag("onesided");
+  if (node.is("Cast") || node.is("CastLike"))
+    return is_small(node.output()->dtype()) && !is_float8(node.output()->dtype());
+  return node.is("Attention") || (node.is("MaxUnpool") && node.input(2));
 }
 
 /// Throws if a runtime may give other results than these.

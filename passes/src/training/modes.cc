@@ -2,6 +2,7 @@
 #include "solder/ir/io.h"
 #include "solder/ir/op.h"
 #include "solder/ir/op_attributes.h"
+#include "solder/ir/random_ops.h"
 #include "solder/ir/state.h"
 #include "solder/passes/training.h"
 
@@ -21,7 +22,7 @@ std::optional<NodeSpec> in_evaluation_mode(const Node& node) {
     spec.carried.clear();  // An exporter's record would put it in training mode again.
     return spec;
   }
-  if (!node.def() || stream_attributes(node).empty()) return std::nullopt;
+  if (!draws_a_mask(node)) return std::nullopt;
   if (node.is("Dropout")) spec.inputs.resize(1);
   for (const std::string& seed : stream_attributes(node)) {
     spec.attributes.erase(seed);

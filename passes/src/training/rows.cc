@@ -70,7 +70,7 @@ class RowTracer {
   }
 
   Trait trace(Node& node) {
-    Trait trait{.varies = node.def() ? !is_pure(node) : node.op().starts_with("Random")};
+    Trait trait{.varies = node.def() && !is_pure(node)};
     for (size_t i = 0; i < node.inputs().size(); ++i) {
       trait.varies |= of(node, i).varies;
       trait.has_count |= of(node, i).has_count;

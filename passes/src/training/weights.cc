@@ -97,6 +97,8 @@ bool is_read_as_statistic(const Value& value) {
     if (node->is("Identity")) return is_read_as_statistic(*node->output());
     if (node->is("BatchNormalization")) return use.index >= 3;
     if (node->is("SoftmaxCrossEntropyLoss")) return use.index == 2;
+    if (node->is("DequantizeLinear") || node->is("DequantizeBlocks")) return use.index >= 1;
+    if (node->is("MatMulNBits")) return use.index == 2 || use.index == 3;
     const bool normalizes = (node->is("Sub") && value.name().ends_with("mean")) ||
                             (node->is("Div") && value.name().ends_with("std"));
     return normalizes && is_raw_data(*node->input(0));

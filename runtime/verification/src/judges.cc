@@ -97,9 +97,12 @@ Finding Judges::hear_solder(Runner& original, Runner& changed, const Tensors& in
 
 // Empty if it has no opinion. That is final if Solder's run of the changed graph agrees with it,
 // which saves Solder a run of the original; or if the original runs, but not on these inputs.
+// Solder draws other random numbers, so it is no witness of a model that has any.
 std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_final) {
-  Hearing::Sides sides{*outside_original_, *outside_changed_, true, own_changed_.get()};
-  sides.is_repeatable = !outside_original_->file().draws_numbers;
+  const bool draws = outside_original_->file().draws_numbers;
+  Hearing::Sides sides{*outside_original_, *outside_changed_, true,
+                       draws ? nullptr : own_changed_.get()};
+  sides.is_repeatable = !draws;
   Finding finding = hearing_.hold(sides, inputs);
   if (finding.verdict.kind == Verdict::Kind::unverified && !finding.is_in_doubt) {
     for (OnnxRuntime* side : {outside_original_, &*outside_changed_}) side->rewind();
@@ -108,7 +111,7 @@ std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_
     return is_final ? std::optional(finding) : std::nullopt;
   }
   has_outside_opinion_ = true;
-  is_final = finding.agrees() && sides.witness;
+  is_final = finding.agrees() && (draws || sides.witness);
   finding.verdict.judge = Judge::onnxruntime;
   finding.verdict.judge_name = outside_original_->title();
   if (!finding.agrees() || !finding.needed_noise) return finding;

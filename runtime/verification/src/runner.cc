@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "pool.h"
-#include "solder/ir/op.h"
+#include "solder/ir/random_ops.h"
 #include "solder/passes/training.h"
 
 namespace solder {
@@ -58,8 +58,7 @@ std::unique_ptr<Runner> own_runner(const Graph& graph, std::shared_ptr<Device> d
 }
 
 bool has_live_dropout(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes(),
-                             [](const Node* node) { return node->def() && !is_pure(*node); });
+  return std::ranges::any_of(graph.nodes(), [](const Node* node) { return draws_a_mask(*node); });
 }
 
 }  // namespace solder

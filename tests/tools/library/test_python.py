@@ -65,7 +65,8 @@ def test_a_model_that_cannot_run_warns():
 
 
 def test_onnxruntime_judges_what_solder_cannot_run():
-    model = model_of("(float[2,2] x) => (float y)", "m = MatMul(x, x) y = Det(m)")
+    nodes = "m = MatMul(x, x) text = Cast<to = 8>(m) y = Cast<to = 1>(text)"
+    model = model_of("(float[2,2] x) => (float[2,2] y)", nodes)
     verdict = solder.verify(model, solder.optimize(model))
     assert (verdict.status, verdict.judge) == ("agree", "onnxruntime")
     with pytest.raises(solder.VerificationError, match="change of precision"):
