@@ -58,6 +58,12 @@ const Tensor& known_value(Expr x) {
   return *x->constant();
 }
 
+bool is_sequence_op(const Node& node) {
+  const std::string& op = node.op();
+  return node.foreign().domain.empty() && op != "SequenceMap" &&
+         (op.starts_with("Sequence") || op == "SplitToSequence" || op == "ConcatFromSequence");
+}
+
 std::optional<Items> run_sequence_op(Builder& builder, const Node& node, const Items& x) {
   const std::string& op = node.op();
   Exprs list;

@@ -35,6 +35,9 @@ class BoundStep {
   std::vector<PlannedLaunch> launches() const;
 
   const Type& output_type(size_t output) const { return schedule_->outputs[output].first->type(); }
+  void* output_address(size_t output) const {
+    return address_of(schedule_->outputs[output].second);
+  }
   void download(size_t output, void* host) const;
   const PlanSummary& summary() const { return summary_; }
   size_t constant_bytes() const { return constant_bytes_; }

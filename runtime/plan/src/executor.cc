@@ -1,12 +1,10 @@
 #include "solder/runtime/executor.h"
 
 #include <algorithm>
-#include <list>
 
-#include "bound_step.h"
-#include "inputs.h"
-#include "planner.h"
-#include "pool.h"
+#include "cuts.h"
+#include "lacks.h"
+#include "segment.h"
 #include "solder/ir/state.h"
 
 namespace solder {
@@ -21,253 +19,151 @@ Graph to_be_run(Graph graph, const ExecutorOptions& options) {
 
 }  // namespace
 
+/// A graph starts as one segment, which is cut where planning finds a node that waits for data. The
+/// first segment holds all of the graph's inputs.
 class Executor::State {
  public:
-  State(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options)
-      : graph_(to_be_run(std::move(graph), options)),
-        next_(options.carry_state ? next_outputs(graph_) : decltype(next_)(graph_.inputs().size())),
-        device_(std::move(device)),
-        pool_(device_, options.initial_pool_bytes, options.memory_limit_bytes),
-        collective_(options.collective),
-        planner_(graph_, {.device = *device_,
-                          .registry = graph_.registry(),
-                          .most_trips = options.most_trips,
-                          .collective = collective_.get(),
-                          .skipped = options.skipped,
-                          .next_outputs = next_}),
-        before_update_(options.before_update),
-        inputs_(graph_.inputs().size()) {
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (next_[i]) carried_[graph_.inputs()[i]->name()] = i;
+  State(Graph graph, std::shared_ptr<Device> device, ExecutorOptions options)
+      : device_(std::move(device)),
+        options_(std::move(options)),
+        pool_(device_, options_.initial_pool_bytes, options_.memory_limit_bytes) {
+    segments_.push_back(new_segment(to_be_run(std::move(graph), options_)));
+    for (const Value* input : first().graph().inputs())
+      input_places_.emplace(input->name(), input_places_.size());
+    for (const Graph::Output& output : first().graph().outputs()) {
+      if (output.listed) listed_.push_back(output.name);
     }
-    const RandomState random{options.seed, options.first_step};
-    random_ = device_->allocate(sizeof random);
-    device_->upload(random_.get(), &random, sizeof random);
   }
+
+  Segment& first() const { return *segments_.front(); }
+  const std::vector<std::string>& listed_outputs() const { return listed_; }
+  bool has_run() const { return std::ranges::all_of(segments_, &Segment::has_run); }
 
   void set_inputs(const Tensors& given, const Tensors& lent) {
-    Tensors all = given;
-    all.insert(lent.begin(), lent.end());
-    check_inputs(graph_, all);
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      const Value& input = *graph_.inputs()[i];
-      if (!input.stored() && !all.contains(input.name()))
-        fail("input {} ({}) was not given", input, input.type());
-      if (next_[i] && lent.contains(input.name()))
-        fail("input {} is carried state, so it cannot be lent", input);
-    }
-    has_run_ = false;
-    std::vector<void*> places(inputs_.size());
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      const auto tensor = all.find(graph_.inputs()[i]->name());
-      Input& input = inputs_[i];
-      if (tensor != all.end()) {
-        if (lent.contains(tensor->first)) {
-          places[i] = borrow(input, tensor->second);
-        } else {
-          upload(input, tensor->second);
-        }
-        input.can_stay = next_[i].has_value();
-      } else if (!input.can_stay) {
-        upload(input, *graph_.inputs()[i]->stored());
-        input.can_stay = true;
-      }
-    }
-    find_plan();
-    std::exchange(plan_, nullptr)->record(places);
-    plan_ = kept_.front().plan.get();
-  }
-
-  void set_state(std::string_view name, const Tensor& tensor) {
-    const size_t index = index_of_state(name);
-    const Value& state = *graph_.inputs()[index];
-    if (contradict(state.type(), Type::of(tensor)))
-      fail("{} is {}, not {}", state, state.type(), Type::of(tensor));
-    upload(inputs_[index], tensor);
-    inputs_[index].can_stay = true;
-    has_run_ = false;
-  }
-
-  Tensor state_in_place(std::string_view name) {
-    const size_t index = index_of_state(name);
-    const Input& input = inputs_[index];
-    if (!input.can_stay) set_state(name, *graph_.inputs()[index]->stored());
-    const Type& type = input.argument.type;
-    return {type.dtype, type.sizes(), std::static_pointer_cast<char>(input.memory),
-            byte_size(type.dtype, type.sizes())};
+    prepare(0, [&](Segment& segment) { segment.set_inputs(given, lent); });
   }
 
   void set_shard(Shard shard) {
-    if (std::exchange(shard_, shard) != shard) plan_ = nullptr;
+    shard_ = shard;
+    for (const auto& segment : segments_) segment->set_shard(shard);
   }
 
-  /// Idle plans give way if the pool is short.
-  Memory allocate(size_t bytes) {
-    try {
-      return pool_.allocate(bytes);
-    } catch (const Pool::Exhausted&) {
-      drop_plans();
-      return pool_.allocate(bytes);
+  void step(const std::function<void(const BoundStep&, BoundStep::Start)>& run) {
+    for (size_t i = 1; i < segments_.size(); ++i) segments_[i]->forget_run();
+    first().step(run);
+    for (size_t i = 1; i < segments_.size(); ++i) {
+      prepare(i, [&](Segment& segment) { segment.set_inputs({}, handed_to(segment)); });
+      segments_[i]->step(run);
     }
+    ++options_.first_step;
   }
 
-  template <class Run>
-  void step(Run run) {
-    has_run_ = false;
-    const bool follows_itself = std::exchange(last_run_, nullptr) == &plan();
-    run(plan(), follows_itself ? BoundStep::Start::warm : BoundStep::Start::cold);
-    device_->synchronize();
-    last_run_ = plan_;
-    has_run_ = true;
+  /// The segment that has that output, and where.
+  std::pair<const Segment*, size_t> find_output(std::string_view name) const {
+    for (const auto& segment : segments_) {
+      if (const auto index = segment->graph().output_index(name)) return {segment.get(), *index};
+    }
+    fail("the model has no output '{}'", name);
   }
 
-  size_t index_of(std::string_view output) const {
-    const auto index = graph_.output_index(output);
-    if (!index) fail("the model has no output '{}'", output);
-    if (!has_run_) fail("there are no outputs until a step has run");
-    return *index;
+  std::pair<const BoundStep*, size_t> computed_output(std::string_view name) const {
+    const auto [segment, index] = find_output(name);
+    if (!has_run()) fail("there are no outputs until a step has run");
+    return {&segment->plan(), index};
   }
 
-  BoundStep& plan() const {
-    if (!plan_) fail("the inputs have not been set");
-    return *plan_;
+  const PlanSummary& summary() {
+    summary_ = first().plan().summary();
+    for (size_t i = 1; i < segments_.size() && segments_[i]->has_plan(); ++i) {
+      const BoundStep& plan = segments_[i]->plan();
+      summary_.kernels += plan.summary().kernels;
+      summary_.arena_bytes += plan.summary().arena_bytes;
+      summary_.peak_bytes += plan.summary().arena_bytes + plan.constant_bytes();
+      summary_.flops += plan.summary().flops;
+    }
+    return summary_;
   }
-  const Graph& graph() const { return graph_; }
-  bool has_run() const { return has_run_; }
 
  private:
-  struct Input {
-    Argument argument;
-    Memory memory;  // Null if it is lent.
-    void* address = nullptr;
-    bool decides_plan = false;
-    bool can_stay = false;  // It holds its default, or carried state.
-  };
-
-  struct Kept {
-    std::vector<Input> inputs;
-    Shard shard;
-    std::unique_ptr<BoundStep> plan;
-  };
-
-  size_t index_of_state(std::string_view name) const {
-    const auto found = carried_.find(name);
-    if (found == carried_.end()) fail("'{}' is no carried state", name);
-    return found->second;
+  std::unique_ptr<Segment> new_segment(Graph graph) {
+    auto segment = std::make_unique<Segment>(std::move(graph), device_, pool_, options_);
+    segment->set_shard(shard_);
+    return segment;
   }
 
-  void drop_plans() {
-    kept_.clear();
-    plan_ = nullptr;
-    has_run_ = false;
-  }
-
-  void* borrow(Input& input, Tensor& tensor) {
-    const Type type{tensor.dtype(), to_shape(tensor.sizes())};
-    // If its value decides the plan, that must be read again.
-    if (input.memory || input.decides_plan || !provably_same(type, input.argument.type))
-      plan_ = nullptr;
-    input.memory = nullptr;
-    input.argument = {type};
-    return input.address = tensor.mutable_data();
-  }
-
-  void upload(Input& input, const Tensor& tensor) {
-    const Type type{tensor.dtype(), to_shape(tensor.sizes())};
-    if (!input.memory || !provably_same(type, input.argument.type)) {
-      plan_ = nullptr;
-      const size_t index = &input - inputs_.data();
-      const auto earlier = std::ranges::find_if(kept_, [&](const Kept& kept) {
-        return kept.inputs[index].memory && provably_same(kept.inputs[index].argument.type, type);
-      });
-      input.memory =
-          earlier != kept_.end() ? earlier->inputs[index].memory : allocate(tensor.byte_size());
-      input.address = input.memory.get();
-      input.argument = {type};
-    } else if (input.argument.value && input.argument.value != tensor) {
-      plan_ = nullptr;
-      input.argument.value.reset();
-    }
-    if (next_[&input - inputs_.data()]) last_run_ = nullptr;
-    device_->upload(input.memory.get(), tensor.data(), tensor.byte_size());
-  }
-
-  void find_plan() {
-    const auto same = [](const Input& a, const Input& b) {
-      return a.memory == b.memory && a.argument == b.argument;
-    };
-    while (!plan_) {
-      for (Input& input : inputs_) {
-        auto& [type, value] = input.argument;
-        if (!input.decides_plan || value) continue;
-        value.emplace(type.dtype, type.sizes());
-        device_->download(value->mutable_data(), input.address, value->byte_size());
-      }
-      const auto found = std::ranges::find_if(kept_, [&](const Kept& kept) {
-        return kept.shard == shard_ && std::ranges::equal(kept.inputs, inputs_, same);
-      });
-      if (found == kept_.end()) {
-        try_to_plan();
+  Tensors handed_to(const Segment& segment) const {
+    Tensors handed;
+    for (const Value* input : segment.graph().inputs()) {
+      if (const auto own = input_places_.find(input->name()); own != input_places_.end()) {
+        handed[input->name()] = first().input_in_place(own->second);
       } else {
-        kept_.splice(kept_.begin(), kept_, found);
-        plan_ = found->plan.get();
+        const auto [earlier, index] = find_output(input->name());
+        handed[input->name()] = earlier->output_in_place(index);
       }
     }
+    return handed;
   }
 
-  /// Adds a plan, or else learns which inputs' values that takes.
-  void try_to_plan() {
-    constexpr size_t kMostPlans = 8;
-    constexpr size_t kMostIdleBytes = size_t{1} << 29;
-
-    last_run_ = nullptr;
-    size_t count = 0;
-    size_t bytes = 0;
-    std::erase_if(kept_, [&](const Kept& kept) {
-      bytes += kept.plan->summary().arena_bytes;
-      return ++count >= kMostPlans || bytes > kMostIdleBytes;
-    });
-    Arguments arguments;
-    BoundStep::Memories memories{
-        .arena = [this](size_t arena_bytes) { return pool_.allocate(arena_bytes); },
-        .constant = [this](const Tensor& tensor) { return device_->constant(tensor); },
-        .random = random_.get()};
-    for (const Input& input : inputs_) {
-      arguments.push_back(input.argument);
-      memories.inputs.push_back(input.address);
-    }
+  void prepare(size_t i, const std::function<void(Segment&)>& feed) {
+    feed(*segments_[i]);
     try {
-      kept_.push_front({inputs_, shard_,
-                        std::make_unique<BoundStep>(planner_.plan(arguments, shard_).schedule,
-                                                    next_, memories, *device_, before_update_)});
-    } catch (const Pool::Exhausted&) {
-      if (kept_.empty()) throw;
-      drop_plans();
-    } catch (const InputsNeeded& needed) {
-      for (const size_t index : needed.indices) {
-        if (next_[index])
-          fail("{} decides a shape or a branch, so its next value cannot be carried over",
-               *graph_.inputs()[index]);
-        inputs_[index].decides_plan = true;
+      while (const std::optional<InputsNeeded> needed = segments_[i]->prepare()) {
+        if (cut(i, *needed)) {
+          feed(*segments_[i]);
+        } else {
+          segments_[i]->plan_by_values(*needed);
+        }
       }
+    } catch (const Unsupported& first_lack) {
+      std::vector<const Graph*> graphs;
+      for (const auto& segment : segments_) graphs.push_back(&segment->graph());
+      refuse_with_all_lacks(first_lack, graphs);
     }
   }
 
-  Graph graph_;
-  std::vector<std::optional<size_t>> next_;  // For each input that is carried, an output.
+  /// Whether they are settings, such as a count or a flag, which take few values.
+  bool are_settings(const Graph& graph, const InputsNeeded& needed) const {
+    constexpr int64_t kLongestSetting = 8;
+    return needed.is_simple && std::ranges::all_of(needed.indices, [&](size_t index) {
+             const Value& input = *graph.inputs()[index];
+             return input_places_.contains(input.name()) && input.type().is_static() &&
+                    element_count(input.type().sizes()) <= kLongestSetting;
+           });
+  }
+
+  bool cut(size_t i, const InputsNeeded& needed) {
+    const Graph& graph = segments_[i]->graph();
+    if (options_.carry_state || !needed.waiting || are_settings(graph, needed)) return false;
+    std::optional<Cut> cut =
+        cut_around(graph, *needed.waiting, [this](const Value& value) { return new_name(value); });
+    if (!cut) return false;
+    std::vector<std::unique_ptr<Segment>> parts;
+    for (Graph* part : {&cut->before, &cut->at, &cut->after}) {
+      if (!part->outputs().empty() || (i == 0 && parts.empty()))
+        parts.push_back(new_segment(std::move(*part)));
+    }
+    segments_.insert(segments_.erase(segments_.begin() + static_cast<ptrdiff_t>(i)),
+                     std::move_iterator(parts.begin()), std::move_iterator(parts.end()));
+    return true;
+  }
+
+  std::string new_name(const Value& value) {
+    while (true) {
+      std::string name = str("{} ({})", value.name(), ++names_given_);
+      const auto has_it = [&](const auto& segment) { return segment->graph().has_output(name); };
+      if (!input_places_.contains(name) && std::ranges::none_of(segments_, has_it)) return name;
+    }
+  }
+
   std::shared_ptr<Device> device_;
+  ExecutorOptions options_;  // For a segment that is made now.
   Pool pool_;
-  std::shared_ptr<Collective> collective_;
-  Planner planner_;
   Shard shard_;
-  std::function<void()> before_update_;
-  std::vector<Input> inputs_;
-  std::map<std::string, size_t, std::less<>> carried_;
-  Memory random_;
-  std::list<Kept> kept_;  // The last used first.
-  BoundStep* plan_ = nullptr;
-  const BoundStep* last_run_ = nullptr;  // The plan that left the state as it is, if one did.
-  bool has_run_ = false;
+  std::vector<std::unique_ptr<Segment>> segments_;
+  std::map<std::string, size_t, std::less<>> input_places_;
+  std::vector<std::string> listed_;
+  size_t names_given_ = 0;
+  PlanSummary summary_;
 };
 
 Executor::Executor(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options)
@@ -280,35 +176,38 @@ void Executor::set_inputs(const Tensors& inputs, const Tensors& lent) {
   state_->set_inputs(inputs, lent);
 }
 void Executor::set_state(std::string_view name, const Tensor& tensor) {
-  state_->set_state(name, tensor);
+  state_->first().set_state(name, tensor);
 }
 Tensor Executor::state_in_place(std::string_view name) const {
-  return state_->state_in_place(name);
+  return state_->first().state_in_place(name);
 }
 void Executor::set_shard(Shard shard) { state_->set_shard(shard); }
-Memory Executor::allocate(size_t bytes) { return state_->allocate(bytes); }
+Memory Executor::allocate(size_t bytes) { return state_->first().allocate(bytes); }
 void Executor::step() {
   state_->step([](const BoundStep& plan, BoundStep::Start start) { plan.run(start); });
 }
 
 std::vector<KernelTime> Executor::profile_step() {
   std::vector<KernelTime> times;
-  state_->step(
-      [&](const BoundStep& plan, BoundStep::Start start) { times = plan.run_timed(start); });
+  state_->step([&](const BoundStep& plan, BoundStep::Start start) {
+    const double elapsed = times.empty() ? 0 : times.back().start + times.back().seconds;
+    for (KernelTime& time : plan.run_timed(start))
+      times.emplace_back(std::move(time)).start += elapsed;
+  });
   return times;
 }
-const PlanSummary& Executor::plan_summary() const { return state_->plan().summary(); }
+const PlanSummary& Executor::plan_summary() const { return state_->summary(); }
 
 bool Executor::has_outputs() const { return state_->has_run(); }
 
 Type Executor::output_type(std::string_view name) const {
-  const size_t index = state_->index_of(name);
-  return state_->plan().output_type(index);
+  const auto [plan, index] = state_->computed_output(name);
+  return plan->output_type(index);
 }
 
 void Executor::read_output(std::string_view name, void* host) const {
-  const size_t index = state_->index_of(name);
-  state_->plan().download(index, host);
+  const auto [plan, index] = state_->computed_output(name);
+  plan->download(index, host);
 }
 
 Tensor Executor::output(std::string_view name) const {
@@ -320,9 +219,7 @@ Tensor Executor::output(std::string_view name) const {
 
 Tensors Executor::outputs() const {
   Tensors tensors;
-  for (const Graph::Output& declared : state_->graph().outputs()) {
-    if (declared.listed) tensors[declared.name] = output(declared.name);
-  }
+  for (const std::string& name : state_->listed_outputs()) tensors[name] = output(name);
   return tensors;
 }
 

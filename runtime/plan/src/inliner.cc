@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "lacks.h"
 #include "solder/ir/bodies.h"
 #include "solder/ir/limits.h"
 #include "solder/ir/op.h"
@@ -57,10 +58,11 @@ class Frame {
     budget.spend(depth, graph.node_count());
   }
 
-  Items run(const Items& arguments, const std::function<void(const Node&)>& after_node = {}) && {
+  Items run(const Items& arguments, const std::function<void(const Node*)>& before_node = {}) && {
     for (size_t i = 0; i < graph_.inputs().size(); ++i)
       items_[graph_.inputs()[i]] = arguments.at(i);
     for (const Node* node : graph_.nodes()) {
+      if (before_node) before_node(node);
       Items inputs;
       for (const Value* input : node->inputs()) inputs.push_back(item_for(input));
       const Items results = node->def() ? copy(*node, inputs) : expand(*node, inputs);
@@ -68,7 +70,6 @@ class Frame {
         if (output && output->slot() >= results.size()) fail("{} has too many outputs", *node);
         if (output) items_[output] = results[output->slot()];
       }
-      if (after_node) after_node(*node);
     }
     Items results;
     for (const auto& output : graph_.outputs()) results.push_back(item_for(output.value));
@@ -106,11 +107,14 @@ class Frame {
       if (!results) results = call(node, inputs);
     } catch (const DeviceFailure&) {
       throw;
+    } catch (const Unsupported& error) {
+      if (depth_ > 0) throw;
+      throw Unsupported(str("{}: {}", node, error.what()));
     } catch (const Error& error) {
       if (depth_ > 0) throw;
       fail("{}: {}", node, error.what());
     }
-    if (!results) fail("{} is not supported", node);
+    if (!results) throw Unsupported(str("{} is not supported", node));
     return *results;
   }
 
@@ -227,9 +231,9 @@ class Frame {
 }  // namespace
 
 Items inline_flat(Builder& builder, const Graph& graph, const Items& arguments, int64_t most_trips,
-                  const std::function<void(const Node&)>& after_node) {
+                  const std::function<void(const Node*)>& before_node) {
   Budget budget{most_trips, limits::expanded_nodes(static_cast<int64_t>(graph.node_count()))};
-  return Frame(builder, graph, budget).run(arguments, after_node);
+  return Frame(builder, graph, budget).run(arguments, before_node);
 }
 
 }  // namespace solder

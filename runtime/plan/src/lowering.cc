@@ -33,7 +33,7 @@ NodeOrigin joint_origin(Origins& origins, std::span<Node* const> nodes) {
   return joint;
 }
 
-[[noreturn]] void ask_for_inputs_of(const Graph& graph, const Value* value) {
+InputsNeeded inputs_behind(const Graph& graph, const Value* value) {
   std::unordered_set<const Value*> sources;
   for (std::vector<const Value*> pending{value}; !pending.empty();) {
     const Value* next = pending.back();
@@ -46,23 +46,35 @@ NodeOrigin joint_origin(Origins& origins, std::span<Node* const> nodes) {
   for (size_t i = 0; i < graph.inputs().size(); ++i) {
     if (sources.contains(graph.inputs()[i])) needed.indices.push_back(i);
   }
-  if (needed.indices.empty())
-    fail("a shape or a branch that depends on {} is not supported", *value);
-  throw InputsNeeded(std::move(needed));
+  for (const Value* source : sources) {
+    if (!source->producer()) continue;
+    needed.is_simple &= !is_float(source->dtype()) && is_pure(*source->producer());
+    if (!is_pure(*source->producer())) needed.unknowable = to_string(*value);
+  }
+  if (needed.indices.empty()) needed.unknowable = to_string(*value);
+  return needed;
 }
 
 /// Where the sizes are symbols, they may be all that is missing.
 template <class Stage>
-void asking_for_inputs(const Lowering& lowering, Stage stage) {
+void asking_for_inputs(const Lowering& lowering, Stage stage,
+                       const Node* const& current = nullptr) {
   try {
     stage();
   } catch (const ValueNeeded& needed) {
     if (lowering.has_symbols()) throw;
-    ask_for_inputs_of(lowering.graph, needed.value);
+    InputsNeeded inputs = inputs_behind(lowering.graph, needed.value);
+    inputs.waiting = current;
+    throw InputsNeeded(std::move(inputs));
   }
 }
 
 }  // namespace
+
+void refuse_unless_inputs_decide(const InputsNeeded& needed) {
+  if (!needed.unknowable.empty())
+    fail("a shape or a branch that depends on {} is not supported", needed.unknowable);
+}
 
 Kernel PlanTarget::kernel_for(KernelContext& context) const {
   if (collective && context.node().is("AllReduce")) return collective->all_reduce(device, context);
@@ -97,13 +109,17 @@ Lowering::Lowering(const Graph& source, Arguments assumed, const PlanTarget& tar
     items.push_back({(*builder)(value ? graph.add_literal(*value) : input)});
   }
   size_t known = 0;
-  const auto note_origin = [&](const Node& node) {
+  const Node* current = nullptr;
+  const auto turn_to = [&](const Node* next) {
     for (const Node* copy :
          std::span(builder->added()).subspan(std::exchange(known, builder->added().size())))
-      origins[copy] = {&node, node.def() ? "" : to_string(*copy)};
+      origins[copy] = {current, current->def() ? "" : to_string(*copy)};
+    current = next;
   };
   asking_for_inputs(
-      *this, [&] { items = inline_flat(*builder, source, items, target.most_trips, note_origin); });
+      *this, [&] { items = inline_flat(*builder, source, items, target.most_trips, turn_to); },
+      current);
+  turn_to(nullptr);
   for (size_t i = 0; i < items.size(); ++i) {
     // An output that is an input has its name, which the input's value cannot take.
     const Graph::Output& output = source.outputs()[i];
@@ -183,7 +199,7 @@ Arguments assumptions_for(const Graph& source, const Arguments& arguments) {
       const int64_t size = shape[axis].value();
       if (size < 2 || (declared.shape && declared.dim(axis).is_static())) continue;
       std::string name = declared.shape ? declared.dim(axis).name() : "";
-      if (name.empty()) name = str("axis {}", axis);
+      if (name.empty()) name = "size";
       Ints& sizes = sizes_by_name[name];
       const size_t place = std::ranges::find(sizes, size) - sizes.begin();
       if (place == sizes.size()) sizes.push_back(size);

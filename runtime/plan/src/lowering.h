@@ -22,7 +22,13 @@ using Arguments = std::vector<Argument>;
 /// Thrown if the values of these inputs decide a shape, an axis, a branch or a dropout's mode.
 struct InputsNeeded {
   std::vector<size_t> indices;
+  const Node* waiting = nullptr;  ///< The source's node that needs them. Null if a pass does.
+  bool is_simple = true;          ///< It takes them as they are, or after arithmetic on integers.
+  std::string
+      unknowable;  ///< What it needs, if that depends on more than inputs: on a random draw.
 };
+/// Throws if no plan can be made for the inputs' values either.
+void refuse_unless_inputs_decide(const InputsNeeded& needed);
 
 /// The device that a graph is planned for, and how.
 struct PlanTarget {

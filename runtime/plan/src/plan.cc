@@ -7,6 +7,7 @@
 
 #include "bound_step.h"
 #include "inputs.h"
+#include "lacks.h"
 #include "planner.h"
 #include "solder/ir/state.h"
 
@@ -62,7 +63,10 @@ class Sketch {
   void try_to_plan(const PlanOptions& options) {
     try {
       result = planner.plan(arguments);
+    } catch (const Unsupported& first_lack) {
+      refuse_with_all_lacks(first_lack, {&source});
     } catch (const InputsNeeded& needed) {
+      refuse_unless_inputs_decide(needed);
       for (const size_t index : needed.indices) {
         const Value& input = *source.inputs()[index];
         const Tensor* value = value_of(input, options);

@@ -45,6 +45,7 @@ class Schedule::Scheduler {
     schedule_.next_random = (random + random.ints({0, 1})).value();
 
     for (const Node* node : nodes) add(*node, origins[node]);
+    if (!lacks_.empty()) refuse();
     add(*schedule_.next_random->producer(), {});
     for (Value* result : results) schedule_.outputs.emplace_back(result, as_output(result));
     move_parts_into_wholes();
@@ -207,10 +208,19 @@ class Schedule::Scheduler {
       throw AssumptionBroken();
     task.is_fallback = !task.kernel;
     if (!task.kernel) task.kernel = target_.device.fall_back(*task.context);
-    if (!task.kernel)
-      fail("{} on {} is not supported on device '{}'", node.op(), node.input(0)->type(),
-           target_.device.name());
+    if (!task.kernel) {
+      const std::string what = str("{} on {}", node.op(), node.input(0)->dtype());
+      lacks_.try_emplace(what, str("{}: {} on {} is not supported on device '{}'", origin,
+                                   node.op(), node.input(0)->type(), target_.device.name()));
+      return;
+    }
     finish(std::move(task));
+  }
+
+  [[noreturn]] void refuse() const {
+    std::vector<std::string> all;
+    for (const auto& [kind, first] : lacks_) all.push_back(first);
+    throw Error(join(all, "; "));
   }
 
   std::unique_ptr<KernelContext> context_for(const Node& node) const {
@@ -248,6 +258,7 @@ class Schedule::Scheduler {
   DeviceTraits traits_;
   Shard shard_;
   Graph& graph_;
+  std::map<std::string, std::string> lacks_;  // What is said of the first node, by op and type.
   std::unordered_set<const Value*> results_;
   std::unordered_map<const Value*, Viewed> viewed_;
   std::unordered_map<const Value*, const Value*> copies_;

@@ -28,6 +28,8 @@ struct ValueNeeded {
 /// Throws `ValueNeeded` unless `x` is a constant.
 const Tensor& known_value(Expr x);
 
+/// Whether `run_sequence_op` takes it.
+bool is_sequence_op(const Node& node);
 /// The results of a standard op on sequences. Empty if `node` is not one.
 std::optional<Items> run_sequence_op(Builder& builder, const Node& node, const Items& x);
 

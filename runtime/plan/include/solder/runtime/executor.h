@@ -56,6 +56,8 @@ struct KernelTime {
 /// Runs a graph on a device. It plans once for a set of input shapes, and keeps its last few plans.
 /// A step then allocates nothing, except inside oneDNN. Each step draws new dropout masks. One
 /// thread at a time may use it.
+///
+/// What follows a size or a branch that the data decides is planned during the step.
 class Executor {
  public:
   Executor(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options = {});
