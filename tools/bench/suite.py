@@ -10,12 +10,13 @@ from pathlib import Path
 import growth
 import matplotlib.pyplot as plt
 import numpy as np
+import onnxruntime as ort
 import optimizer
 import precision
 import single_ops
 import torch
 from arena import ROOT, Contest, print_table, require_close, solder
-from workloads import RATE, WORKLOADS
+from workloads import RATE, WORKLOADS, Quantized
 
 FOLDER = ROOT / "build/bench"
 KINDS = {
@@ -54,6 +55,19 @@ def check_training(name: str, folder: Path) -> None:
     for form in ([], ["--no-optimize"]):
         losses = json.loads(solder("train", folder / "still.onnx", *flags, *form))["losses"]
         require_close(losses, np.array(right), f"{name}: the losses")
+
+
+def check_quantized(contest: Contest, model: Path) -> None:
+    """One value that rounds the other way changes all that follows. So each result must be as
+    near to ONNX Runtime's with no optimizing as its own optimized one is."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    inputs = dict(np.load(model.with_name("inputs.npz")))
+    right = ort.InferenceSession(model, options).run(["y"], inputs)[0]
+    errors = {name: np.linalg.norm(contest.result(name) - right) for name in contest.contestants}
+    for name, error in errors.items():
+        if not error <= errors["ort"]:
+            require_close(contest.result(name), right, f"{model.parent.name}: {name}")
 
 
 def prepared(name: str) -> Path:
@@ -105,13 +119,15 @@ def run_models(names: list[str], threads: int, all_peers: bool, chart: Path) -> 
     rows, memory, ratios, peaks = [], [], {}, []
     for name in names:
         work, model = WORKLOADS[name], prepared(name)
-        extra = ("eager", "compile") if all_peers else ()
+        extra = ("eager", "compile") if all_peers and not isinstance(work, Quantized) else ()
         with Contest(model.parent, threads) as contest:
             for kind in KINDS:
                 if kind in ("fused", "unfused", *work.rivals, *extra):
                     contest.add(kind, kind, name if kind in ("eager", "compile") else model)
             if work.optimizer:
                 check_training(name, model.parent)
+            elif isinstance(work, Quantized):
+                check_quantized(contest, model)
             else:
                 contest.check(contest.result("ort"))
             timed = contest.contestants

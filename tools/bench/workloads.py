@@ -7,8 +7,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from torch.nn import (
     GELU,
     Conv2d,
@@ -146,10 +148,35 @@ class Workload:
         return {name: value.numpy() for name, value in inputs.items()}
 
 
+def quantized_minilm_inputs() -> Built:
+    ids, mask = tokens(4, 64).values()
+    return torch.nn.Identity(), {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "token_type_ids": 0 * ids,
+    }
+
+
+@dataclass
+class Quantized(Workload):
+    """A file from the hub. Only its inputs are built."""
+
+    repository: str = ""
+    file: str = "onnx/model_quantized.onnx"
+
+    def export(self, path: Path, *, drops: bool = True) -> dict[str, Any]:
+        model = onnx.load(hf_hub_download(self.repository, self.file))
+        result = model.graph.output[0]
+        model.graph.node.append(onnx.helper.make_node("Identity", [result.name], ["y"]))
+        result.name = "y"
+        onnx.save(model, path)
+        return {name: value.numpy() for name, value in self.module(drops=drops)[1].items()}
+
+
 TORCH = ("eager", "compile")
 LARGE, SMALL = (2, 768, 768), (64, 128, 128)
 BERT = partial(language, "AutoModel", "google-bert/bert-base-uncased")
-WORKLOADS = {
+WORKLOADS: dict[str, Workload] = {
     "train-large": Workload(
         "Training step, [2,768,768]", partial(regression, LARGE, True), 1.25, TORCH, "sgd"
     ),
@@ -166,6 +193,12 @@ WORKLOADS = {
     "bert-8": Workload("BERT-base, 8x128", partial(BERT, 8, 128), 1.1),
     "minilm": Workload(
         "all-MiniLM-L6-v2, 1x16", partial(language, "AutoModel", MINILM, 1, 16), 1.1
+    ),
+    "minilm-8-bit": Quantized(
+        "all-MiniLM-L6-v2 in 8 bits, 4x64",
+        quantized_minilm_inputs,
+        1.1,
+        repository="Xenova/all-MiniLM-L6-v2",
     ),
     "distilgpt2": Workload(
         "distilgpt2, 1x256",

@@ -32,6 +32,8 @@ void register_builtin_ops(Registry& registry) {
   ops::register_sampling(registry);
   ops::register_selections(registry);
   ops::register_series(registry);
+  ops::register_integer(registry);
+  ops::register_qlinear(registry);
   ops::register_onnxruntime(registry);
   ops::register_scaled(registry);
   ops::register_fusion(registry);

@@ -34,6 +34,8 @@ void register_patches(Registry& registry);
 void register_sampling(Registry& registry);
 void register_selections(Registry& registry);
 void register_series(Registry& registry);
+void register_integer(Registry& registry);
+void register_qlinear(Registry& registry);
 void register_onnxruntime(Registry& registry);
 void register_scaled(Registry& registry);
 void register_fusion(Registry& registry);

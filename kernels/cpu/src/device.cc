@@ -48,6 +48,8 @@ class CpuDevice final : public Device {
     add_filter_kernels(kernels);
     // Its decomposition multiplies whole images.
     table_.add("RoiAlignGrad", [this](KernelContext& context) { return fall_back(context); });
+    add_quantizing_kernels(kernels);
+    add_integer_kernels(kernels);
   }
 
   std::string name() const override { return "cpu"; }

@@ -135,6 +135,8 @@ void add_rotary_kernels(const Kernels& kernels);
 void add_window_kernels(const Kernels& kernels);
 void add_convolution_gradients(const Kernels& kernels);
 void add_filter_kernels(const Kernels& kernels);
+void add_quantizing_kernels(const Kernels& kernels);
+void add_integer_kernels(const Kernels& kernels);
 /// Whether it is a depthwise convolution or a max pooling that needs no other layout.
 bool slides_over_planes(const Node& node);
 Kernel slide_over_planes(const Machine& machine, KernelContext& context);

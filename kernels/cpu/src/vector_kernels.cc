@@ -15,6 +15,7 @@
 #include "vector_epilogue-inl.h"
 #include "vector_gemm-inl.h"
 #include "vector_images-inl.h"
+#include "vector_integers-inl.h"
 #include "vector_rounding-inl.h"
 #include "vector_rows-inl.h"
 
@@ -53,6 +54,9 @@ inline constexpr VectorKernels kKernels = {
     .narrow = narrow,
     .amax = amax,
     .round_to_float8 = round_to_float8,
+    .span_with_zero = span_with_zero,
+    .quantize = quantize,
+    .settle_sums = settle_sums,
     .burn = burn,
 };
 

@@ -111,6 +111,27 @@ struct Rows {
   int64_t count, columns;
 };
 
+struct Span {
+  float least = 0, most = 0;
+};
+
+/// code = x / scale + zero, rounded and kept among the 256 from `lowest` up. NaN becomes the
+/// lowest.
+struct Quantizer {
+  float scale = 1;
+  int32_t zero = 0;
+  int32_t lowest = 0;
+};
+
+/// What each sum of a row becomes: sum + offsets[j] - row_sum · zeros[j]. With `scales`, that is
+/// then a float32, times scales[j].
+struct IntegerRow {
+  const int32_t* offsets;
+  const int32_t* zeros;  ///< May be null.
+  int32_t row_sum;
+  const float* scales;  ///< May be null.
+};
+
 struct VectorKernels {
   const char* name;
   /// Packed matrices are stored as panels of this many columns, each row by row.
@@ -184,6 +205,11 @@ struct VectorKernels {
   /// y = x·scale, rounded to a float8 type, times `inverse`.
   void (*round_to_float8)(DType dtype, const float* x, float scale, float inverse, int64_t count,
                           float* y);
+
+  /// The least and the greatest of 0 and the elements. Both are NaN if one is.
+  Span (*span_with_zero)(const float* x, int64_t count);
+  void (*quantize)(const Quantizer& how, const float* x, int64_t count, uint8_t* y);
+  void (*settle_sums)(const IntegerRow& row, int64_t count, int32_t* sums);
 
   /// Does nothing but independent multiply-adds, and returns the number of operations.
   double (*burn)(int64_t rounds);

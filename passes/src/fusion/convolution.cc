@@ -38,7 +38,7 @@ Rewrite fold_norm(const Match& m) {
 
 Rewrite fuse(const Match& m) {
   Attributes attributes = m.node("conv").attributes();
-  if (m["activation"]) read_activation(m, attributes);
+  if (m["activation"]) read_activation(m.node("activation"), attributes);
   for (const char* bound : {"min", "max"}) {
     if (m[bound]) attributes.set(bound, as_float32(m, bound));
   }

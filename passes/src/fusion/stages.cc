@@ -81,8 +81,7 @@ void read_dropout(const Match& m, Attributes& attributes, const std::string& n) 
   attributes.set("seed" + n, m.node("dropout" + n).attributes().as<attr::Dropout>().seed);
 }
 
-void read_activation(const Match& m, Attributes& attributes) {
-  const Node& node = m.node("activation");
+void read_activation(const Node& node, Attributes& attributes) {
   const bool tanh = node.is("Gelu") && node.attributes().as<attr::Gelu>().approximate == "tanh";
   attributes.set("activation", node.is("Relu") ? "relu" : (tanh ? "gelu_tanh" : "gelu"));
   if (!node.is("Swish")) return;
@@ -92,7 +91,7 @@ void read_activation(const Match& m, Attributes& attributes) {
 
 Exprs read_expansion(const Match& m, Attributes& attributes, const std::string& n) {
   read_stage(m, attributes, n);
-  read_activation(m, attributes);
+  read_activation(m.node("activation"), attributes);
   if (m["gate"]) {
     const int64_t gate = half_index(*m["gate"].value());
     if (gate == half_index(*m["active"].value())) fail("it multiplies one half by itself");

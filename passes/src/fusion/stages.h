@@ -23,7 +23,7 @@ Pat norm(const Pat& x);
 /// Of `linear` and the `maybe_dropout` after it.
 void read_stage(const Match& m, Attributes& attributes, const std::string& n = "");
 void read_dropout(const Match& m, Attributes& attributes, const std::string& n = "");
-void read_activation(const Match& m, Attributes& attributes);
+void read_activation(const Node& node, Attributes& attributes);
 /// Also reads the stage. Returns its weight and its bias, those of a gate included.
 Exprs read_expansion(const Match& m, Attributes& attributes, const std::string& n = "");
 void read_residual(const Match& m, Attributes& attributes);

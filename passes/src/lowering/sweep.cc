@@ -97,6 +97,7 @@ std::vector<Pass> lowering_passes(const LoweringTarget& target) {
   if (target.channels_last != ChannelsLast::nothing) list.push_back(channels_last(target));
   list.push_back(lowering_pass(decompose_composites(target), target));
   if (generates && target.crosses_nodes) list.push_back(form_weights_ahead(target));
+  if (target.regions == Regions::interpreted) list.push_back(scale_integer_products(target));
   if (target.regions != Regions::none) list.push_back(fuse_regions(target));
   if (target.regions == Regions::interpreted) list.push_back(join_convolution_maps(target));
   return list;
@@ -108,6 +109,7 @@ std::vector<Pass> all_lowering_passes() {
                            .attention = AttentionTiling::rows};
   std::vector<Pass> list = lowering_passes(all);
   list.push_back(passes::fuse_regions({.crosses_nodes = false}));
+  list.push_back(passes::scale_integer_products(all));
   list.push_back(passes::join_convolution_maps(all));
   return list;
 }

@@ -45,6 +45,7 @@ LoweringRule updates_as_formulas();
 Pass pad_products(const LoweringTarget& target);
 Pass join_epilogues(const LoweringTarget& target);
 Pass form_weights_ahead(const LoweringTarget& target);
+Pass scale_integer_products(const LoweringTarget& target);
 Pass join_convolution_maps(const LoweringTarget& target);
 /// Where no kernel may do the work of two nodes, it is called `fuse_parts`.
 Pass fuse_regions(const LoweringTarget& target);

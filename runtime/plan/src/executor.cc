@@ -133,7 +133,8 @@ class Executor::State {
 
   bool cut(size_t i, const InputsNeeded& needed) {
     const Graph& graph = segments_[i]->graph();
-    if (options_.carry_state || !needed.waiting || are_settings(graph, needed)) return false;
+    const bool has_state = options_.carry_state && !graph.header().state.empty();
+    if (has_state || !needed.waiting || are_settings(graph, needed)) return false;
     std::optional<Cut> cut =
         cut_around(graph, *needed.waiting, [this](const Value& value) { return new_name(value); });
     if (!cut) return false;

@@ -34,7 +34,7 @@ struct WindowAxis {
 };
 /// With this attribute, such a node takes and gives [batch, spatial..., channels]. Only a device
 /// sets it, for its own kernels.
-inline constexpr const char* kChannelsLast = "channels_last";
+inline constexpr const char* kChannelsLast = "has_channels_last";
 /// Of a Conv, ConvTranspose or pooling node whose sizes are known.
 std::vector<WindowAxis> window_of(const Node& node);
 std::vector<WindowAxis> window_of(const OpDef& def, const Signature& call);
