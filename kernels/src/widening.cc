@@ -4,14 +4,16 @@
 
 #include "solder/ir/fused_ops.h"
 #include "solder/ir/op_geometry.h"
+#include "solder/ir/random_ops.h"
 
 namespace solder {
 
 bool should_widen(const Node& node) {
   return !node.def()->moves_data && !node.is("Cast") && !node.is("CastLike") &&
-         !node.is("CastGrad") && !node.is("CastLikeGrad") &&
-         std::ranges::any_of(node.inputs(),
-                             [](const Value* x) { return x && is_half(x->dtype()); });
+         !node.is("CastGrad") && !node.is("CastLikeGrad") && !node.is("BitCast") &&
+         !draws_numbers(node) && std::ranges::any_of(node.inputs(), [](const Value* x) {
+           return x && is_half(x->dtype());
+         });
 }
 
 Exprs in_float32(Builder& builder, const Node& node) {

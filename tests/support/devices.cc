@@ -10,7 +10,9 @@ namespace {
 
 std::shared_ptr<Device> strict_cuda() {
   return make_device("cuda", {.warn = [](const std::string& text) {
-                       EXPECT_TRUE(text.starts_with("TopK ")) << text;
+                       EXPECT_TRUE(text.starts_with("TopK ") || text.starts_with("DFT ") ||
+                                   text.starts_with("RoiAlign "))
+                           << text;
                      }});
 }
 

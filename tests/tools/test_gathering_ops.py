@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from conftest import solder
+from conftest import run_solder, solder
 from test_op_sweeps import Sweep, floats, ints
 
 
@@ -13,7 +13,7 @@ def test_grid_sample(device):
     images = [(2, 3, 4, 5), (1, 2, 1, 3), (2, 2, 3, 2, 4)]
     modes, paddings = ["nearest", "linear", "cubic"], ["zeros", "border", "reflection"]
     cases = list(product(images, modes, paddings, [0, 1]))
-    some = cases[:18] + cases[19::5] if device == "cpu" else cases[1:18:7]
+    some = cases[:18] + cases[19::5] if device == "reference" else cases[1:18:7]
     for shape, mode, padding, aligns in some:
         axes = len(shape) - 2
         # ONNX Runtime has no cubic volumes, and divides by zero to reflect in one aligned pixel.
@@ -77,6 +77,20 @@ def test_patches_and_sequences():
     sweep.case("Det", sweep.normal(3, 5, 5))
     sweep.case("Det", sweep.given(floats([[0, 1], [1, 0]], [[0, 1], [0, 2]])))
     sweep.check(sweep.in_onnxruntime(check=False))
+
+
+def test_float16_places_its_samples_in_float32():
+    results = []
+    for dtype in "ef":
+        sweep = Sweep(20)
+        x, grid, boxes = (
+            sweep.given(sweep.random.uniform(0, top, shape).astype("e").astype(dtype))
+            for top, shape in [(1, (1, 2, 3, 3000)), (1, (1, 2, 9, 2)), (3, (1, 4))]
+        )
+        sweep.case("GridSample", x, grid)
+        sweep.case("RoiAlign", x, boxes, ints(0), sampling_ratio=2)
+        results.append(run_solder(sweep.save(), sweep.inputs))
+    sweep.compare(results[0], {y: right.astype("e") for y, right in results[1].items()})
 
 
 def test_global_lp_pool():

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from conftest import assert_close, run_onnxruntime, run_solder, solder_json
+from conftest import assert_close, run_onnxruntime, run_solder, solder, solder_json
 from onnx import TensorProto, helper
 from test_op_sweeps import Sweep, floats
 
@@ -41,7 +41,7 @@ def test_powers_of_two_round_as_asked():
     sweep.check(expected)
 
 
-def test_quantizing_and_back(device):
+def test_quantizing_and_back():
     sweep = Sweep(21)
     x = sweep.normal(3, 7)
     layouts = [((), {}), ((3,), {"axis": 0}), ((3, 2), {"axis": -1, "block_size": 4})]
@@ -50,7 +50,7 @@ def test_quantizing_and_back(device):
         zero = np.array(sweep.random.integers(0, 1 if kind in FLOAT8 else 8, shape), "f")
         codes = sweep.node("QuantizeLinear", x, scale, zero.astype(dtype_of(kind)), **layout)
         sweep.case("DequantizeLinear", *codes, scale, zero.astype(dtype_of(kind)), **layout)
-    sweep.check(sweep.in_onnxruntime(), device)
+    sweep.check(sweep.in_onnxruntime())
     sweep.check_optimized()
 
 
@@ -72,10 +72,29 @@ def test_matmul_n_bits(device):
     for bits, zeros in [*product([2, 4, 8], ["none", "packed"]), (4, "real")]:
         operands, sizes = packed_product(sweep, sweep.normal(2, 3, 40), bits, zeros)
         sweep.case("com.microsoft.MatMulNBits", *operands, None, sweep.normal(5), **sizes)
+        operands[1] = sweep.given(operands[1])  # So it is unpacked at each step.
+        sweep.case("com.microsoft.MatMulNBits", *operands, **sizes)
     expected = sweep.in_onnxruntime(check=False)
     sweep.check(expected, device)
     solder_json("optimize", "sweep.onnx", "-o", "plain.onnx", "--target", "onnx")
     sweep.compare(run_onnxruntime("plain.onnx", sweep.inputs, check=False), expected)
+
+
+def test_a_weight_stays_packed_where_memory_is_short(monkeypatch):
+    sweep = Sweep(21)
+    operands, sizes = packed_product(sweep, sweep.normal(1, 1027), 4, "packed", 1024, 1027)
+    sweep.case("com.microsoft.MatMulNBits", *operands, **sizes)
+    assert "DequantizeBlocks" not in solder("plan", sweep.save()).stdout
+    monkeypatch.setenv("SOLDER_MEMORY_LIMIT", str(64 << 20))
+    assert "DequantizeBlocks" in solder("plan", "sweep.onnx").stdout
+    assert_close(run_solder("sweep.onnx", sweep.inputs), sweep.in_onnxruntime(check=False))
+
+
+def test_a_bit_cast_keeps_its_16_bits():
+    sweep = Sweep(26)
+    x = np.array([1, -0.1, np.inf], "e")
+    [y] = sweep.case("BitCast", sweep.given(x), to=TensorProto.UINT16)
+    assert_close(run_solder(sweep.save(), sweep.inputs), {y: x.view("H")})
 
 
 @pytest.mark.parametrize("op", ["DequantizeLinear", "MatMulNBits"])

@@ -12,14 +12,13 @@ def int32(*values):
     return np.array(values, "i")
 
 
-def check_everywhere(sweep, device):
+def check_everywhere(sweep):
     """As Solder runs it, as it saves it, and in standard ops."""
     expected = sweep.in_onnxruntime(check=False)
-    sweep.check(expected, device)
-    if device == "cpu":
-        for target in ("solder", "onnx"):
-            solder("optimize", "sweep.onnx", "-o", "out.onnx", "--target", target, "--no-verify")
-            sweep.compare(run_onnxruntime("out.onnx", sweep.inputs, check=False), expected)
+    sweep.check(expected)
+    for target in ("solder", "onnx"):
+        solder("optimize", "sweep.onnx", "-o", "out.onnx", "--target", target, "--no-verify")
+        sweep.compare(run_onnxruntime("out.onnx", sweep.inputs, check=False), expected)
 
 
 def test_simplified_layer_norm():
@@ -30,7 +29,7 @@ def test_simplified_layer_norm():
     sweep.check(sweep.in_onnxruntime(check=False))
 
 
-def test_embed_layer_norm(device):
+def test_embed_layer_norm():
     sweep = Sweep(14)
     ids, segments = sweep.given(int32([1, 6, 0], [2, 2, 5])), int32([0, 1, 1], [1, 0, 0])
     for has_all, places in product([False, True], [None, int32([4, 0, 2])]):
@@ -40,14 +39,14 @@ def test_embed_layer_norm(device):
         tables = sweep.normal(7, 8), sweep.normal(5, 8), kinds[1], sweep.normal(8), sweep.normal(8)
         operands = ids, kinds[0], *tables, kinds[2], places
         sweep.case("com.microsoft.EmbedLayerNormalization", *operands, outputs=3)
-    check_everywhere(sweep, device)
+    check_everywhere(sweep)
 
 
-def test_attention(device):
+def test_attention():
     sweep = Sweep(14)
     op = "com.microsoft.Attention"
     projected = sweep.normal(2, 3, 4), sweep.normal(4, 24), sweep.normal(24)
-    for past, is_causal in product([0, 2], [0, 1]) if device == "cpu" else [(2, 1)]:
+    for past, is_causal in product([0, 2], [0, 1]):
         keys = 3 + past
         raw = sweep.random.integers(0, 2, (2, 3, keys), "i") | (np.arange(keys) == 0)
         for mask in (None, int32(2, 3), int32(2, 3, 0, past), raw[:, 0], raw):
@@ -56,7 +55,7 @@ def test_attention(device):
             sweep.case(op, *operands, outputs=1 + bool(past), num_heads=2, unidirectional=is_causal)
     settings = {"qkv_hidden_sizes": [6, 6, 12], "scale": 0.3, "mask_filter_value": -2.0}
     sweep.case(op, *projected, int32(1, 2), None, sweep.normal(1, 2, 3, 3), num_heads=2, **settings)
-    check_everywhere(sweep, device)
+    check_everywhere(sweep)
 
 
 def rotary_tables(sweep, pairs):
@@ -64,7 +63,7 @@ def rotary_tables(sweep, pairs):
     return np.cos(angles), np.sin(angles)
 
 
-def test_rotary_embedding(device):
+def test_rotary_embedding():
     sweep = Sweep(14)
     op = "com.microsoft.RotaryEmbedding"
     for places, interleaved in product([ints(2), ints([0, 5, 1], [7, 7, 2])], [0, 1]):
@@ -73,16 +72,15 @@ def test_rotary_embedding(device):
             sweep.case(op, x, places, *rotary_tables(sweep, 4), interleaved=interleaved)
         part = {"rotary_embedding_dim": 4, "num_heads": 2, "interleaved": interleaved}
         sweep.case(op, sweep.normal(2, 3, 16), places, *rotary_tables(sweep, 2), **part)
-    check_everywhere(sweep, device)
+    check_everywhere(sweep)
 
 
-def test_group_query_attention(device):
+def test_group_query_attention():
     sweep = Sweep(14)
     # The queries in a row, each row's keys, and the room in the cache.
     steps = [(4, [4, 4], None), (4, [4, 4], 0), (1, [3, 5], 4), (1, [3, 5], 8), (3, [5], 2)]
     forms = ["plain", "packed", "turned", "placed", "window", "capped", "biased", "sinks", "smooth"]
-    cases = list(product(steps, forms))
-    for (count, lengths, room), form in cases[::2] if device == "cpu" else cases[21::10]:
+    for (count, lengths, room), form in list(product(steps, forms))[::2]:
         batch, total = len(lengths), max(lengths)
         qkv = [sweep.normal(batch, count, 32 * heads) for heads in (4, 2, 2)]
         if form == "packed":
@@ -104,7 +102,7 @@ def test_group_query_attention(device):
         operands = *qkv, *past, sweep.given(int32(*lengths) - 1), np.array(total, "i"), *more
         settings |= {"num_heads": 4, "kv_num_heads": 2}
         sweep.case("com.microsoft.GroupQueryAttention", *operands, outputs=3, **settings)
-    check_everywhere(sweep, device)
+    check_everywhere(sweep)
 
 
 def test_a_form_that_does_not_run_is_kept_and_refused_by_name():

@@ -25,7 +25,7 @@ def test_random_ops_follow_their_distributions(device):
         *sweep.case("RandomNormal", shape=[DRAWS], mean=3.0, scale=2.0),
         *sweep.case("RandomNormalLike", like, dtype=onnx.TensorProto.DOUBLE),
         *sweep.case("RandomUniform", shape=[DRAWS], low=-1.0, high=3.0),
-        *sweep.case("RandomUniformLike", like, dtype=onnx.TensorProto.FLOAT16),
+        *sweep.case("RandomUniformLike", sweep.given(np.zeros(DRAWS, "e"))),
         *sweep.case("Bernoulli", np.tile(floats([0], [0.2], [1]), DRAWS)),
         *sweep.case("Multinomial", logits, sample_size=DRAWS),
     ]

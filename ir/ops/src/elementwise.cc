@@ -336,9 +336,7 @@ void register_elementwise(Registry& registry) {
                    },
                .type_inputs = {1},
                .kind = OpKind::map});
-  // It counts as moving data, so that no 16-bit operand is widened.
-  register_op(registry,
-              {.name = "BitCast", .since = 26, .infer = infer_bit_cast, .moves_data = true});
+  register_op(registry, {.name = "BitCast", .since = 26, .infer = infer_bit_cast});
 }
 
 }  // namespace solder::ops

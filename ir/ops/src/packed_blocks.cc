@@ -19,6 +19,8 @@ Types infer_dequantize_blocks(const Signature& call) {
       fail("input {} is {}, where {} elements are needed", i, call[i], a.rows * count);
   };
   require_type(call, 0, {DType::uint8});
+  if (call[1].dtype != DType::undefined && !is_float(call[1].dtype))
+    fail("its scales are {}", call[1]);
   require_row(0, a.bytes_for(a.blocks() * a.block_size));
   require_row(1, a.blocks());
   if (call.value(2))

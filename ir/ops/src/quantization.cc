@@ -18,7 +18,7 @@ Expr spread(const Call& c, size_t i, DType dtype) {
   if (block > 0) {
     fitting = c.x[0].type().dims();
     Dim& blocks = fitting[wrap_axis(axis, c.x[0].rank())];
-    blocks = (blocks - 1) / block + 1;
+    blocks = (blocks + (block - 1)) / block;
   }
   if (block < 0 || contradict(parameter.type(), {dtype, fitting}))
     fail("{} does not fit {} along axis {}", c.x[i].type(), c.x[0].type(), axis);

@@ -38,6 +38,7 @@ class CpuDevice final : public Device {
     const Kernels kernels(table_, machine_);
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
+    add_packed_blocks_kernel(kernels);
     add_region_kernel(kernels);
     add_row_kernels(kernels);
     add_attention_kernels(kernels);

@@ -127,6 +127,7 @@ class Kernels {
 std::shared_ptr<BlockSteps> make_block_steps(const Machine& machine);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
+void add_packed_blocks_kernel(const Kernels& kernels);
 void add_region_kernel(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 void add_attention_kernels(const Kernels& kernels);

@@ -87,6 +87,9 @@ std::optional<Exprs> FoldingBuilder::fold(const Node& node) {
     return fold_node(builder_, node);
   const size_t bytes = result_bytes(node);
   if (bytes > most_bytes_) return std::nullopt;
+  // A model may fit the memory only while it is packed.
+  if (node.is("DequantizeBlocks") && folded_bytes_ + bytes > limits::memory() / 32)
+    return std::nullopt;
   const bool spreads =
       node.is("Expand") || (node.def()->is_view && spread_.contains(node.input(0)));
   if (spreads && bytes > kMostSpreadBytes) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstdint>
+#include "solder/ir/tensor.h"
 
 namespace solder::attr {
 
@@ -21,6 +21,16 @@ struct PackedBlocks {
   /// Of one row.
   int64_t bytes_for(int64_t codes) const { return (codes * bits + 7) / 8; }
   double usual_zero() const { return 1 << (bits - 1); }
+
+  int code_at(const uint8_t* row, int64_t i) const {
+    return (row[i * bits / 8] >> (i * bits % 8)) & ((1 << bits) - 1);
+  }
+  /// `zeros` are packed as codes are if they are uint8, and may be null.
+  double zero_of(const void* zeros, DType dtype, int64_t row, int64_t block) const {
+    if (!zeros) return usual_zero();
+    if (dtype != DType::uint8) return read_element<double>(zeros, dtype, row * blocks() + block);
+    return code_at(static_cast<const uint8_t*>(zeros) + row * bytes_for(blocks()), block);
+  }
 };
 
 }  // namespace solder::attr
