@@ -1,11 +1,15 @@
 // Tensors, types and attributes, to and from their protos.
 #include <cstring>
+#include <ranges>
 #include <sstream>
 
 #include "proto.h"
 
 namespace solder::proto {
 namespace {
+
+/// The one list of strings that an op with a definition has. It is held as one, with commas.
+constexpr std::string_view kListOfWords = "activations";
 
 /// The low `width` bytes of each number.
 template <class Field>
@@ -118,6 +122,9 @@ std::optional<Attribute> read_attribute(const onnx::AttributeProto& proto) {
     case P::INT: return proto.i();
     case P::FLOAT: return proto.f();
     case P::STRING: return proto.s();
+    case P::STRINGS:
+      if (proto.name() != kListOfWords) return std::nullopt;
+      return join(std::vector<std::string>(proto.strings().begin(), proto.strings().end()), ",");
     case P::INTS: return Ints(proto.ints().begin(), proto.ints().end());
     case P::FLOATS: return std::vector<float>(proto.floats().begin(), proto.floats().end());
     case P::TENSOR:
@@ -138,8 +145,13 @@ void put_attribute(const std::string& name, const Attribute& attribute, onnx::No
     proto.set_type(P::FLOAT);
     proto.set_f(*real);
   } else if (const auto* text = std::get_if<std::string>(&attribute.value)) {
-    proto.set_type(P::STRING);
-    proto.set_s(*text);
+    proto.set_type(name == kListOfWords ? P::STRINGS : P::STRING);
+    if (name == kListOfWords) {
+      for (const auto word : std::views::split(*text, ','))
+        proto.add_strings(std::string(word.begin(), word.end()));
+    } else {
+      proto.set_s(*text);
+    }
   } else if (const auto* integers = std::get_if<Ints>(&attribute.value)) {
     proto.set_type(P::INTS);
     proto.mutable_ints()->Assign(integers->begin(), integers->end());

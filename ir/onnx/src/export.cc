@@ -8,6 +8,7 @@
 
 #include "grad_op.h"
 #include "proto.h"
+#include "scans.h"
 #include "state_file.h"
 
 namespace solder::proto {
@@ -115,6 +116,10 @@ class NodeWriter {
     std::vector<std::pair<const Node*, onnx::NodeProto*>> calls;
     for (const Value* input : graph_.inputs()) define(input);
     for (const Node* node : order_) {
+      if (node->is("Recurrence") && !main_) {
+        write_loop(*node);
+        continue;
+      }
       onnx::NodeProto& proto = write_node(*node);
       if (node->def() && node->def()->since > opset_) calls.emplace_back(node, &proto);
     }
@@ -243,6 +248,17 @@ class NodeWriter {
     return *nodes_.Add() = std::move(proto);
   }
 
+  void write_loop(const Node& node) {
+    onnx::NodeProto scan;
+    for (const Value* input : node.inputs()) scan.add_input(define(input));
+    for (const Value* output : node.outputs()) scan.add_output(define(output));
+    onnx::GraphProto body;
+    const Graph& graph = *node.attributes().get<std::shared_ptr<const Graph>>("body");
+    NodeWriter(graph, opset_, *body.mutable_node(), nullptr).write();
+    spell_as_scan(node, std::move(body), scan);
+    *nodes_.Add() = std::move(scan);
+  }
+
   /// Follows the captured values to their present names, and keeps inner names from hiding them.
   void rename_in_subgraphs(const Node& node, onnx::NodeProto& proto) {
     const std::vector<std::string>& captures = node.foreign().captures;
@@ -288,7 +304,7 @@ Graph standard_body(const Node& node, const Registry& registry, int opset) {
   const Graph body = decomposition(node, registry);
   Graph standard(registry);
   Builder builder(standard, [&](Builder& b, const Node& inner) -> std::optional<Exprs> {
-    if (inner.def()->is_standard_in(opset)) return std::nullopt;
+    if (inner.def()->is_standard_in(opset) || inner.is("Recurrence")) return std::nullopt;
     return decompose(b, inner);
   });
   Exprs arguments;

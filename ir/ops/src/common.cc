@@ -22,6 +22,8 @@ void register_builtin_ops(Registry& registry) {
   ops::register_resize(registry);
   ops::register_attention(registry);
   ops::register_rotary(registry);
+  ops::register_recurrence(registry);
+  ops::register_recurrent(registry);
   ops::register_chain(registry);
   ops::register_quantization(registry);
   ops::register_random(registry);

@@ -24,6 +24,8 @@ void register_windows(Registry& registry);
 void register_resize(Registry& registry);
 void register_attention(Registry& registry);
 void register_rotary(Registry& registry);
+void register_recurrence(Registry& registry);
+void register_recurrent(Registry& registry);
 void register_chain(Registry& registry);
 void register_quantization(Registry& registry);
 void register_random(Registry& registry);

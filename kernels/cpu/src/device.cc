@@ -43,6 +43,7 @@ class CpuDevice final : public Device {
     add_row_kernels(kernels);
     add_attention_kernels(kernels);
     add_loss_kernels(kernels);
+    add_recurrence_kernel(kernels);
     add_rotary_kernels(kernels);
     add_window_kernels(kernels);
     add_convolution_gradients(kernels);

@@ -25,9 +25,10 @@ int64_t l2_floats() {
 
 }  // namespace
 
-Gemm::Packing Gemm::choose_packing(const Tensor* constant) const {
+Gemm::Packing Gemm::choose_packing(const Tensor* constant, Right right) const {
   if (p_.a_transposed || element_count(p_.batch.sizes) != 1) return Packing::by_task;
   if (constant && !is_half(b_.dtype())) return Packing::once;
+  if (right == Right::steady) return Packing::ahead;
   return p_.k * p_.n <= l2_floats() * 3 / 5 && p_.m >= 32 * kStripRows ? Packing::each_run
                                                                        : Packing::by_task;
 }
@@ -107,25 +108,27 @@ Gemm::Blocking Gemm::choose_blocking() const {
 }
 
 Gemm::Gemm(const Machine& machine, KernelContext& context, const Product& problem, In a, In b,
-           const Outlet& to)
+           const Outlet& to, Right right)
     : machine_(machine),
       p_(problem),
       a_(a),
       b_(b),
       to_(to),
-      packing_(choose_packing(context.constant_in(b))),
+      packing_(choose_packing(context.constant_in(b), right)),
       block_(choose_blocking()),
       sums_(context, to.column_sums, std::max<int64_t>(block_.row_tasks, 1),
             to.column_sums ? p_.n : 0) {
   const int64_t whole = p_.k * round_up(p_.n, machine.vector->panel_width);
   const bool splits_depth = block_.depth_tasks > 1;
   packed_b_floats_ = packing_ == Packing::by_task ? machine.threads * block_.depth * block_.columns
-                                                  : (packing_ == Packing::each_run ? whole : 0);
+                                                  : (packing_ == Packing::once ? 0 : whole);
   packed_a_floats_ = p_.a_transposed ? round_up(p_.m, kStripRows) * block_.depth *
                                            (splits_depth ? machine.threads : 1)
                                      : 0;
   partial_floats_ = (block_.depth_tasks - 1) * p_.m * p_.n;
-  workspace_ = context.shared_scratch<float>(packed_b_floats_ + packed_a_floats_ + partial_floats_);
+  const int64_t floats = packed_b_floats_ + packed_a_floats_ + partial_floats_;
+  workspace_ = packing_ == Packing::ahead ? context.scratch<float>(floats)
+                                          : context.shared_scratch<float>(floats);
   context.add_flops(p_.flops());
   if (packing_ != Packing::once) return;
   const Tensor& weight = *context.constant_in(b);
@@ -134,6 +137,10 @@ Gemm::Gemm(const Machine& machine, KernelContext& context, const Product& proble
     pack_all(weight.data(), static_cast<float*>(memory.get()));
     return memory;
   });
+}
+
+void Gemm::prepare() const {
+  if (packing_ == Packing::ahead) pack_all(b_.get(), workspace_.get());
 }
 
 void Gemm::operator()() const {

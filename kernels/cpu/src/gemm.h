@@ -11,15 +11,20 @@ namespace solder::cpu {
 /// Each strip of c gets its epilogue right after its last product, while it is in the L1 cache.
 class Gemm {
  public:
-  Gemm(const Machine& machine, KernelContext& context, const Product& problem, In a, In b,
-       const Outlet& to);
+  /// A steady b changes only before a call of `prepare`, so the runs between share its packing.
+  enum class Right : uint8_t { any, steady };
 
+  Gemm(const Machine& machine, KernelContext& context, const Product& problem, In a, In b,
+       const Outlet& to, Right right = Right::any);
+
+  void prepare() const;
   void operator()() const;
 
  private:
   enum class Packing : uint8_t {
     once,      ///< b is a constant.
     each_run,  ///< b is small, so the threads share one copy.
+    ahead,     ///< b is steady.
     by_task,
   };
   struct Blocking {
@@ -32,7 +37,7 @@ class Gemm {
     int64_t first, depth, column, columns;
   };
 
-  Packing choose_packing(const Tensor* constant) const;
+  Packing choose_packing(const Tensor* constant, Right right) const;
   Blocking choose_blocking() const;
   int64_t packed_offset(int64_t first, int64_t column) const;
   /// `offset` finds the matrix in its batch.

@@ -132,6 +132,7 @@ void add_region_kernel(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 void add_attention_kernels(const Kernels& kernels);
 void add_loss_kernels(const Kernels& kernels);
+void add_recurrence_kernel(const Kernels& kernels);
 void add_rotary_kernels(const Kernels& kernels);
 void add_window_kernels(const Kernels& kernels);
 void add_convolution_gradients(const Kernels& kernels);

@@ -75,6 +75,7 @@ class CudaDevice final : public Device {
     add_elementwise_kernels(kernels);
     add_fp8_kernels(kernels);
     add_movement_kernels(kernels);
+    add_recurrence_kernel(kernels);
     add_reduction_kernels(kernels);
     add_region_kernels(kernels);
     add_block_kernels(table_, make_block_steps(gpu_));

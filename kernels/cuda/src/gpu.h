@@ -141,6 +141,7 @@ void add_convolution_kernels(const Kernels& kernels, const Gpu& gpu,
 void add_elementwise_kernels(const Kernels& kernels);
 void add_fp8_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
+void add_recurrence_kernel(const Kernels& kernels);
 void add_reduction_kernels(const Kernels& kernels);
 void add_region_kernels(const Kernels& kernels);
 

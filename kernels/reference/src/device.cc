@@ -24,6 +24,7 @@ const KernelTable& reference_kernels() {
     reference::add_packed_blocks_kernel(table);
     reference::add_random_kernels(table);
     reference::add_ranking_kernels(table);
+    reference::add_recurrence_kernel(table);
     reference::add_resize_kernel(table);
     reference::add_spectral_kernels(table);
     reference::add_summing_kernels(table);

@@ -14,6 +14,7 @@ void add_movement_kernels(KernelTable& table);
 void add_packed_blocks_kernel(KernelTable& table);
 void add_random_kernels(KernelTable& table);
 void add_ranking_kernels(KernelTable& table);
+void add_recurrence_kernel(KernelTable& table);
 void add_resize_kernel(KernelTable& table);
 void add_spectral_kernels(KernelTable& table);
 void add_summing_kernels(KernelTable& table);

@@ -81,7 +81,8 @@ std::optional<Exprs> FoldingBuilder::settle_sizes(const Node& node) {
 }
 
 std::optional<Exprs> FoldingBuilder::fold(const Node& node) {
-  if (node.def()->is_for_plans) return std::nullopt;
+  // A size may depend on a recurrent op, as the durations in a speech model do.
+  if (node.def()->is_for_plans && !node.is("Recurrence")) return std::nullopt;
   constexpr size_t kMostSpreadBytes = 1 << 20;
   if (!has_known_operands(node) || (node.output() && node.output()->type().ints()))
     return fold_node(builder_, node);
