@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <set>
 
 #include "solder/ir/op.h"
@@ -38,11 +39,38 @@ void expect_finite_differences(const Graph& graph) {
   EXPECT_TRUE(agree(estimated, computed, {1e-6, 1e-8}));
 }
 
+/// Those whose forward op has no kernel on some device, or is of a later opset.
+std::vector<Text> rare_op_cases() {
+  const std::string zeros = "double[2,4] k = {1, 0, 1, 0, 1, 1, 0, 1}";
+  const std::string places = "int64[2,4] i = {1, 0, 0, 1, 1, 0, 0, 0}, " + zeros;
+  return {
+      {"double[2,4] x", "z = Mul(x, k) y = solder.CumProd(z, a)", "int64 a = {1}, " + zeros},
+      {"double[2,4] x", "y = solder.CumProd<exclusive = 1, reverse = 1>(x, a)", "int64 a = {1}"},
+      {"double[2,4] x, double[4] m", "h = Hardmax(x) r = Mod<fmod = 1>(x, m) y = Add(h, r)"},
+      {"double[2,4] x, double[2,4] u", R"(y = ScatterElements<reduction = "max">(x, i, u))",
+       places},
+      {"double[2,4] x, double[2,4] u", R"(y = ScatterElements<reduction = "mul">(x, i, u))",
+       places},
+      {"double[1,2,5,4] x",
+       "y = LpPool<kernel_shape = [3, 2], strides = [2, 1], pads = [1, 0, 0, 1], p = 3>(x)"},
+      {"double[1,1,4,5] x",
+       R"(y = Resize<mode = "linear", coordinate_transformation_mode = "tf_crop_and_resize",
+                     extrapolation_value = 3.0>(x, r, "", s))",
+       "float[8] r = {0, 0, 0.2, -0.3, 1, 1, 0.9, 1.1}, int64[4] s = {1, 1, 4, 7}"},
+      {"double[1,1,4,7] x",
+       R"(y = Resize<mode = "cubic", axes = [2, 3], keep_aspect_ratio_policy = "not_larger">
+                (x, "", "", s))",
+       "int64[2] s = {9, 10}"}};
+}
+
 TEST(Gradients, MatchFiniteDifferencesForEveryOp) {
   // Rounding has no slope to measure. That op is held to Linear's gradients instead.
   // The tiled one is held to the gradient of the attention that it replaces.
-  std::set<std::string> tried = {"Fp8LinearGrad", "TiledAttentionGrad"};
-  for (const Text& text : op_cases("double")) {
+  // A Recurrence is a part of each recurrent op.
+  std::set<std::string> tried = {"Fp8LinearGrad", "TiledAttentionGrad", "RecurrenceGrad"};
+  std::vector<Text> cases = op_cases("double");
+  std::ranges::copy(rare_op_cases(), std::back_inserter(cases));
+  for (const Text& text : cases) {
     SCOPED_TRACE(text.nodes);
     Graph graph = parse(text);
     if (!add_weighted_loss(graph)) continue;
@@ -63,10 +91,10 @@ TEST(Gradients, HaveOneGradOpForEachForwardOpAndFlatSums) {
 }
 
 TEST(Gradients, AnOpWithNoneIsAnErrorThatNamesTheNodeAndChangesNothing) {
-  Graph graph =
-      parse({"", "[bend] a = Softsign(w) y = ReduceSum<keepdims = 0>(a)", "float[2] w = {1, 2}"});
+  Graph graph = parse(
+      {"", "[bend] a = Det(w) y = ReduceSum<keepdims = 0>(a)", "float[2,2] w = {1, 2, 3, 4}"});
   const std::string before = to_string(graph);
-  EXPECT_TRUE(fails_with("Softsign node 'bend' has no gradient", [&] { differentiate(graph); }));
+  EXPECT_TRUE(fails_with("Det node 'bend' has no gradient", [&] { differentiate(graph); }));
   EXPECT_EQ(to_string(graph), before);
 }
 

@@ -139,8 +139,9 @@ TEST_F(Judging, AGraphThatWasEditedIsNotHeldToItsFile) {
 
 TEST_F(Judging, VerifiesWhatSolderCannotRun) {
   const auto with = [](const char* last) {
-    return Text{"float[S,N,2] x, float[1,12,2] w, float[1,12,3] r",
-                str("h = LSTM<hidden_size = 3>(x, w, r) y = {}(h)", last)};
+    return Text{"float[N,2,4,4] x, float[1,5] r",
+                str("k = Mul(r, zero) h = MaxRoiPool<pooled_shape = [2, 2]>(x, k) y = {}(h)", last),
+                "float zero = {0}"};
   };
   const Verdict verdict = on_files(with("Neg"), with("Neg"));
   EXPECT_EQ(verdict.kind, Kind::agree);

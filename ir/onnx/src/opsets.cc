@@ -227,9 +227,9 @@ bool imports_agree(const onnx::ModelProto& model) {
   });
 }
 
-/// Whether a batch norm says that it trains only by outputs that nobody reads, as it could before
-/// opset 14. To a pass, such an output is dead.
-bool trains_by_unread_outputs(onnx::ModelProto& model) {
+/// Whether a batch norm says that it trains by its further outputs, as it did before opset 14, and
+/// all that do can be spelled in that opset, which has no saved mean and variance.
+bool trains_by_outputs(onnx::ModelProto& model) {
   std::vector<const onnx::NodeProto*> norms;
   for_each_node(model, [&](const onnx::NodeProto& node) {
     if (is_standard_domain(node.domain()) && node.op_type() == "BatchNormalization" &&
@@ -238,10 +238,16 @@ bool trains_by_unread_outputs(onnx::ModelProto& model) {
   });
   if (norms.empty()) return false;
   const ValueNames names(model);
-  return std::ranges::any_of(norms, [&](const onnx::NodeProto* norm) {
-    return std::none_of(norm->output().begin() + 1, norm->output().end(),
-                        [&](const std::string& name) { return names.is_read(name); });
-  });
+  const auto reads_none_from = [&](int first) {
+    return [&names, first](const onnx::NodeProto* norm) {
+      return std::none_of(norm->output().begin() + std::min(first, norm->output_size()),
+                          norm->output().end(),
+                          [&](const std::string& name) { return names.is_read(name); });
+    };
+  };
+  // To a pass, outputs that nobody reads are dead, so such a norm cannot stay as it is.
+  return std::ranges::any_of(norms, reads_none_from(1)) ||
+         std::ranges::all_of(norms, reads_none_from(3));
 }
 
 }  // namespace
@@ -263,7 +269,7 @@ void accept_opset(onnx::ModelProto& model) {
   // An upgrade may need an attribute or an element type that only the call knows.
   if (given < kOldestOpset && imports_agree(model)) expand_calls(model);
   const int needed = OpsetRaiser(model, kOldestOpset).run();
-  if (opset < kTrainingAsAttribute && trains_by_unread_outputs(model)) opset = kTrainingAsAttribute;
+  if (opset < kTrainingAsAttribute && trains_by_outputs(model)) opset = kTrainingAsAttribute;
   OpsetRaiser(model, std::max(opset, needed)).run();
 }
 

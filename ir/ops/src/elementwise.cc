@@ -213,7 +213,10 @@ void register_arithmetic(Registry& registry) {
           .scalar = Scalar::pow});
   binary({.name = "Mod",
           .defaults = Attributes::defaults<attr::Mod>(),
-          .infer = arithmetic(remainder_entry)});
+          .infer = arithmetic(remainder_entry),
+          .gradient = partials([](const GradCall& c, Expr dy, size_t i) {
+            return i ? dy * emit("Round", {(c.y[0] - c.x[0]) / c.x[1]}) : dy;
+          })});
   binary({.name = "BitShift", .infer = arithmetic()});
   for (const char* name : {"BitwiseAnd", "BitwiseOr", "BitwiseXor"})
     binary({.name = name, .since = 18, .infer = arithmetic(), .commutative = true});

@@ -218,9 +218,40 @@ auto picking_gradient(const char* op) {
   };
 }
 
+/// For the reductions that are not linear. Elements that tie share the gradient equally, and a
+/// factor gets the product of the others, even where one is 0.
+Exprs reducing_scatter_gradient(const GradCall& c, bool multiplies) {
+  const int64_t axis = c.attributes.as<attr::Axis>().axis;
+  const auto scatter = [&](const char* reduction, Expr x, Expr updates) {
+    return emit("ScatterElements", {x, c.x[1], updates},
+                {{"axis", axis}, {"reduction", reduction}});
+  };
+  const auto at_updates = [&](Expr y) {
+    return emit("GatherElements", {y, c.x[1]}, {{"axis", axis}});
+  };
+  const Expr x = widened(c.x[0]), updates = widened(c.x[2]), dy = widened(c.dy[0]);
+  const auto count = [&](Expr test) { return cast(test, x->dtype()); };
+  const auto narrowed = [&](Expr dx, Expr dupdates) {
+    return Exprs{cast(dx, c.x[0]->dtype()), {}, cast(dupdates, c.x[0]->dtype())};
+  };
+  if (!multiplies) {
+    const Expr y = widened(c.y[0]);
+    const Expr own = count(equal(x, y)), theirs = count(equal(updates, at_updates(y)));
+    const Expr share = dy / scatter("add", own, theirs);
+    return narrowed(own * share, theirs * at_updates(share));
+  }
+  const Expr own = count(equal(x, x.scalar(0))), theirs = count(equal(updates, x.scalar(0)));
+  const Expr zeros = scatter("add", own, theirs);
+  const Expr whole = dy * scatter("mul", x + own, updates + theirs);
+  return narrowed(
+      where(equal(zeros, own), whole / (x + own), x.scalar(0)),
+      where(equal(at_updates(zeros), theirs), at_updates(whole) / (updates + theirs), x.scalar(0)));
+}
+
 Exprs scatter_gradient(const GradCall& c) {
   const std::string& reduction = c.attributes.as<attr::Scatter>().reduction;
-  if (reduction != "none" && reduction != "add") fail("reduction '{}' has no gradient", reduction);
+  if (reduction != "none" && reduction != "add")
+    return reducing_scatter_gradient(c, reduction == "mul");
   const Expr dy = c.dy[0];
   return {reduction == "add"
               ? dy

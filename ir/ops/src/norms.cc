@@ -83,7 +83,8 @@ Expr per_channel(const Call& c, size_t i) {
 Exprs decompose_batch_norm(const Call& c) {
   const Expr x = c.x[0];
   if (!c.attributes.as<attr::BatchNorm>().training_mode) {
-    if (c.wanted.size() > 1 && c.wanted[1]) fail("training in opset 13 is not supported");
+    if (c.wanted.size() > 1 && c.wanted[1])
+      fail("reading its saved mean or variance, or another batch norm's, is not supported");
     const Expr factor =
         per_channel(c, 1) /
         emit("Sqrt", {per_channel(c, 4) + c.attributes.as<attr::Epsilon>().epsilon});

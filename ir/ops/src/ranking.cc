@@ -44,6 +44,22 @@ Exprs running_sum_gradient(const GradCall& c) {
   return {emit("CumSum", {c.dy[0], c.x[1]}, backwards)};
 }
 
+// A zero gets the products in which it is the only one.
+Exprs running_product_gradient(const GradCall& c) {
+  const Expr x = widened(c.x[0]), dy = widened(c.dy[0]), axis = c.x[1];
+  const auto backwards = [&](Expr terms) {
+    return running_sum_gradient({{c.x, c.attributes}, {}, {terms}})[0];
+  };
+  const Expr is_zero = equal(x, x.scalar(0));
+  const Expr factors = where(is_zero, x.scalar(1), x);
+  const Expr zeros = emit("CumSum", {cast(is_zero, x->dtype()), axis}, c.attributes);
+  const Expr terms = dy * emit("CumProd", {factors, axis}, c.attributes);
+  const auto with_zeros = [&](double count) {
+    return backwards(where(equal(zeros, x.scalar(count)), terms, x.scalar(0)));
+  };
+  return {cast(where(is_zero, with_zeros(1), with_zeros(0) / factors), c.x[0]->dtype())};
+}
+
 Types infer_nonzero(const Signature& call) {
   Dim count = Dim::unknown();
   if (const Tensor* x = call.value(0)->constant(); x && is_numeric(x->dtype())) {
@@ -76,11 +92,12 @@ void register_ranking(Registry& registry) {
                                   .decompose = decompose,
                                   .differentiable = false});
   }
-  register_op(registry, {.name = "Hardmax",
-                         .defaults = {{"axis", -1}},
-                         .infer = like_input,
-                         .decompose = decompose_hardmax,
-                         .differentiable = false});
+  register_op(registry,
+              {.name = "Hardmax",
+               .defaults = {{"axis", -1}},
+               .infer = like_input,
+               .decompose = decompose_hardmax,
+               .gradient = [](const GradCall& c) { return Exprs{full_like(c.x[0], 0)}; }});
   register_op(registry, {.name = "TopK",
                          .inputs = {"x", "k"},
                          .outputs = {"y", "indices"},
@@ -101,6 +118,7 @@ void register_ranking(Registry& registry) {
                          .inputs = {"x", "axis"},
                          .defaults = forwards,
                          .infer = like_input,
+                         .gradient = running_product_gradient,
                          .static_inputs = {1}});
   register_op(registry, {.name = "NonZero", .infer = infer_nonzero, .static_inputs = {0}});
   register_composite(

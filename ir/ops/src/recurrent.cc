@@ -5,6 +5,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "solder/ir/rectifiers.h"
 #include "solder/ir/recurrence.h"
 #include "trip.h"
 
@@ -43,16 +44,11 @@ const SquashingRule& squashing_named(const std::string& name) {
       {"HardSigmoid",
        {0.2, 0.5},
        [](Expr x, double a, double b) { return clamped(a * x + b, 0, 1); }},
-      {"LeakyRelu",
-       {0.01},
-       [](Expr x, double a, double) { return where(less(x.scalar(0), x), x, a * x); }},
+      {"LeakyRelu", {0.01}, [](Expr x, double a, double) { return leaky_relu(x, x.scalar(a)); }},
       {"ThresholdedRelu",
        {1},
        [](Expr x, double a, double) { return where(less(x.scalar(a), x), x, x.scalar(0)); }},
-      {"Elu", {1}, [](Expr x, double a, double) {
-         const Expr is_positive = less(x.scalar(0), x);
-         return where(is_positive, x, a * (emit("Exp", {where(is_positive, x.scalar(0), x)}) - 1));
-       }}};
+      {"Elu", {1}, [](Expr x, double a, double) { return elu(x, a); }}};
   const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   for (const SquashingRule& rule : kRules) {
     if (std::ranges::equal(rule.name, name, {}, lower, lower)) return rule;

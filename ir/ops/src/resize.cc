@@ -71,18 +71,38 @@ Type resized_type(const Signature& call) {
   return {call[0].dtype, shape};
 }
 
-/// [output, input]: what each place along one axis is made of. Resizing a unit matrix tells that.
-Expr weights_along(const GradCall& c, int64_t axis, int64_t entry, DType dtype) {
+bool crops(const Attributes& resize) {
+  return resize.as<attr::Resize>().coordinate_transformation_mode == "tf_crop_and_resize";
+}
+
+bool keeps_aspect_ratio(const Call& c) {
+  return c.x[kSizes] && c.attributes.as<attr::Resize>().keep_aspect_ratio_policy != "stretch";
+}
+
+/// [output, input]: what each place along one of the `axes` is made of. Resizing the third axis of
+/// a unit matrix [1, n, n, 1] tells that.
+Expr weights_along(const GradCall& c, const Ints& axes, int64_t entry, DType dtype) {
   const auto [x, dy] = std::pair(c.x[0], c.dy[0]);
+  const int64_t axis = axes[entry];
   const Expr places = ops::positions(ops::size_of(x, axis));
   const Expr unit = unsqueeze(cast(ops::equal(unsqueeze(places, {1}), places), dtype), {0, 3});
+  // Where ONNX's checker knows no rank, it cannot tell how long a Slice of the sizes is.
+  const auto pick = [&](Expr list, const Ints& at) { return emit("Gather", {list, x.ints(at)}); };
   Attributes attributes = c.attributes;
   attributes.erase("axes");
   Exprs operands = {unit, {}, {}, {}};
-  if (c.x[kSizes]) {
-    // Where ONNX's checker knows no rank, it cannot tell how long a Slice of the sizes is.
-    const auto size = [&](Expr of) { return emit("Gather", {shape_of(of), x.ints({axis})}); };
-    operands[kSizes] = concat({x.ints({1}), size(x), size(dy), x.ints({1})});
+  if (keeps_aspect_ratio(c)) {
+    // No size of the result tells the scale. The last axis stands for the one that decides it.
+    const Expr given = pick(shape_of(x), axes), wanted = c.x[kSizes];
+    const bool fits = c.attributes.as<attr::Resize>().keep_aspect_ratio_policy == "not_larger";
+    const Expr decides = emit(fits ? "ArgMin" : "ArgMax",
+                              {cast(wanted, DType::float32) / cast(given, DType::float32)});
+    operands[0] = emit("Expand", {unit, emit("Gather", {given, decides})});
+    operands[kSizes] = concat({pick(wanted, {entry}), emit("Gather", {wanted, decides})});
+    attributes.set("axes", Ints{2, 3});
+  } else if (c.x[kSizes]) {
+    operands[kSizes] =
+        concat({x.ints({1}), pick(shape_of(x), {axis}), pick(shape_of(dy), {axis}), x.ints({1})});
   } else {
     // Scales that change no size change nothing, so the last axis grows if any of the real ones
     // does.
@@ -91,28 +111,33 @@ Expr weights_along(const GradCall& c, int64_t axis, int64_t entry, DType dtype) 
     operands[kScales] = concat({x.literal(Tensor::of(DType::float32, {2}, {1, 1})),
                                 slice(c.x[kScales], 0, entry, entry + 1), last});
   }
+  if (crops(c.attributes)) {
+    // The other axes go from 0 to 1, which follow the region's starts and ends in this list.
+    const Expr region = c.x[kRegion];
+    const Expr all = concat({region, x.literal(Tensor::of(region->dtype(), {2}, {0, 1}))});
+    const int64_t end = std::ssize(axes) + entry, zero = -2, one = -1;
+    operands[kRegion] =
+        pick(all, keeps_aspect_ratio(c) ? Ints{entry, zero, end, one}
+                                        : Ints{zero, zero, entry, zero, one, one, end, one});
+    attributes.set("extrapolation_value", 0.0);
+  }
   const Expr resized = slice(emit("Resize", operands, attributes), 3, 0, 1);
   return transposed(emit("Squeeze", {resized, x.ints({0, 3})}));
 }
 
 Exprs resize_gradient(const GradCall& c) {
-  const auto settings = c.attributes.as<attr::Resize>();
-  if (settings.coordinate_transformation_mode == "tf_crop_and_resize")
-    fail("a Resize that crops has no gradient");
-  if (c.x[kSizes] && settings.keep_aspect_ratio_policy != "stretch")
-    fail("a Resize that keeps the aspect ratio has no gradient");
   const Expr x = c.x[0];
   const Tensor* scales = c.x[kSizes] ? nullptr : c.x[kScales]->constant();
   const Ints axes = resized_axes({values_of(c.x), c.attributes});
   Expr dx = ops::widened(c.dy[0]);
   for (int64_t entry = 0; entry < std::ssize(axes); ++entry) {
     const int64_t axis = axes[entry];
-    if (c.x[kSizes] ? x.type().dim(axis) == c.dy[0].type().dim(axis)
-                    : scales && scales->at(entry) == 1)
-      continue;
+    const bool keeps_size = c.x[kSizes] ? x.type().dim(axis) == c.dy[0].type().dim(axis)
+                                        : scales && scales->at(entry) == 1;
+    if (keeps_size && !crops(c.attributes) && !keeps_aspect_ratio(c)) continue;
     Ints order = ops::axis_range(0, x.rank());
     std::swap(order[axis], order.back());
-    dx = transpose(ops::matmul(transpose(dx, order), weights_along(c, axis, entry, dx->dtype())),
+    dx = transpose(ops::matmul(transpose(dx, order), weights_along(c, axes, entry, dx->dtype())),
                    order);
   }
   return {cast(dx, x->dtype())};
@@ -129,8 +154,7 @@ std::vector<ResizeAxis> resize_axes(const Signature& resize) {
                    .scale = stretch.scale,
                    .is_scale_rounded = has_scales});
   }
-  if (resize.attributes.as<attr::Resize>().coordinate_transformation_mode != "tf_crop_and_resize")
-    return all;
+  if (!crops(resize.attributes)) return all;
   const Ints axes = resized_axes(resize);
   const Tensor* region = resize.value(kRegion) ? resize.value(kRegion)->constant() : nullptr;
   if (!region || region->size() != 2 * std::ssize(axes))

@@ -105,6 +105,21 @@ Expr correlate(const Sliding& s, Expr wide, Expr narrow, Expr w, int64_t groups)
   return swapped(cropped(emit("Conv", {by_channel, swapped(narrow)}, window), Ints(rank - 2), w));
 }
 
+/// The sizes of `count` images of one channel, each like a plane of `x`.
+Expr as_planes(Expr x, int64_t count) {
+  return concat({x.ints({count, 1}), sizes_of(x, 2, x.rank())});
+}
+
+Expr unit_taps(const Sliding& s, Expr like) {
+  return emit("Expand", {like.scalar(1), concat({like.ints({1, 1}), like.ints(s.kernel)})});
+}
+
+/// Adds each of a pooling's `shares` to all places of its window in `x`.
+Expr spread_over_windows(const Sliding& s, Expr shares, Expr x) {
+  const Expr planes = emit("Reshape", {shares, as_planes(shares, -1)});
+  return shifted(reshape_like(spread(s, planes, unit_taps(s, x), x, 1), x), s.skipped);
+}
+
 Expr channel_sums(Expr x) {
   Ints summed = axis_range(2, x.rank());
   summed.push_back(0);
@@ -142,17 +157,22 @@ Exprs max_pool_gradient(const GradCall& c) {
 Exprs average_pool_gradient(const GradCall& c) {
   const auto [x, dy] = std::pair(c.x[0], c.dy[0]);
   const Sliding s(c, Slide::pooling);
-  const auto planes = [&](Expr like, int64_t count) {
-    return concat({x.ints({count, 1}), sizes_of(like, 2, x.rank())});
-  };
-  const auto ones = [&](Expr sizes) { return emit("Expand", {x.scalar(1), sizes}); };
-  const Expr taps = ones(concat({x.ints({1, 1}), x.ints(s.kernel)}));
-  const Expr plane = ones(planes(x, 1));
+  const Expr plane = emit("Expand", {x.scalar(1), as_planes(x, 1)});
   // What each window's sum was multiplied by. One that lies wholly in the padding has no gradient.
-  const Expr inside = emit("Max", {collect(s, plane, taps, dy, 1), x.scalar(1)});
+  const Expr inside = emit("Max", {collect(s, plane, unit_taps(s, x), dy, 1), x.scalar(1)});
   const Expr share = emit("AveragePool", {plane}, c.attributes) / inside;
-  const Expr dx = spread(s, emit("Reshape", {dy * share, planes(dy, -1)}), taps, x, 1);
-  return {shifted(reshape_like(dx, x), s.skipped)};
+  return {spread_over_windows(s, dy * share, x)};
+}
+
+// At a window of zeros it is 0, as in PyTorch.
+Exprs lp_pool_gradient(const GradCall& c) {
+  const Expr x = widened(c.x[0]), y = widened(c.y[0]);
+  const Expr power = x.scalar(static_cast<double>(c.attributes.as<attr::LpPool>().p - 1));
+  const Expr lengths = where(equal(y, y.scalar(0)), y.scalar(1), y);
+  const Expr shares = widened(c.dy[0]) / emit("Pow", {lengths, power});
+  const Expr slopes = emit("Sign", {x}) * emit("Pow", {emit("Abs", {x}), power});
+  return {
+      cast(slopes * spread_over_windows(Sliding(c, Slide::pooling), shares, x), c.x[0]->dtype())};
 }
 
 }  // namespace solder::ops

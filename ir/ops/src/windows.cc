@@ -242,7 +242,8 @@ void register_windows(Registry& registry) {
   register_op(registry,
               {.name = "LpPool",
                .defaults = Attributes::defaults<attr::Sliding, attr::Pooling, attr::LpPool>(),
-               .infer = sliding(Slide::pooling)});
+               .infer = sliding(Slide::pooling),
+               .gradient = lp_pool_gradient});
   register_composite(registry,
                      {.name = "GlobalLpPool",
                       .defaults = Attributes::defaults<attr::LpPool>(),

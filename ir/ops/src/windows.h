@@ -17,5 +17,6 @@ Exprs convolution_gradient(const GradCall& c);
 Exprs transposed_convolution_gradient(const GradCall& c);
 Exprs max_pool_gradient(const GradCall& c);
 Exprs average_pool_gradient(const GradCall& c);
+Exprs lp_pool_gradient(const GradCall& c);
 
 }  // namespace solder::ops

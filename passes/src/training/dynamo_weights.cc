@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "solder/ir/recurrence.h"
 #include "training/findings.h"
 #include "training/weights.h"
 
@@ -22,6 +23,19 @@ bool reads_plainly(const Node* node) {
   const std::optional<TorchCall> call = node ? TorchCall::of(*node) : std::nullopt;
   return !call || call->op == "linear" || call->op == "prelu" || call->op.ends_with("_norm") ||
          call->op.starts_with("conv") || rearranges(call->op);
+}
+
+/// Its call reorders the gates, and joins the directions and the two biases.
+bool is_recurrent_weight(const Use& use) {
+  return use.node && is_recurrent(*use.node) && use.index >= RecurrentInput::w &&
+         use.index <= RecurrentInput::b;
+}
+
+/// The input and the first states, from whose sizes the call knows where to cut its weights.
+std::vector<std::string> sizing_arguments(const Node& recurrent) {
+  std::vector<std::string> tensors = TorchCall::of(recurrent).value_or(TorchCall()).tensors;
+  tensors.resize(std::min<size_t>(tensors.size(), recurrent.is("LSTM") ? 3 : 2));
+  return tensors;
 }
 
 class WeightReader {
@@ -82,15 +96,20 @@ class WeightReader {
     (parameters.empty() ? findings_.constants : findings_.parameters).insert(value);
     if (parameters.empty() || is_solders) return;
 
-    std::erase(steps, parameters[0]);
+    const bool is_joined = std::ranges::all_of(value->uses(), is_recurrent_weight);
+    if (!is_joined) parameters.resize(1);
+    for (const Use& use : is_joined ? value->uses() : std::span<const Use>()) {
+      for (const std::string& name : sizing_arguments(*use.node)) std::erase(steps, name);
+    }
+    for (const std::string& name : parameters) std::erase(steps, name);
     steps.push_back(value->name());
     const bool is_inner = value->name().starts_with("val_");
     if (std::ranges::all_of(steps,
                             [](const std::string& name) {
                               return name.starts_with("val_") || rearranges(stem_of(name));
                             }) &&
-        (!is_inner || std::ranges::all_of(value->uses(), reads_plainly, &Use::node))) {
-      forms_[parameters[0]].push_back(value);
+        (!is_inner || is_joined || std::ranges::all_of(value->uses(), reads_plainly, &Use::node))) {
+      for (const std::string& name : parameters) forms_[name].push_back(value);
       return;
     }
     findings_.obstacles.push_back(

@@ -8,6 +8,7 @@
 #include "solder/ir/op_attributes.h"
 #include "solder/ir/state.h"
 #include "solder/ir/text.h"
+#include "training/calls.h"
 #include "training/findings.h"
 #include "training/weights.h"
 
@@ -16,20 +17,6 @@ namespace passes {
 namespace {
 
 using ValueSet = std::unordered_set<const Value*>;
-
-/// The values that a gradient of the loss reaches.
-ValueSet reached_from(const Graph& graph, const std::string& loss) {
-  ValueSet reached{graph.find(find_loss(graph, loss))};
-  for (const std::vector<Node*> nodes = graph.nodes();
-       const Node* node : std::views::reverse(nodes)) {
-    if (std::ranges::none_of(node->outputs(), [&](const Value* y) { return reached.contains(y); }))
-      continue;
-    for (size_t i = 0; i < node->inputs().size(); ++i) {
-      if (carries_gradient(*node, i)) reached.insert(node->input(i));
-    }
-  }
-  return reached;
-}
 
 bool any_fits(const std::vector<std::string>& globs, const std::string& name) {
   return std::ranges::any_of(globs, [&](const auto& glob) { return matches_glob(glob, name); });
@@ -177,6 +164,19 @@ class Choice {
 
 }  // namespace
 
+ValueSet reached_from(const Graph& graph, const std::string& loss) {
+  ValueSet reached{graph.find(find_loss(graph, loss))};
+  for (const std::vector<Node*> nodes = graph.nodes();
+       const Node* node : std::views::reverse(nodes)) {
+    if (std::ranges::none_of(node->outputs(), [&](const Value* y) { return reached.contains(y); }))
+      continue;
+    for (size_t i = 0; i < node->inputs().size(); ++i) {
+      if (carries_gradient(*node, i)) reached.insert(node->input(i));
+    }
+  }
+  return reached;
+}
+
 bool is_state(const Value* value) {
   return std::ranges::any_of(value->uses(), [](const Use& use) {
     return use.node && use.node->def() &&
@@ -190,8 +190,10 @@ Values mark(Graph& graph, const GradOptions& options) {
     if (row.role == StateRole::parameter) marked.push_back(row.input);
   }
   if (marked.empty()) {
+    expose_to_training(graph, options);
     if (!options.as_exported) restore_export(graph);
     marked = Choice(graph, options, examine_export(graph, options.as_exported)).make();
+    inline_standard_functions(graph, marked, options.loss);
     PassManager({new_pass("unpack_sequences")}).apply(graph);  // They have no gradient.
     return marked;
   }
@@ -202,7 +204,9 @@ Values mark(Graph& graph, const GradOptions& options) {
       .parameters = options.parameters.empty() ? names_of(marked) : options.parameters,
       .frozen = options.frozen,
       .as_exported = true};
-  return Choice(graph, again, examine_export(graph, true)).make();
+  marked = Choice(graph, again, examine_export(graph, true)).make();
+  inline_standard_functions(graph, marked, options.loss);
+  return marked;
 }
 
 std::vector<std::string> names_of(const Values& values) {

@@ -6,6 +6,7 @@
 
 #include "solder/ir/op_attributes.h"
 #include "solder/ir/op_geometry.h"
+#include "solder/ir/recurrence.h"
 
 namespace solder::passes {
 namespace {
@@ -49,6 +50,9 @@ class RowTracer {
       for (const Value* output : node->outputs()) {
         if (output) traits_[output] = trait;
       }
+      // Its sequence has an axis for the directions before the rows.
+      if (is_recurrent(*node) && node->output() && trait.place.axis > 0)
+        ++traits_[node->output()].place.axis;
       if (!found_.mixing) ++found_.reach;
     }
     found_.loss = traits_[&loss];
@@ -144,6 +148,7 @@ class RowTracer {
         return mixed(node, trait);
       places.push_back(operand.kind == Kind::rows ? &operand.place : nullptr);
     }
+    if (is_recurrent(node)) return over_time(node, places, trait);
     if (adds_rows(node, places)) return over_rows(node, trait);
     const std::optional<RowPlace> place =
         place_after(node, places, found_.sizes, graph_.registry());
@@ -159,6 +164,22 @@ class RowTracer {
       return mixed(node, trait);
     trait.kind = Kind::rows;
     trait.place = *place;
+    return trait;
+  }
+
+  /// The place is that of the last states.
+  Trait over_time(const Node& node, const RowPlaces& places, Trait trait) {
+    using In = RecurrentInput;
+    const int64_t batch_axis = node.attributes().as<attr::Recurrent>().layout ? 0 : 1;
+    if (!places[In::x]) return mixed(node, trait);
+    for (size_t i = 0; i < places.size(); ++i) {
+      const bool has_batch = i == In::x || i == In::initial_h || i == In::initial_c;
+      if (places[i] && (!(has_batch || i == In::lengths) || places[i]->is_index ||
+                        !lines_up(*places[i], {has_batch ? batch_axis : 0, places[In::x]->outer})))
+        return mixed(node, trait);
+    }
+    trait.kind = Kind::rows;
+    trait.place = *places[In::x];
     return trait;
   }
 

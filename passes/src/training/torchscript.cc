@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "solder/ir/op_attributes.h"
+#include "solder/ir/recurrence.h"
 #include "training/findings.h"
 #include "training/weights.h"
 
@@ -84,8 +85,8 @@ bool follows_a_norm(const Node& node) {
 bool is_rearranged(const Value& weight) {
   return std::ranges::all_of(weight.uses(), [](const Use& use) {
     const Node* node = use.node;
-    return !node || node->is("Identity") || node->is("MatMul") || node->is("PRelu") ||
-           node->is("Linear") ||
+    return !node || node->is("Identity") || node->is("MatMul") || node->op() == "PRelu" ||
+           (is_recurrent(*node) && use.index <= RecurrentInput::b) || node->is("Linear") ||
            (node->op().starts_with("Fused") && !node->is("FusedConvolution")) ||
            follows_a_norm(*node);
   });
@@ -174,7 +175,10 @@ void find_overlaps(const Graph& graph, Findings& findings) {
 const char* sign_of_a_buffer(const Value& value) {
   if (is_sinusoidal(*value.stored())) return "looks like a table of positions";
   const std::string own = value.name().substr(value.name().rfind('.') + 1);
-  if (own.ends_with("weight") || own.ends_with("bias")) return nullptr;
+  for (const std::string word : {"weight", "bias"}) {
+    if (own.ends_with(word) || own.starts_with(word + "_ih") || own.starts_with(word + "_hh"))
+      return nullptr;
+  }
   if (value.stored()->sizes().empty()) return "is a scalar";
   if (variety_of(*value.stored(), 3) == 2 && has_many_zeros(*value.stored()))
     return "looks like a mask";

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <set>
 
+#include "solder/ir/recurrence.h"
 #include "training/records.h"
 
 namespace solder::passes {
@@ -18,11 +19,21 @@ std::string named_after_bias(const Value& weight) {
   return bias->name().substr(0, bias->name().size() - std::strlen("bias")) + "weight";
 }
 
+/// The parameters behind an operand of a recurrent op. The node `LSTM_1` is the second layer.
+std::vector<std::string> recurrent_parameters(const Use& use) {
+  const std::string& name = use.node->name();
+  const size_t mark = name.find_last_of("/_");
+  const std::string layer = "_l" + (name[mark] == '_' ? name.substr(mark + 1) : "0");
+  if (use.index == RecurrentInput::w) return {"weight_ih" + layer};
+  if (use.index == RecurrentInput::r) return {"weight_hh" + layer};
+  return {"bias_ih" + layer, "bias_hh" + layer};
+}
+
 /// `/body/body.0/query/MatMul` is in `body.0.query`: a container's children repeat its name.
-std::string named_after_reader(const Value& weight) {
+std::vector<std::string> named_after_reader(const Value& weight) {
   const auto use = std::ranges::find_if(
       weight.uses(), [](const Use& x) { return x.node && x.node->name().starts_with('/'); });
-  if (use == weight.uses().end()) return "";
+  if (use == weight.uses().end()) return {};
   std::string_view path = use->node->name();
   path.remove_prefix(1);
   std::string alias;
@@ -31,7 +42,11 @@ std::string named_after_reader(const Value& weight) {
     path.remove_prefix(end + 1);
     if (!path.starts_with(scope)) alias += scope;
   }
-  return alias + (use->index == 2 || use->node->is("Add") ? "bias" : "weight");
+  if (!is_recurrent(*use->node))
+    return {alias + (use->index == 2 || use->node->is("Add") ? "bias" : "weight")};
+  std::vector<std::string> names = recurrent_parameters(*use);
+  for (std::string& name : names) name.insert(0, alias);
+  return names;
 }
 
 /// An input, perhaps scaled or with its axes in another order.
@@ -62,9 +77,8 @@ std::vector<std::string> aliases_of(const Value& weight) {
     return name.starts_with("val_") || name.starts_with("onnx::");
   });
   if (!sources.empty() || !is_anonymous(weight)) return sources;
-  for (const auto name_of : {named_after_reader, named_after_bias}) {
-    if (std::string alias = name_of(weight); !alias.empty()) return {std::move(alias)};
-  }
+  if (std::vector<std::string> names = named_after_reader(weight); !names.empty()) return names;
+  if (std::string alias = named_after_bias(weight); !alias.empty()) return {std::move(alias)};
   return {};
 }
 

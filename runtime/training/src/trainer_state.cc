@@ -19,7 +19,9 @@ Tensor transposed_matrix(const Tensor& matrix) {
 }
 
 Graph restored(Graph model, const TrainOptions& options) {
-  if (!options.gradient.as_exported && !is_training_graph(model)) restore_export(model);
+  if (is_training_graph(model)) return model;
+  expose_to_training(model, options.gradient);
+  if (!options.gradient.as_exported) restore_export(model);
   return model;
 }
 

@@ -77,6 +77,10 @@ void set_evaluation_mode(Graph& graph);
 /// number of such norms. A PyTorch export's variance is unbiased, unless it is taken `as_exported`.
 size_t track_batch_statistics(Graph& graph, bool as_exported = false);
 
+/// Inlines the model's own functions, and makes initializers of the weights in Constant nodes:
+/// those that `options` names in full, and in a model with no other weights all that look like one.
+void expose_to_training(Graph& graph, const GradOptions& options = {});
+
 /// Undoes what a PyTorch exporter did to its module: weights that it merged for being equal come
 /// apart, and what it dropped comes back: a bias of zeros, label smoothing, attention's dropout,
 /// and a batch norm's training mode.
