@@ -129,6 +129,30 @@ def test_gradients_are_the_slopes_of_the_loss(op, optional, attributes):
     )
 
 
+def test_a_training_graph_can_be_written_in_standard_ops():
+    data = operands("GRU", "b lengths", BOTH)
+    save_gradients("GRU", data, BOTH)
+    solder("optimize", "g.onnx", "-o", "plain.onnx", "--target", "onnx", "--no-verify")
+    assert not onnx.load("plain.onnx").functions
+    assert_close(run_onnxruntime("plain.onnx", data), run_solder("g.onnx", data))
+
+
+def test_weights_that_torchscript_joined_are_chosen_together():
+    data = operands("GRU", "b", {})
+    save("m.onnx", "GRU", data, {}, with_loss=True)
+    model = onnx.load("m.onnx")
+    model.producer_name = "pytorch"
+    del model.graph.input[1:]
+    model.graph.node[0].name = "/cell/GRU_1"
+    for slot, name in enumerate("wrb", 1):
+        model.graph.node[0].input[slot] = folded = f"onnx::GRU_{slot}"
+        model.graph.initializer.append(onnx.numpy_helper.from_array(data[name], folded))
+    onnx.save(model, "m.onnx")
+    grad = ("grad", "m.onnx", "-o", "g.onnx", "--freeze")
+    assert solder_json(*grad, "cell.weight_hh_l1,cell.bias*")["parameters"] == ["onnx::GRU_1"]
+    assert "only together" in solder(*grad, "cell.bias_ih_l1", status=2).stderr
+
+
 def test_a_longer_sequence_has_no_more_tasks():
     save_gradients("LSTM", operands("LSTM", "b", {}), {})
     shapes = ("--shape", "w=1x12x2", "--shape", "r=1x12x3", "--shape", "b=1x24")

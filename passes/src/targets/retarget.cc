@@ -5,6 +5,7 @@
 #include "solder/ir/gradient.h"
 #include "solder/ir/io.h"
 #include "solder/ir/op_attributes.h"
+#include "solder/ir/recurrence.h"
 #include "solder/passes/targets.h"
 #include "targets/spellings.h"
 
@@ -19,7 +20,10 @@ constexpr int kLayerNormOpset = 17;
 void expand(Graph& graph, const Builder::Hook& hook) {
   for (Node* node : graph.nodes()) {
     Builder builder(graph, hook);
-    const std::optional<Exprs> results = node->def() ? hook(builder, *node) : std::nullopt;
+    // The loops of a recurrent op's gradient become Scans only as its function is saved and
+    // inlined.
+    const bool is_offered = node->def() && !is_recurrent(node->def()->going_forward());
+    const std::optional<Exprs> results = is_offered ? hook(builder, *node) : std::nullopt;
     for (Node* added : builder.added()) graph.place_at(added, *node);
     if (!results) continue;
     for (Value* old : node->outputs()) {

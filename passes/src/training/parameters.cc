@@ -6,6 +6,7 @@
 
 #include "solder/ir/gradient.h"
 #include "solder/ir/op_attributes.h"
+#include "solder/ir/recurrence.h"
 #include "solder/ir/state.h"
 #include "solder/ir/text.h"
 #include "training/calls.h"
@@ -20,6 +21,20 @@ using ValueSet = std::unordered_set<const Value*>;
 
 bool any_fits(const std::vector<std::string>& globs, const std::string& name) {
   return std::ranges::any_of(globs, [&](const auto& glob) { return matches_glob(glob, name); });
+}
+
+/// An exporter joins a recurrent layer's directions, and its two biases, in one tensor.
+void require_whole_tensor(const Value& weight, const std::vector<std::string>& globs) {
+  const auto is_layer = [](const Use& use) { return use.node && is_recurrent(*use.node); };
+  if (std::ranges::none_of(weight.uses(), is_layer) || any_fits(globs, weight.name())) return;
+  std::vector<std::string> parts = aliases_of(weight);
+  std::erase_if(parts, [](const std::string& name) { return !matches_glob("*_?h_l*", name); });
+  if (std::ranges::all_of(parts, [&](const std::string& name) { return any_fits(globs, name); }))
+    return;
+  fail(
+      "the exporter joined {} in {}, so they train or freeze only together; name them all, or {}, "
+      "or with TorchScript do_constant_folding=False",
+      join(parts), weight, kDynamoAdvice);
 }
 
 class Choice {
@@ -100,6 +115,7 @@ class Choice {
         fail("no floating-point initializer matches '{}'", glob);
       const auto is_fixed = [&](const Value* value) { return fixed.contains(value); };
       if (!std::ranges::all_of(found, is_fixed)) std::erase_if(found, is_fixed);
+      for (const Value* value : found) require_whole_tensor(*value, globs);
       chosen.insert(found.begin(), found.end());
     }
     return chosen;

@@ -24,9 +24,13 @@ std::vector<std::string> recurrent_parameters(const Use& use) {
   const std::string& name = use.node->name();
   const size_t mark = name.find_last_of("/_");
   const std::string layer = "_l" + (name[mark] == '_' ? name.substr(mark + 1) : "0");
-  if (use.index == RecurrentInput::w) return {"weight_ih" + layer};
-  if (use.index == RecurrentInput::r) return {"weight_hh" + layer};
-  return {"bias_ih" + layer, "bias_hh" + layer};
+  std::vector<std::string> names = {"bias_ih" + layer, "bias_hh" + layer};
+  if (use.index == RecurrentInput::w) names = {"weight_ih" + layer};
+  if (use.index == RecurrentInput::r) names = {"weight_hh" + layer};
+  if (use.node->attributes().as<attr::Recurrent>().directions() == 1) return names;
+  for (size_t i = 0, forward = names.size(); i < forward; ++i)
+    names.push_back(names[i] + "_reverse");
+  return names;
 }
 
 /// `/body/body.0/query/MatMul` is in `body.0.query`: a container's children repeat its name.

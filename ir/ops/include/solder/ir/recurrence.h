@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "solder/ir/graph.h"
+#include "solder/ir/op.h"
 
 namespace solder {
 
@@ -62,8 +62,9 @@ struct RecurrentInput {
                           peepholes = 7;
 };
 
-inline bool is_recurrent(const Node& node) {
-  return node.is("LSTM") || node.is("GRU") || node.is("RNN");
+inline bool is_recurrent(const OpDef& def) {
+  return def.name == "LSTM" || def.name == "GRU" || def.name == "RNN";
 }
+inline bool is_recurrent(const Node& node) { return node.def() && is_recurrent(*node.def()); }
 
 }  // namespace solder
