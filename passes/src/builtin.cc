@@ -13,7 +13,9 @@ Registry& pass_registry() {
   static Registry& registry = []() -> Registry& {
     using namespace passes;
     for (const auto make : {dead_code,
+                            inline_functions,
                             fold_constants,
+                            inline_branches,
                             unpack_sequences,
                             identities,
                             inference_dropout,
@@ -86,6 +88,7 @@ std::vector<Pass> default_passes(const std::vector<Pass>& own) {
   std::vector<Pass> list;
   for (const char* name : {"dead_code",
                            "fold_constants",
+                           "inline_branches",
                            "unpack_sequences",
                            "identities",
                            "inference_dropout",

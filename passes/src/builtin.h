@@ -5,10 +5,13 @@
 namespace solder::passes {
 
 Pass dead_code();
+Pass inline_functions();
 Pass fold_constants();
+Pass inline_branches();
 Pass unpack_sequences();
 Pass identities();
 Pass inference_dropout();
+Pass simplify();
 Pass resolve_shapes();
 Pass merge_layouts();
 Pass common_subexpressions();
@@ -25,6 +28,8 @@ Pass fused_attention();
 Pass fused_rotary();
 Pass merge_projections();
 Pass fold_batch_norm();
+Pass fold_padding();
+Pass fold_scales();
 Pass fused_convolution();
 Pass fused_linear_residual_norm();
 Pass fused_linear_activation();
@@ -33,6 +38,10 @@ Pass fused_elementwise();
 
 /// The pass with those of its options changed.
 Pass configured(const Pass& pass, const Attributes& options);
+
+/// Computes outside an If what both of its branches make of the same weights, if nothing else reads
+/// those. Returns the number of nodes.
+size_t hoist_from_branches(Graph& graph);
 
 /// The passes that leave no copies, shape arithmetic or duplicates in a pattern's way.
 std::vector<std::string> cleaning_passes();

@@ -2,19 +2,44 @@
 #include <chrono>
 #include <set>
 
+#include "solder/ir/bodies.h"
 #include "solder/passes/lowering.h"
 #include "training/findings.h"
 
 namespace solder {
 namespace {
 
+/// On `graph`, and then on the bodies within it.
+void run_everywhere(const Pass& pass, Graph& graph, PassReport& report, bool is_repeat) {
+  const size_t revision = graph.revision();
+  pass.run(graph, report);
+  const auto run_inside = [&](Graph& body, const std::string& place) {
+    PassReport inner{pass.name};
+    run_everywhere(pass, body, inner, is_repeat);
+    report.rewrites += inner.rewrites;
+    for (Declined& declined : inner.declined) {
+      declined.node += " in " + place;
+      report.declined.push_back(std::move(declined));
+    }
+  };
+  if (pass.enters_bodies) {
+    edit_bodies(graph, run_inside, [&](const Node& node, const std::string& reason) {
+      report.declined.push_back({pass.name, to_string(node), reason});
+    });
+  }
+  if (graph.revision() != revision && (!is_repeat || report.rewrites > 0)) graph.verify();
+}
+
+bool calls_local_functions(const Graph& graph) {
+  const LocalFunctions functions(graph);
+  return std::ranges::any_of(all_nodes(graph), [&](const Node* x) { return functions.has(*x); });
+}
+
 PassReport run_pass(const Pass& pass, Graph& graph, bool is_repeat = false) {
   PassReport report{pass.name};
   const auto start = std::chrono::steady_clock::now();
   try {
-    const size_t revision = graph.revision();
-    pass.run(graph, report);
-    if (graph.revision() != revision && (!is_repeat || report.rewrites > 0)) graph.verify();
+    run_everywhere(pass, graph, report, is_repeat);
   } catch (const Error& error) {
     fail("pass '{}': {}", pass.name, error.what());
   }
@@ -47,6 +72,11 @@ std::vector<PassReport> PassManager::apply(Graph& graph, const Hooks& hooks) con
     reports.push_back(run_pass(pass, graph));
     if (hooks.after) hooks.after(reports.back());
   };
+  // Only there does a rule see the types and the weights of each call.
+  if (std::ranges::any_of(passes_, &Pass::enters_bodies) &&
+      std::ranges::count(passes_, "inline_functions", &Pass::name) == 0 &&
+      calls_local_functions(graph))
+    run(new_pass("inline_functions"));
   for (const Pass& pass : passes_) {
     if (!pass.waits) run(pass);
   }

@@ -1,4 +1,5 @@
 // What the passes say of the matches that they leave, and nodes that are kept.
+#include "solder/ir/bodies.h"
 #include "solder/ir/text.h"
 #include "solder/passes/precision.h"
 #include "support/support.h"

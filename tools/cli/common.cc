@@ -6,6 +6,7 @@
 #include <ranges>
 #include <set>
 
+#include "solder/ir/bodies.h"
 #include "solder/ir/file.h"
 #include "solder/ir/text.h"
 #include "solder/passes/training.h"
@@ -106,7 +107,7 @@ Tensors data_of(const Arguments& arguments, const Graph& graph) {
 
 std::map<std::string, size_t> op_counts(const Graph& graph) {
   std::map<std::string, size_t> counts;
-  for (const Node* node : graph.nodes()) {
+  for (const Node* node : all_nodes(graph)) {
     const std::string& domain = node->foreign().domain;
     ++counts[domain.empty() ? node->op() : domain + "." + node->op()];
   }

@@ -24,11 +24,18 @@ Exit show_command(const Arguments& arguments) {
   size_t bytes = 0;
   for (const Value* value : graph.sources())
     bytes += value->stored() ? value->stored()->byte_size() : 0;
+  const std::vector<const Node*> nodes = all_nodes(graph);
+  for (const Node* node : nodes) {
+    for (const Body& body : node->foreign().bodies) {
+      for (const Value* value : body.graph->sources())
+        bytes += value->stored() && !body.is_capture(*value) ? value->stored()->byte_size() : 0;
+    }
+  }
   console["opset"] = graph.header().opset;
-  console["nodes"] = graph.node_count();
+  console["nodes"] = nodes.size();
   console["stored_bytes"] = bytes;
   console.say("opset {}, {}, {} of stored tensors", graph.header().opset,
-              counted(graph.node_count(), "node"), counted(bytes, "byte"));
+              counted(nodes.size(), "node"), counted(bytes, "byte"));
   console["inputs"] = Json::object();
   for (const Value* input : graph.inputs()) {
     console["inputs"][input->name()] = to_string(input->type());

@@ -127,7 +127,7 @@ Exit optimize_command(const Arguments& arguments) {
   if (!sizes.empty()) pin_shapes(graph, sizes);
   prepare(graph, arguments);
   options.inputs = data_of(arguments, graph);
-  const size_t nodes_before = graph.node_count();
+  const size_t nodes_before = all_nodes(graph).size();
   console["ops_before"] = op_counts(graph);
   Json rewrites = Json::array();
   if (!arguments.report.empty()) {
@@ -145,8 +145,9 @@ Exit optimize_command(const Arguments& arguments) {
   report_fusions(console, report.fused);
   console["ops_after"] = op_counts(graph);
   console["nodes_before"] = nodes_before;
-  console["nodes_after"] = graph.node_count();
-  console.say("nodes: {} -> {}", nodes_before, graph.node_count());
+  const size_t nodes_after = all_nodes(graph).size();
+  console["nodes_after"] = nodes_after;
+  console.say("nodes: {} -> {}", nodes_before, nodes_after);
   report_verdict(console, report.verdict);
   report_regions(console, report);
   if (report.culprit) {

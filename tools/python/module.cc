@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "bindings.h"
+#include "solder/ir/bodies.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
 #include "solder/passes/precision.h"

@@ -28,6 +28,23 @@ std::optional<double> Value::scalar() const {
   return tensor->at(0);
 }
 
+bool Body::is_capture(const Value& value) const {
+  const auto found = value.producer() ? captures.end() : captures.find(value.name());
+  if (found == captures.end()) return false;
+  const std::optional<Tensor>& lent = found->second.tensor;
+  const Tensor* tensor = value.constant();
+  if (!tensor) return value.origin() == Origin::input;
+  return lent && lent->data() == tensor->data() && lent->dtype() == tensor->dtype() &&
+         lent->sizes() == tensor->sizes();
+}
+
+Value* Node::captured(std::string_view name) const {
+  const std::vector<std::string>& names = foreign_.captures;
+  const auto found = std::ranges::lower_bound(names, name);
+  if (found == names.end() || *found != name) fail("{} does not capture '{}'", *this, name);
+  return *(inputs().end() - (names.end() - found));
+}
+
 struct Graph::Streams {
   std::unordered_set<int64_t> taken;
   uint64_t drawn = 0;
@@ -64,17 +81,10 @@ Graph::Graph(const Graph& other) : Graph(*other.registry_) {
   }
   for (const Value* input : other.inputs_) inputs_.push_back(copies.at(input));
   for (const Node* node : other.nodes()) {
-    NodeSpec spec = node->spec_;
-    for (Value*& input : spec.inputs) input = copies.at(input);
-    Node* copy = add_foreign_node(std::move(spec), node->foreign_);
-    copy->def_ = node->def_;
-    copy->is_kept_ = node->is_kept_;
-    for (const auto& output : node->owned_) {
-      Value* result = copies[output.get()] = copy->outputs_[output->slot_];
-      result->name_ = output->name_;
-      result->type_ = output->type_;
-      result->carried_ = output->carried_;
-    }
+    Values inputs = node->inputs();
+    for (Value*& input : inputs) input = copies.at(input);
+    const Node* copy = add_copy(*node, std::move(inputs));
+    for (const auto& output : node->owned_) copies[output.get()] = copy->outputs_[output->slot_];
   }
   for (Output output : other.outputs_) {
     output.value = copies.at(output.value);
@@ -276,6 +286,32 @@ Node* Graph::add_foreign_node(NodeSpec spec, Foreign foreign) {
   node->spec_ = std::move(spec);
   node->foreign_ = std::move(foreign);
   return insert(std::move(node), std::move(types));
+}
+
+Node* Graph::add_copy(const Node& original, Values inputs) {
+  NodeSpec spec = original.spec_;
+  spec.inputs = std::move(inputs);
+  Node* copy = add_foreign_node(std::move(spec), original.foreign_);
+  copy->def_ = original.def_;
+  copy->is_kept_ = original.is_kept_;
+  for (const auto& output : original.owned_) {
+    Value* result = copy->outputs_[output->slot_];
+    result->name_ = output->name_;
+    result->type_ = output->type_;
+    result->carried_ = output->carried_;
+  }
+  return copy;
+}
+
+void Graph::set_foreign(Node* node, Foreign foreign, const Values& captured) {
+  const size_t own = node->inputs().size() - node->foreign_.captures.size();
+  for (size_t i = own; i < node->inputs().size(); ++i) unlink({node, i});
+  node->spec_.inputs.resize(own + captured.size());
+  node->use_positions_.resize(own + captured.size());
+  for (size_t i = 0; i < captured.size(); ++i) link({node, own + i}, captured[i]);
+  node->foreign_ = std::move(foreign);
+  is_listed_in_order_ = is_tidy_ = false;
+  ++revision_;
 }
 
 Node* Graph::insert(std::unique_ptr<Node> node, std::vector<Type> types) {

@@ -3,7 +3,6 @@
 #include <unordered_set>
 
 #include "solder/ir/op.h"
-#include "solder/ir/text.h"
 
 namespace solder {
 namespace {
@@ -95,33 +94,30 @@ size_t remove_dead_code(Graph& graph) {
   return before - graph.node_count();
 }
 
-void keep_nodes(Graph& graph, const std::vector<std::string>& globs) {
-  for (const std::string& glob : globs) {
-    const auto fits = [&](const std::string& name) {
-      return !name.empty() && matches_glob(glob, name);
-    };
-    const auto is_named = [&](const Value* output) { return output && fits(output->name()); };
-    bool any = false;
-    for (Node* node : graph.nodes()) {
-      if (!fits(node->name()) && std::ranges::none_of(node->outputs(), is_named)) continue;
-      graph.keep(node);
-      any = true;
-    }
-    if (!any) fail("there is no node to keep whose name, or whose output's, is '{}'", glob);
+std::vector<const Node*> all_nodes(const Graph& graph) {
+  std::vector<const Node*> all;
+  for (const Node* node : graph.nodes()) {
+    all.push_back(node);
+    for (const Body& body : node->foreign().bodies)
+      std::ranges::copy(all_nodes(*body.graph), std::back_inserter(all));
+  }
+  return all;
+}
+
+void infer_types(Graph& graph, const Node& node) {
+  std::vector<Type> types = infer_node(node);
+  for (Value* output : node.outputs()) {
+    if (!output) continue;
+    Type& type = types[output->slot()];
+    if (type.dtype == DType::undefined) type.dtype = output->dtype();
+    if (!type.shape) type.shape = output->type().shape;
+    graph.set_type(output, std::move(type));
   }
 }
 
 void infer_types(Graph& graph) {
   for (const Node* node : graph.nodes()) {
-    if (!node->def()) continue;
-    std::vector<Type> types = infer_node(*node);
-    for (Value* output : node->outputs()) {
-      if (!output) continue;
-      Type& type = types[output->slot()];
-      if (type.dtype == DType::undefined) type.dtype = output->dtype();
-      if (!type.shape) type.shape = output->type().shape;
-      graph.set_type(output, std::move(type));
-    }
+    if (node->def()) infer_types(graph, *node);
   }
 }
 

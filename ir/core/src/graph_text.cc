@@ -113,12 +113,19 @@ std::string to_string(const Graph& graph) {
     const char* kind = source->origin() == Origin::input ? "input" : "constant";
     add(str("{} {}: {}", kind, label(source), source->type()));
   }
+  const auto indent = [&](const Graph& body) {
+    std::istringstream lines(to_string(body));
+    for (std::string inner; std::getline(lines, inner);) text += "    " + inner + '\n';
+  };
   for (const Node* node : graph.nodes()) {
     add(line(*node, label));
+    for (const Body& body : node->foreign().bodies) {
+      add(str("  {}:", body.attribute));
+      indent(*body.graph);
+    }
     for (const auto& [name, attribute] : node->attributes()) {
-      const auto* body = std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
-      std::istringstream lines(body ? to_string(**body) : "");
-      for (std::string inner; std::getline(lines, inner);) text += "    " + inner + '\n';
+      if (const auto* body = std::get_if<std::shared_ptr<const Graph>>(&attribute.value))
+        indent(**body);
     }
   }
   for (const Graph::Output& output : graph.outputs()) {

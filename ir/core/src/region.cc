@@ -90,7 +90,8 @@ Graph extract(const Graph& graph, std::span<Node* const> nodes, const Values& in
   return Extractor(graph, nodes).run(nodes, inputs, outputs, namesakes);
 }
 
-Region Region::of(const Graph& graph, const Change& change) {
+Region Region::of(const Graph& watched, const Change& change) {
+  const Graph& graph = change.body ? *change.body : watched;
   Values olds;
   Values news;
   for (const auto& [old, value] : change.replaced) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "body_copies.h"
 #include "proto.h"
 #include "solder/ir/io.h"
 #include "solder/ir/text.h"
@@ -38,36 +39,119 @@ void bind_call(NodeList& nodes, const AttributeMap& given, const Names& absent) 
   }
 }
 
-/// Adds the op's default attributes to `attributes`.
+using FunctionKey = std::tuple<std::string, std::string, std::string>;
+
+FunctionKey key_of(const onnx::NodeProto& call) {
+  return {call.domain(), call.op_type(), call.overload()};
+}
+FunctionKey key_of_function(const onnx::FunctionProto& function) {
+  return {function.domain(), function.name(), function.overload()};
+}
+
+/// In the other domains, a function is only the fallback for an op that a runtime may have.
+bool may_be_local(const std::string& domain) {
+  return !domain.empty() && domain != kDomain && !domain.starts_with("ai.onnx") &&
+         !domain.starts_with("com.microsoft");
+}
+
+std::vector<onnx::TypeProto> types_of_call(const Node& node, const std::vector<Type>& arguments) {
+  std::vector<onnx::TypeProto> types(node.inputs().size());
+  for (size_t i = 0, next = 0; i < types.size(); ++i) {
+    if (node.input(i)) put_type(arguments.at(next++), types[i]);
+  }
+  return types;
+}
+
+/// It has the op's default attributes as its own.
 std::optional<onnx::FunctionProto> standard_function(const onnx::NodeProto& call, int opset,
-                                                     const std::vector<onnx::TypeProto>& types,
-                                                     AttributeMap& attributes) {
+                                                     const std::vector<onnx::TypeProto>& types) {
   // These two gained their bodies, and nothing else that matters, in opset 16.
   if (call.op_type() == "LeakyRelu" || call.op_type() == "PRelu") opset = std::max(opset, 16);
   const onnx::OpSchema* schema = readable_schemas().GetSchema(call.op_type(), opset, call.domain());
   if (!schema || !call.domain().empty()) return std::nullopt;
-  for (const auto& [name, attribute] : schema->attributes()) {
-    if (attribute.default_value.has_type()) attributes.try_emplace(name, attribute.default_value);
-  }
-  // A body may be written in a later opset than the op is of.
-  if (schema->HasFunction()) return *schema->GetFunction(schema->function_opset_versions().back());
-  if (!schema->HasContextDependentFunction()) return std::nullopt;
   onnx::FunctionProto function;
-  const int version = schema->context_dependent_function_opset_versions().back();
   try {
-    if (schema->BuildContextDependentFunction(onnx::FunctionBodyBuildContextImpl(call, types),
-                                              function, version))
-      return function;
+    if (schema->HasFunction()) {
+      // A body may be written in a later opset than the op is of.
+      function = *schema->GetFunction(schema->function_opset_versions().back());
+    } else if (!schema->HasContextDependentFunction() ||
+               !schema->BuildContextDependentFunction(
+                   onnx::FunctionBodyBuildContextImpl(call, types), function,
+                   schema->context_dependent_function_opset_versions().back())) {
+      return std::nullopt;
+    }
   } catch (const std::exception& error) {
     fail("{}", one_line(error.what()));
   }
-  return std::nullopt;
+  for (const auto& [name, attribute] : schema->attributes()) {
+    if (attribute.default_value.has_type())
+      (*function.add_attribute_proto() = attribute.default_value).set_name(name);
+  }
+  return function;
+}
+
+/// `function` as `node` calls it, in the place of the graph of `model`.
+Graph instantiate(onnx::ModelProto model, onnx::FunctionProto function, const Node& node,
+                  const std::vector<Type>& arguments, const Registry& registry) {
+  const onnx::NodeProto call = call_of(node);
+  if (call.input_size() > function.input_size() || call.output_size() > function.output_size())
+    fail("it has more operands than its function");
+  AttributeMap attributes;
+  for (const auto* given : {&call.attribute(), &function.attribute_proto()}) {
+    for (const auto& attribute : *given) attributes.try_emplace(attribute.name(), attribute);
+  }
+  model.clear_training_info();
+  model.clear_graph();
+  onnx::GraphProto& graph = *model.mutable_graph();
+  graph.set_name(node.op());
+  Names absent;
+  size_t next = 0;
+  for (int i = 0; i < function.input_size(); ++i) {
+    if (node.input(i)) {
+      add_input(graph, function.input(i), arguments.at(next++));
+    } else {
+      absent.insert(function.input(i));
+    }
+  }
+  for (int i = 0; i < function.output_size(); ++i) {
+    if (node.output(i)) graph.add_output()->set_name(function.output(i));
+  }
+  graph.mutable_node()->Swap(function.mutable_node());
+  bind_call(*graph.mutable_node(), attributes, absent);
+  return import_model(std::move(model), registry);
+}
+
+/// With the inputs that `subgraph_of` promises.
+Graph with_all_captures(const Graph& owner, const Node& node, const Body& body) {
+  Graph graph(owner.registry());
+  graph.header().opset = owner.header().opset;
+  graph.header().carried = owner.header().carried;
+  Copies copies = own_inputs_in(graph, body);
+  std::map<std::string_view, Value*> captures;
+  // A name that only a sibling subgraph captures may mean something else in this one.
+  for (const std::string& name : node.foreign().captures) {
+    captures[name] = graph.add_input(body.captures.contains(name) ? name : "unread " + name,
+                                     node.captured(name)->type());
+  }
+  for (const Value* source : body.graph->sources()) {
+    if (body.is_capture(*source)) copies[source] = captures.at(source->name());
+  }
+  copy_whole(*body.graph, graph, copies);
+  return graph;
 }
 
 }  // namespace
 
 Graph subgraph_of(const Graph& owner, const Node& node, std::string_view attribute,
                   const std::vector<Type>& arguments) {
+  const std::vector<Body>& bodies = node.foreign().bodies;
+  if (const auto body = std::ranges::find(bodies, attribute, &Body::attribute);
+      body != bodies.end()) {
+    const size_t count = body->own_inputs + node.foreign().captures.size();
+    if (count != arguments.size())
+      fail("its subgraph takes {} inputs, not {}", count, arguments.size());
+    return with_all_captures(owner, node, *body);
+  }
   const auto call = parsed<onnx::NodeProto>(node.spec().carried);
   const auto found = std::ranges::find(call.attribute(), attribute, &onnx::AttributeProto::name);
   if (found == call.attribute().end() || !found->has_g())
@@ -92,53 +176,54 @@ std::optional<Graph> function_body(const Graph& owner, const Node& node,
                                    const std::vector<Type>& arguments) {
   const PlainNumbers numbers;
   auto model = parsed<onnx::ModelProto>(owner.header().carried);
-  auto call = parsed<onnx::NodeProto>(node.spec().carried);
-  call.set_op_type(node.op());
-  std::vector<onnx::TypeProto> types(node.inputs().size());
-  for (size_t i = 0, next = 0; i < types.size(); ++i) {
-    call.add_input(node.input(i) ? str("x{}", i) : "");
-    if (node.input(i)) put_type(arguments.at(next++), types[i]);
+  const onnx::NodeProto call = call_of(node);
+  const auto local = std::ranges::find(model.functions(), key_of(call), &key_of_function);
+  if (local != model.functions().end()) {
+    onnx::FunctionProto function = *local;
+    return instantiate(std::move(model), std::move(function), node, arguments, owner.registry());
   }
-  for (const Value* output : node.outputs())
-    call.add_output(output ? str("y{}", output->slot()) : "");
-
-  AttributeMap attributes;
-  for (const auto& attribute : call.attribute()) attributes[attribute.name()] = attribute;
-  const auto local = std::ranges::find_if(model.functions(), [&](const auto& f) {
-    return f.name() == call.op_type() && f.domain() == call.domain() &&
-           f.overload() == call.overload();
-  });
-  const bool is_local = local != model.functions().end();
   std::optional<onnx::FunctionProto> function =
-      is_local ? *local : standard_function(call, standard_opset(model), types, attributes);
+      standard_function(call, standard_opset(model), types_of_call(node, arguments));
   if (!function) return std::nullopt;
-  if (call.input_size() > function->input_size() || call.output_size() > function->output_size())
-    fail("it has more operands than its function");
-  for (const auto& attribute : function->attribute_proto())
-    attributes.try_emplace(attribute.name(), attribute);
+  model.clear_functions();
+  if (!function->opset_import().empty()) *model.mutable_opset_import() = function->opset_import();
+  return instantiate(std::move(model), *std::move(function), node, arguments, owner.registry());
+}
 
-  model.clear_training_info();
-  model.clear_graph();
-  if (!is_local) {
-    model.clear_functions();
-    if (!function->opset_import().empty()) *model.mutable_opset_import() = function->opset_import();
-  }
-  onnx::GraphProto& graph = *model.mutable_graph();
-  graph.set_name(node.op());
-  Names absent;
-  for (int i = 0; i < function->input_size(); ++i) {
-    if (node.input(i)) {
-      add_input(graph, function->input(i), read_type(types[i]));
-    } else {
-      absent.insert(function->input(i));
+struct LocalFunctions::Table {
+  const Registry* registry = nullptr;
+  onnx::ModelProto opsets;
+  std::map<FunctionKey, onnx::FunctionProto> functions;
+};
+
+LocalFunctions::LocalFunctions(const Graph& owner) {
+  auto table = std::make_shared<Table>();
+  const auto may_be_call = [](const Node* node) { return may_be_local(node->foreign().domain); };
+  if (std::ranges::any_of(all_nodes(owner), may_be_call)) {
+    auto model = parsed<onnx::ModelProto>(owner.header().carried);
+    table->registry = &owner.registry();
+    table->opsets.set_ir_version(model.ir_version());
+    *table->opsets.mutable_opset_import() = model.opset_import();
+    for (onnx::FunctionProto& function : *model.mutable_functions()) {
+      const FunctionKey key = key_of_function(function);
+      if (may_be_local(function.domain())) table->functions[key] = std::move(function);
     }
   }
-  for (int i = 0; i < function->output_size(); ++i) {
-    if (node.output(i)) graph.add_output()->set_name(function->output(i));
+  table_ = std::move(table);
+}
+
+bool LocalFunctions::has(const Node& node) const {
+  return may_be_local(node.foreign().domain) && node.foreign().captures.empty() &&
+         table_->functions.contains(key_of(call_of(node)));
+}
+
+Graph LocalFunctions::body_of(const Node& call) const {
+  std::vector<Type> arguments;
+  for (const Value* input : call.inputs()) {
+    if (input) arguments.push_back(input->type());
   }
-  graph.mutable_node()->Swap(function->mutable_node());
-  bind_call(*graph.mutable_node(), attributes, absent);
-  return import_model(std::move(model), owner.registry());
+  return instantiate(table_->opsets, table_->functions.at(key_of(call_of(call))), call, arguments,
+                     *table_->registry);
 }
 
 std::vector<Graph> parse_functions(std::string_view text, const Registry& registry) {

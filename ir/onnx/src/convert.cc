@@ -166,6 +166,20 @@ void put_attribute(const std::string& name, const Attribute& attribute, onnx::No
   }
 }
 
+onnx::NodeProto call_of(const Node& node) {
+  auto call = parsed<onnx::NodeProto>(node.spec().carried);
+  call.set_op_type(node.op());
+  if (node.spec().carried.empty()) {
+    for (const auto& [name, value] : node.attributes()) put_attribute(name, value, call);
+    call.set_domain(node.foreign().domain);
+  }
+  for (size_t i = 0; i < node.inputs().size(); ++i)
+    call.add_input(node.input(i) ? str("x{}", i) : "");
+  for (const Value* output : node.outputs())
+    call.add_output(output ? str("y{}", output->slot()) : "");
+  return call;
+}
+
 PlainNumbers::PlainNumbers() {
   static const auto kPlain = newlocale(LC_ALL_MASK, "C", nullptr);
   before_ = uselocale(kPlain);

@@ -21,13 +21,6 @@ bool needs_seed(const onnx::NodeProto& node) {
          std::ranges::count(node.attribute(), "seed", &onnx::AttributeProto::name) == 0;
 }
 
-void for_each_node_in(NodeList& nodes, const std::function<void(onnx::NodeProto&)>& visit) {
-  for (onnx::NodeProto& node : nodes) {
-    visit(node);
-    for_each_subgraph(node, [&](auto& graph) { for_each_node_in(*graph.mutable_node(), visit); });
-  }
-}
-
 /// A runtime seeds a node by its place in the graph, which optimizing changes. Here it goes by its
 /// name, and one that has lost that takes the first seed left over. Those in functions all get 0,
 /// which they keep when inlined. Returns the names.

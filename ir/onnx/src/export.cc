@@ -37,7 +37,7 @@ bool is_detached(const Tensor& tensor) {
 /// Corrects what an annotation says against the type of `value`. A static size that nothing bears
 /// out goes too, unless only carried nodes read the value: a checker or a runtime would infer from
 /// it, through rewritten nodes, more than it could before.
-void correct_annotation(onnx::ValueInfoProto& info, const Value& value) {
+void correct_annotation(onnx::ValueInfoProto& info, const Value& value, bool keeps_sizes = false) {
   const Type& type = value.type();
   if (!info.type().tensor_type().has_shape()) return;
   auto& shape = *info.mutable_type()->mutable_tensor_type()->mutable_shape();
@@ -53,7 +53,7 @@ void correct_annotation(onnx::ValueInfoProto& info, const Value& value) {
     if (!said.has_dim_value()) continue;
     if (size.is_static()) {
       said.set_dim_value(size.value());
-    } else if (is_read) {
+    } else if (is_read && !keeps_sizes) {
       said.clear_dim_value();
     }
   }
@@ -96,9 +96,18 @@ class Functions {
   Names taken_;
 };
 
-/// Writes the nodes of one graph: the main graph, or a function's body.
+void declare(onnx::ValueInfoProto& info, const std::string& name, const Type& type,
+             const std::string& carried) {
+  info = parsed<onnx::ValueInfoProto>(carried);
+  info.set_name(name);
+  if (!info.has_type() && type.dtype != DType::undefined) put_type(type, *info.mutable_type());
+}
+
+/// Writes the nodes of one graph: the main graph, a subgraph, or a function's body.
 class NodeWriter {
  public:
+  using Calls = std::vector<std::pair<const Node*, onnx::NodeProto*>>;
+
   /// With no `initializers`, constants are written as nodes.
   NodeWriter(const Graph& graph, int opset, NodeList& nodes, onnx::GraphProto* initializers,
              Detached* weights = nullptr)
@@ -112,8 +121,7 @@ class NodeWriter {
   }
 
   /// Returns the nodes that the opset lacks, each with its unfinished call.
-  std::vector<std::pair<const Node*, onnx::NodeProto*>> write() {
-    std::vector<std::pair<const Node*, onnx::NodeProto*>> calls;
+  Calls write() {
     for (const Value* input : graph_.inputs()) define(input);
     for (const Node* node : order_) {
       if (node->is("Recurrence") && !main_) {
@@ -121,26 +129,87 @@ class NodeWriter {
         continue;
       }
       onnx::NodeProto& proto = write_node(*node);
-      if (node->def() && node->def()->since > opset_) calls.emplace_back(node, &proto);
+      if (node->def() && node->def()->since > opset_) root_->calls_.emplace_back(node, &proto);
     }
     Names written;
     for (const auto& output : graph_.outputs()) {
-      if (names_[output.value] == output.name || !written.insert(output.name).second) continue;
+      const std::string& title = unhidden(output.name);
+      if (names_[output.value] == title || !written.insert(title).second) continue;
       const std::string& name = define(output.value);
       onnx::NodeProto& copy = *nodes_.Add();
       copy.set_op_type("Identity");
       copy.add_input(name);
-      copy.add_output(output.name);
+      copy.add_output(title);
     }
     // After the copies, which are ordinary nodes once loaded, so that saving again keeps the order.
     for (const auto& output : graph_.outputs()) define(output.value);
     for (const Value* source : graph_.sources()) {
       if (source->origin() == Origin::initializer && source->uses().empty()) define(source);
     }
-    return calls;
+    return std::move(calls_);
   }
 
  private:
+  NodeWriter(NodeWriter& outer, const Node& holder, const Body& body, onnx::GraphProto& proto)
+      : graph_(*body.graph),
+        order_(graph_.nodes()),
+        opset_(outer.opset_),
+        nodes_(*proto.mutable_node()),
+        main_(&proto),
+        weights_(nullptr),
+        outer_(&outer),
+        root_(outer.root_) {
+    for (const Value* output : holder.outputs()) {
+      if (output) results_.insert(outer.names_[output]);
+    }
+    for (const Value* source : graph_.sources()) {
+      if (body.is_capture(*source)) {
+        defined_.insert(names_[source] = outer.define(holder.captured(source->name())));
+      } else if (root_->takes_over(*source)) {
+        const std::string name =
+            root_->fresh_name(source->name().empty() ? "constant" : source->name());
+        defined_.insert(names_[source] = name);
+        root_->write_source(*source, name);
+      }
+    }
+    assign_names();
+    root_->inner_names_.insert(taken_.begin(), taken_.end());
+  }
+
+  /// Only the main graph's tensors go to a data file.
+  bool takes_over(const Value& inner) const {
+    return weights_ && graph_.header().external_data && inner.origin() == Origin::initializer &&
+           is_detached(*inner.stored());
+  }
+
+  void write_body(const Node& holder, const Body& body, onnx::GraphProto& proto) {
+    NodeWriter inner(*this, holder, body, proto);
+    inner.write();
+    for (const Value* input : std::span(body.graph->inputs()).first(body.own_inputs)) {
+      auto& info = *proto.add_input() = parsed<onnx::ValueInfoProto>(input->carried().value_info);
+      info.set_name(inner.names_[input]);
+    }
+    for (const auto& output : body.graph->outputs()) {
+      onnx::ValueInfoProto& info = *proto.add_output();
+      declare(info, inner.unhidden(output.name), {output.value->dtype()}, output.carried);
+      correct_annotation(info, *output.value, true);  // A loop with no trips goes by these sizes.
+    }
+  }
+
+  /// Whether a graph around this one has the name.
+  bool is_outer(const std::string& name) const {
+    return outer_ &&
+           ((outer_->taken_.contains(name) && !results_.contains(name)) || outer_->is_outer(name));
+  }
+
+  /// `name`, or what stands for it here if it would hide an outer value.
+  const std::string& unhidden(const std::string& name) {
+    if (!is_outer(name)) return name;
+    const auto [alias, is_new] = aliases_.try_emplace(name);
+    if (is_new) taken_.erase(alias->second = fresh_name(name));
+    return alias->second;
+  }
+
   void assign_names() {
     Values values = graph_.sources();
     const size_t expected = values.size() + 2 * order_.size();
@@ -148,30 +217,33 @@ class NodeWriter {
     taken_.reserve(expected);
     defined_.reserve(expected);
     for (const Value* value : values) {
-      if (value->origin() == Origin::input || value->origin() == Origin::opaque) {
-        taken_.insert(names_[value] = value->name());
-      }
+      const bool is_fixed = value->origin() == Origin::input || value->origin() == Origin::opaque;
+      if (is_fixed && !names_.contains(value))
+        taken_.insert(names_[value] = unhidden(value->name()));
     }
     for (const bool same_name : {true, false}) {
       for (const auto& output : graph_.outputs()) {
         if ((output.value->name() == output.name) != same_name) continue;
-        if (taken_.insert(output.name).second) names_.try_emplace(output.value, output.name);
+        const std::string& name = unhidden(output.name);
+        if (taken_.insert(name).second) names_.try_emplace(output.value, name);
       }
     }
     for (const Node* node : order_) {
       std::ranges::copy_if(node->outputs(), std::back_inserter(values), std::identity());
     }
     for (const Value* value : values) {
-      if (!value->name().empty() && !names_.contains(value) &&
-          taken_.insert(value->name()).second) {
-        names_[value] = value->name();
-      }
+      if (value->name().empty() || names_.contains(value)) continue;
+      if (const std::string& name = unhidden(value->name()); taken_.insert(name).second)
+        names_[value] = name;
     }
   }
 
   std::string fresh_name(const std::string& stem) {
-    for (size_t& count = counts_[stem];;) {
-      if (std::string name = str("{}_{}", stem, count++); taken_.insert(name).second) return name;
+    for (size_t& count = root_->counts_[stem];;) {
+      std::string name = str("{}_{}", stem, count++);
+      if (!root_->inner_names_.contains(name) && !is_outer(name) && !results_.contains(name) &&
+          taken_.insert(name).second)
+        return name;
     }
   }
 
@@ -181,29 +253,8 @@ class NodeWriter {
     if (name.empty()) name = fresh_name(value->producer() ? value->producer()->op() : "constant");
     if (!defined_.insert(name).second) return name;
 
-    if (const Tensor* tensor = value->stored()) {
-      // Written as an initializer, such a literal would pass for a weight when loaded again.
-      const bool like_weight = is_float(tensor->dtype()) && !tensor->sizes().empty();
-      if (!main_ || (value->origin() == Origin::literal && like_weight)) {
-        onnx::NodeProto& node = *nodes_.Add();
-        node.set_op_type("Constant");
-        node.add_output(name);
-        put_attribute("value", *tensor, node);
-      } else {
-        auto& proto = *main_->add_initializer() =
-            parsed<onnx::TensorProto>(value->carried().tensor);
-        proto.set_name(name);
-        const bool detaches = weights_ && is_detached(*tensor);
-        if (detaches) (*weights_)[name] = *tensor;
-        (detaches ? put_layout : put_tensor)(*tensor, proto);
-        auto info = parsed<onnx::ValueInfoProto>(value->carried().value_info);
-        if (value->origin() != Origin::input && info.metadata_props_size() > 0) {
-          info.set_name(name);
-          info.clear_type();
-          put_type(value->type(), *info.mutable_type());
-          *main_->add_value_info() = std::move(info);
-        }
-      }
+    if (value->stored()) {
+      write_source(*value, name);
     } else if (main_ && value->producer() && !value->carried().value_info.empty()) {
       auto& info = *main_->add_value_info() =
           parsed<onnx::ValueInfoProto>(value->carried().value_info);
@@ -211,6 +262,31 @@ class NodeWriter {
       correct_annotation(info, *value);
     }
     return name;
+  }
+
+  void write_source(const Value& value, const std::string& name) {
+    const Tensor* tensor = value.stored();
+    // Written as an initializer, such a literal would pass for a weight when loaded again.
+    const bool like_weight = is_float(tensor->dtype()) && !tensor->sizes().empty();
+    if (!main_ || (value.origin() == Origin::literal && like_weight)) {
+      onnx::NodeProto& node = *nodes_.Add();
+      node.set_op_type("Constant");
+      node.add_output(name);
+      put_attribute("value", *tensor, node);
+    } else {
+      auto& proto = *main_->add_initializer() = parsed<onnx::TensorProto>(value.carried().tensor);
+      proto.set_name(name);
+      const bool detaches = weights_ && is_detached(*tensor);
+      if (detaches) (*weights_)[name] = *tensor;
+      (detaches ? put_layout : put_tensor)(*tensor, proto);
+      auto info = parsed<onnx::ValueInfoProto>(value.carried().value_info);
+      if (value.origin() != Origin::input && info.metadata_props_size() > 0) {
+        info.set_name(name);
+        info.clear_type();
+        put_type(value.type(), *info.mutable_type());
+        *main_->add_value_info() = std::move(info);
+      }
+    }
   }
 
   onnx::NodeProto& write_node(const Node& node) {
@@ -229,7 +305,11 @@ class NodeWriter {
         for (const auto& [name, value] : spec.attributes) put_attribute(name, value, proto);
         proto.set_domain(node.foreign().domain);
       }
-      rename_in_subgraphs(node, proto);
+      if (node.foreign().bodies.empty()) rename_in_subgraphs(node, proto);
+      auto body = node.foreign().bodies.begin();
+      for_each_subgraph(proto, [&](onnx::GraphProto& graph) {
+        if (body != node.foreign().bodies.end()) write_body(node, *body++, graph);
+      });
       spec.inputs.resize(spec.inputs.size() - node.foreign().captures.size());
     }
     proto.set_op_type(spec.op);
@@ -278,8 +358,10 @@ class NodeWriter {
       });
     });
     taken_.insert(inner.begin(), inner.end());
+    if (outer_) root_->inner_names_.insert(inner.begin(), inner.end());
     for (const std::string& name : inner) {
-      if (defined_.contains(name) && !renamed.contains(name)) renamed[name] = fresh_name(name);
+      if ((defined_.contains(name) || is_outer(name)) && !renamed.contains(name))
+        renamed[name] = fresh_name(name);
     }
     for (std::string* name : mentions) {
       if (const auto found = renamed.find(*name); found != renamed.end()) *name = found->second;
@@ -292,6 +374,12 @@ class NodeWriter {
   NodeList& nodes_;
   onnx::GraphProto* main_;
   Detached* weights_;
+  NodeWriter* outer_ = nullptr;
+  NodeWriter* root_ = this;
+  Names results_;  // Of the node that holds this graph. They are not defined yet.
+  std::map<std::string, std::string> aliases_;
+  Calls calls_;
+  absl::flat_hash_set<std::string> inner_names_;
   absl::node_hash_map<const Value*, std::string> names_;
   std::unordered_map<std::string, size_t> counts_;
   absl::flat_hash_set<std::string> taken_;
@@ -396,13 +484,6 @@ std::string Functions::function_for(const Node& node, const onnx::NodeProto& cal
   return name;
 }
 
-void declare(onnx::ValueInfoProto& info, const std::string& name, const Type& type,
-             const std::string& carried) {
-  info = parsed<onnx::ValueInfoProto>(carried);
-  info.set_name(name);
-  if (!info.has_type() && type.dtype != DType::undefined) put_type(type, *info.mutable_type());
-}
-
 /// Where an input's type has become static, so does its declaration, and each output's axis of
 /// that name.
 void declare_pinned_sizes(const Graph& graph, onnx::GraphProto& proto) {
@@ -469,13 +550,15 @@ onnx::ModelProto export_model(const Graph& graph, Detached* weights) {
     if (output.listed) correct_annotation(*declared++, *output.value);
   }
 
+  if (header.drops_uncalled) drop_uncalled_functions(model);
   Functions functions(graph, model);
   functions.drop_unused();
   for (const auto& [node, call] : calls) functions.bind(*node, *call);
   const bool is_raised = standard_opset(model) != header.opset;
   if (header.inlines_functions) inline_functions(model);
   declare_opset(model, header.opset);
-  for (const auto& node : proto.node()) import_opset(model, node.domain(), 1);
+  for_each_node_in(*proto.mutable_node(),
+                   [&](const onnx::NodeProto& node) { import_opset(model, node.domain(), 1); });
   model.set_ir_version(
       std::max(model.ir_version(), lowest_ir_version(model, header.opset, is_raised)));
   return model;

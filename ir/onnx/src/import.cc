@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "body_types.h"
 #include "grad_op.h"
 #include "proto.h"
 #include "random_streams.h"
@@ -98,6 +99,17 @@ class Importer {
         graph_(registry) {}
 
   Graph run() && {
+    read_graph();
+    read_state();
+    prove_sizes(graph_);
+    clear_what_is_read();
+    graph_.header().carried = model_.SerializeAsString();
+    if (has_bodies_) type_bodies(graph_);
+    return std::move(graph_);
+  }
+
+ private:
+  void read_graph() {
     read_header();
     values_.reserve(2 * static_cast<size_t>(proto_.node_size()) + proto_.initializer_size());
     for (const auto& info : proto_.value_info()) annotations_[info.name()] = &info;
@@ -107,18 +119,15 @@ class Importer {
     // Each is freed once it is read, so that the graph takes its memory.
     for (onnx::NodeProto& node : *proto_.mutable_node()) read_node(std::exchange(node, {}));
     read_outputs();
-    read_state();
-    prove_sizes(graph_);
+  }
 
+  void clear_what_is_read() {
     proto_.clear_node();
     proto_.clear_input();
     proto_.clear_output();
     proto_.clear_value_info();
-    graph_.header().carried = model_.SerializeAsString();
-    return std::move(graph_);
   }
 
- private:
   void read_header() {
     std::unordered_map<std::string, int> opsets;
     for (auto& opset : *model_.mutable_opset_import()) {
@@ -149,9 +158,10 @@ class Importer {
 
   void read_sources() {
     for (const auto& input : proto_.input()) {
-      if (!input.has_type()) fail("input '{}' has no type", input.name());
-      Value* value =
-          define(input.name(), graph_.add_input(input.name(), declared_type(input.type())));
+      if (!input.has_type() && !is_body_) fail("input '{}' has no type", input.name());
+      Type type = declared_type(input.type());
+      if (is_body_) type.shape.reset();  // What the node passes decides that.
+      Value* value = define(input.name(), graph_.add_input(input.name(), std::move(type)));
       graph_.set_carried(value, {input.SerializeAsString()});
     }
     google::protobuf::RepeatedPtrField<onnx::TensorProto> kept;
@@ -331,16 +341,64 @@ class Importer {
         fail("a subgraph of {} reads '{}', which is not defined", spec.op, name);
       spec.inputs.push_back(values_[name]);
     }
+    std::vector<Body> bodies = take_bodies(spec.op, rest);
     spec.carried = rest.SerializeAsString();
     if (!foreign_types_) foreign_types_.emplace(model_);
     forget_inner_sizes(node);
     const std::vector<Type> types = foreign_types_->infer(node, spec.inputs);
     const Node* added = graph_.add_foreign_node(
-        std::move(spec), {node.domain(), {captures.begin(), captures.end()}});
+        std::move(spec), {node.domain(), {captures.begin(), captures.end()}, std::move(bodies)});
     for (Value* output : added->outputs()) {
       if (output) graph_.set_type(output, types[output->slot()]);
     }
     return added->outputs();
+  }
+
+  /// Leaves only what a `Graph` does not hold of each. Takes none unless all can be read.
+  std::vector<Body> take_bodies(const std::string& op, onnx::NodeProto& node) {
+    if (!node.domain().empty() || (op != "If" && op != "Loop" && op != "Scan")) return {};
+    std::vector<Body> bodies;
+    std::vector<onnx::GraphProto> rests;
+    try {
+      for (const auto& attribute : node.attribute()) {
+        if (attribute.has_g()) bodies.push_back(read_body(attribute, rests.emplace_back()));
+      }
+    } catch (const Error&) {
+      return {};
+    }
+    auto rest = rests.begin();
+    for_each_subgraph(node, [&](onnx::GraphProto& graph) { graph = std::move(*rest++); });
+    has_bodies_ = true;
+    return bodies;
+  }
+
+  Body read_body(const onnx::AttributeProto& attribute, onnx::GraphProto& rest) {
+    onnx::ModelProto model;
+    model.set_ir_version(model_.ir_version());
+    *model.mutable_opset_import() = model_.opset_import();
+    onnx::GraphProto& proto = *model.mutable_graph() = attribute.g();
+    Body body{.attribute = attribute.name(), .own_inputs = static_cast<size_t>(proto.input_size())};
+    for (const std::string& name : free_names(proto)) {
+      onnx::ValueInfoProto& input = *proto.add_input();
+      input.set_name(name);
+      put_type(body.captures[name].type = {values_.at(name)->dtype()}, *input.mutable_type());
+    }
+    // Each body would otherwise count its streams from the start.
+    for_each_node(model, [&](onnx::NodeProto& node) {
+      if (node.op_type() == "Dropout" && node.domain().empty() && node.input_size() > 2 &&
+          std::ranges::count(node.attribute(), "seed", &onnx::AttributeProto::name) == 0)
+        put_attribute("seed", graph_.new_stream(), node);
+    });
+    const Detached none;
+    Importer inner(std::move(model), graph_.registry(), none);
+    inner.is_body_ = true;
+    inner.read_graph();
+    inner.clear_what_is_read();
+    if (inner.proto_.initializer_size() + inner.proto_.sparse_initializer_size() > 0)
+      fail("it has tensors that Solder only carries");
+    rest = std::move(inner.proto_);
+    body.graph = std::make_shared<const Graph>(std::move(inner.graph_));
+    return body;
   }
 
   /// Takes the element type and rank, where inference leaves them open, from the exporter's
@@ -393,6 +451,7 @@ class Importer {
   absl::flat_hash_map<std::string, const onnx::ValueInfoProto*> annotations_, declarations_;
   std::optional<ForeignTypes> foreign_types_;
   RandomStreams random_streams_;
+  bool is_body_ = false, has_bodies_ = false;
   Names trained_;  // What the model's own training_info reads or updates.
 };
 

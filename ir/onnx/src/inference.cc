@@ -28,21 +28,25 @@ std::vector<Type> ForeignTypes::infer(const onnx::NodeProto& node, const Values&
                ? known->first
                : symbols.emplace(str("solder {}", symbols.size()), dim).first->first;
   };
-  for (const Value* input : std::set(inputs.begin(), inputs.end())) {
+  Names declared;
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    const Value* input = inputs[i];
     if (!input) continue;
+    const std::string& name = i < node.input_size() ? node.input(i) : input->name();
+    if (!declared.insert(name).second) continue;
     if (const Tensor* tensor = input->constant(); tensor && tensor->byte_size() <= 1024) {
       onnx::TensorProto& constant = *graph.add_initializer();
-      constant.set_name(input->name());
+      constant.set_name(name);
       put_tensor(*tensor, constant);
       continue;
     }
     onnx::ValueInfoProto& info = *graph.add_input();
-    info.set_name(input->name());
+    info.set_name(name);
     Type type = input->type();
     for (size_t axis = 0; type.shape && axis < type.shape->size(); ++axis) {
       if (Dim& dim = (*type.shape)[axis]; !dim.is_static()) dim = Dim::named(name_of(dim));
     }
-    if (containers_.contains(input->name())) *info.mutable_type() = containers_[input->name()];
+    if (containers_.contains(name)) *info.mutable_type() = containers_[name];
     if (type.dtype != DType::undefined) put_type(type, *info.mutable_type());
   }
 

@@ -45,6 +45,9 @@ void put_type(const Type& type, onnx::TypeProto& proto);
 std::optional<Attribute> read_attribute(const onnx::AttributeProto& proto);
 void put_attribute(const std::string& name, const Attribute& attribute, onnx::NodeProto& node);
 
+/// A node that Solder only carries, with operands named x0, x1… and y0, y1….
+onnx::NodeProto call_of(const Node& node);
+
 template <class Message>
 Message parsed(const std::string& bytes) {
   Message message;
@@ -80,6 +83,8 @@ using NodeList = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
 void for_each_node_list(onnx::ModelProto& model, const std::function<void(NodeList&)>& visit);
 /// Every node of the model: in its graph, its subgraphs, its functions and its training graphs.
 void for_each_node(onnx::ModelProto& model, const std::function<void(onnx::NodeProto&)>& visit);
+/// Each of `nodes`, and after it those in its subgraphs.
+void for_each_node_in(NodeList& nodes, const std::function<void(onnx::NodeProto&)>& visit);
 void for_each_tensor(onnx::ModelProto& model, const std::function<void(onnx::TensorProto&)>& visit);
 /// Every mention of a value's name in `graph`, at any depth, and whether it defines that name.
 void for_each_name(onnx::GraphProto& graph,
@@ -93,6 +98,7 @@ Names free_names(onnx::GraphProto& graph);
 void check_nesting(onnx::ModelProto& model);
 /// Puts each node after those that it reads, and otherwise keeps their order.
 void sort_nodes(onnx::ModelProto& model);
+void drop_uncalled_functions(onnx::ModelProto& model);
 
 // schemas.cc
 

@@ -127,6 +127,23 @@ void check_nesting(onnx::ModelProto& model) {
   for (auto& function : *model.mutable_functions()) nesting.of(*function.mutable_node(), 0, 1);
 }
 
+void drop_uncalled_functions(onnx::ModelProto& model) {
+  using Key = std::tuple<std::string, std::string, std::string>;
+  google::protobuf::RepeatedPtrField<onnx::FunctionProto> functions;
+  functions.Swap(model.mutable_functions());
+  std::map<Key, onnx::FunctionProto*> uncalled;
+  for (auto& f : functions) uncalled[{f.domain(), f.name(), f.overload()}] = &f;
+  const std::function<void(onnx::NodeProto&)> follow = [&](const onnx::NodeProto& node) {
+    if (const auto callee = uncalled.extract({node.domain(), node.op_type(), node.overload()}))
+      for_each_node_in(*callee.mapped()->mutable_node(), follow);
+  };
+  for_each_node(model, follow);
+  for (auto& f : functions) {
+    if (!uncalled.contains({f.domain(), f.name(), f.overload()}))
+      model.mutable_functions()->Add(std::move(f));
+  }
+}
+
 void sort_nodes(onnx::ModelProto& model) {
   // Inner lists first: what a subgraph captures is known only once it is in order.
   std::vector<NodeList*> lists;

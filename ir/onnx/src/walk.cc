@@ -44,6 +44,13 @@ void for_each_node(onnx::ModelProto& model, const std::function<void(onnx::NodeP
   });
 }
 
+void for_each_node_in(NodeList& nodes, const std::function<void(onnx::NodeProto&)>& visit) {
+  for (onnx::NodeProto& node : nodes) {
+    visit(node);
+    for_each_subgraph(node, [&](auto& graph) { for_each_node_in(*graph.mutable_node(), visit); });
+  }
+}
+
 void for_each_tensor(onnx::ModelProto& model,
                      const std::function<void(onnx::TensorProto&)>& visit) {
   const auto visit_sparse = [&](onnx::SparseTensorProto& sparse) {

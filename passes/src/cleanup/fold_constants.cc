@@ -45,12 +45,13 @@ bool has_known_result(const Node& node) {
   return twins_of(node).empty();
 }
 
-bool keeps_file_small(const Node& node) {
+bool keeps_file_small(const Graph& graph, const Node& node) {
   constexpr size_t kNodeBytes = 64;  // About what the node itself takes.
   size_t freed = kNodeBytes;
   for (const Value* input : std::set(node.inputs().begin(), node.inputs().end())) {
     const auto is_here = [&](const Use& use) { return use.node == &node; };
-    if (input && input->constant() && std::ranges::all_of(input->uses(), is_here))
+    if (input && input->constant() && std::ranges::all_of(input->uses(), is_here) &&
+        !graph.header().shared_tensors.contains(input->constant()->data()))
       freed += input->constant()->byte_size();
   }
   size_t stored = 0;
@@ -118,7 +119,7 @@ void check_runtimes_agree(const Node& node, const std::vector<Tensor>& results) 
 
 bool fold(Graph& graph, Node& node) {
   if (node.is_kept() || !is_pure(node) || !node.def()->folds || !has_known_result(node) ||
-      !keeps_file_small(node))
+      !keeps_file_small(graph, node))
     return false;
   const std::optional<std::vector<Tensor>> tensors = compute(node, graph.registry());
   if (!tensors) return false;
@@ -143,6 +144,7 @@ bool fold(Graph& graph, Node& node) {
 }
 
 void fold_all(Graph& graph, PassReport& report) {
+  report.rewrites += hoist_from_branches(graph);
   for (bool changed = true; changed;) {
     changed = false;
     report.declined.clear();

@@ -211,12 +211,13 @@ class Fp8Conversion {
 
 Pass fp8_linear(Fp8Options options) {
   options.recipe.check();
-  return {"fp8_linear",
-          "Run linear layers as FP8 products, with delayed scaling",
-          {"raise_linear"},
-          [options = std::move(options)](Graph& graph, PassReport& report) {
-            Fp8Conversion(graph, options).run(report);
-          }};
+  return {
+      .name = "fp8_linear",
+      .summary = "Run linear layers as FP8 products, with delayed scaling",
+      .needs = {"raise_linear"},
+      .run = [options = std::move(options)](
+                 Graph& graph, PassReport& report) { Fp8Conversion(graph, options).run(report); },
+      .enters_bodies = false};
 }
 
 }  // namespace solder

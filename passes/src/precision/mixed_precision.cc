@@ -108,15 +108,16 @@ class Narrowing {
 
 Pass mixed_precision(DType half) {
   if (!is_half(half)) fail("mixed precision takes float16 or bfloat16, not {}", half);
-  return {"mixed_precision",
-          str("Compute products in {}, and what is sensitive in float32", half),
-          {},
-          [half](Graph& graph, PassReport& report) {
-            if (half == DType::float16) passes::scale_loss(graph);
-            Narrowing(graph, half).run(report);
-            if (half == DType::bfloat16 && report.rewrites > 0)
-              graph.header().opset = std::max(graph.header().opset, kBfloat16Opset);
-          }};
+  return {.name = "mixed_precision",
+          .summary = str("Compute products in {}, and what is sensitive in float32", half),
+          .run =
+              [half](Graph& graph, PassReport& report) {
+                if (half == DType::float16) passes::scale_loss(graph);
+                Narrowing(graph, half).run(report);
+                if (half == DType::bfloat16 && report.rewrites > 0)
+                  graph.header().opset = std::max(graph.header().opset, kBfloat16Opset);
+              },
+          .enters_bodies = false};
 }
 
 }  // namespace solder

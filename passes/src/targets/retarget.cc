@@ -38,6 +38,7 @@ void expand(Graph& graph, const Builder::Hook& hook) {
     graph.erase(node);
   }
   remove_dead_code(graph);
+  edit_bodies(graph, [&](Graph& body, const std::string&) { expand(body, hook); });
 }
 
 bool is_block(const Node& node) { return node.op().starts_with("Fused") || is_grad(node); }
@@ -69,7 +70,7 @@ std::optional<Exprs> standardize(Builder& builder, const Node& node, Target targ
 }
 
 void check_foreign_nodes(const Graph& graph, Target target) {
-  for (const Node* node : graph.nodes()) {
+  for (const Node* node : all_nodes(graph)) {
     const std::string& domain = node->foreign().domain;
     if (domain.empty() || domain.starts_with("ai.onnx") ||
         (target == Target::ort && domain == "com.microsoft"))

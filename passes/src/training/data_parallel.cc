@@ -88,10 +88,11 @@ void all_reduce(Graph& graph, const std::string& requested, size_t bucket_bytes,
 
 Pass data_parallel(const std::string& loss, int64_t bucket_bytes) {
   if (bucket_bytes < 1) fail("a bucket of {} bytes holds nothing", bucket_bytes);
-  return {"data_parallel",
-          "Average the loss and the gradients over all processes",
-          {},
-          [=](Graph& graph, PassReport& report) { all_reduce(graph, loss, bucket_bytes, report); }};
+  return {.name = "data_parallel",
+          .summary = "Average the loss and the gradients over all processes",
+          .run = [=](Graph& graph,
+                     PassReport& report) { all_reduce(graph, loss, bucket_bytes, report); },
+          .enters_bodies = false};
 }
 
 }  // namespace solder

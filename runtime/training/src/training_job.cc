@@ -6,6 +6,7 @@
 
 #include "interruption.h"
 #include "keeper.h"
+#include "solder/ir/bodies.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
 #include "trainer_state.h"

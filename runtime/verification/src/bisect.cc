@@ -15,6 +15,7 @@ struct Snapshot {
   Culprit step;
   std::vector<Node*> removed;
   Values replaced;
+  std::optional<Region> inner_region;  ///< In place of those, if the rewrite was in a body.
 
   Snapshot(const Graph& original, const OptimizeOptions& options, size_t steps) : graph(original) {
     struct Arrived {};
@@ -23,7 +24,8 @@ struct Snapshot {
       Pipeline(graph, options, [&](const Pipeline::Step& now) {
         if (--steps > 0) return;
         step = culprit_at(now);
-        if (!now.change) throw Arrived();
+        if (now.change && now.change->body) inner_region = Region::of(graph, *now.change);
+        if (!now.change || inner_region) throw Arrived();
         removed.assign(now.change->removed.begin(), now.change->removed.end());
         for (const auto& [old, value] : now.change->replaced) replaced.push_back(old);
         throw Arrived();
@@ -187,7 +189,12 @@ Culprit bisect(const Appraisal& appraisal, const Verdict& verdict, size_t steps)
   // A conversion is meant to change the results, everywhere.
   if (std::ranges::count(options.conversions, culprit.pass, &Pass::name) > 0) return culprit;
   try {
-    if (!after.removed.empty()) {
+    if (after.inner_region) {
+      // No run of the model gives out the values within a body, so these are made up.
+      const Verdict alone = verify_region(*after.inner_region, options);
+      if (alone.kind == Verdict::Kind::differ)
+        culprit.reproducer = as_reproducer(after.inner_region->before, alone.inputs, options);
+    } else if (!after.removed.empty()) {
       // Readers that the wrong value would make fail have no part in it.
       after.graph.keep_first_outputs(0);
       culprit.reproducer =

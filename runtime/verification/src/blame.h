@@ -13,6 +13,8 @@ Culprit bisect(const Appraisal& appraisal, const Verdict& verdict, size_t steps)
 /// hold.
 OptimizeReport verify_in_memory(Graph graph, const OptimizeOptions& options);
 
+/// Runs the two sides of a rewrite on inputs that it makes up.
+Verdict verify_region(const Region& region, const OptimizeOptions& options);
 /// Runs the two sides of each rewrite on their own. If any differ, so does the report's verdict.
 void verify_regions(const Graph& original, const OptimizeOptions& options, OptimizeReport& report);
 

@@ -30,6 +30,7 @@ struct Conditions {
       if (is_if) flags.push_back(node->input(0));
       has_inner_branches |=
           carried.find(kBranch) != (is_if ? carried.rfind(kBranch) : std::string::npos);
+      for (const Body& body : node->foreign().bodies) look_inside(*body.graph);
     }
     has_inner_branches |= graph.header().carried.find(kBranch) != std::string::npos;
     trace(flags);
@@ -37,6 +38,13 @@ struct Conditions {
   }
 
  private:
+  void look_inside(const Graph& body) {
+    const Conditions inner(body);
+    has_inner_branches |= inner.has_inner_branches || !inner.flags.empty();
+    reads_sizes |= inner.reads_sizes;
+    thresholds.insert(inner.thresholds.begin(), inner.thresholds.end());
+  }
+
   void trace(Values pending) {
     while (!pending.empty()) {
       Value* value = pending.back();

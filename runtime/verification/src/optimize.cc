@@ -49,7 +49,7 @@ OptimizeReport optimize(Graph& graph, const OptimizeOptions& options) {
     check(std::nullopt);  // A narrow type's tolerance would hide a wrong fusion.
     std::ranges::move(pipeline.convert(), std::back_inserter(report.passes));
   }
-  for (const Node* node : graph.nodes()) {
+  for (const Node* node : all_nodes(graph)) {
     if (node->def() && node->op().starts_with("Fused")) ++report.fused[node->op()];
   }
   pipeline.retarget();

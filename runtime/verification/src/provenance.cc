@@ -85,7 +85,7 @@ StepPlan optimize_and_plan(Graph& graph, const OptimizeOptions& options, Device&
   Provenance provenance(graph);
   {
     Pipeline pipeline(graph, options, [&](const Pipeline::Step& step) {
-      if (step.change) provenance.follow(*step.change);
+      if (step.change && !step.change->body) provenance.follow(*step.change);
     });
     pipeline.fuse();
     if (!options.conversions.empty()) pipeline.convert();

@@ -36,6 +36,8 @@ VerifyOptions sizes_for(const Graph& part, const Ints& choices) {
   return options;
 }
 
+}  // namespace
+
 Verdict verify_region(const Region& region, const OptimizeOptions& options) {
   Verdict verdict;
   std::optional<VerifyOptions> last;
@@ -55,8 +57,6 @@ Verdict verify_region(const Region& region, const OptimizeOptions& options) {
   }
   return verdict;
 }
-
-}  // namespace
 
 void verify_regions(const Graph& original, const OptimizeOptions& options, OptimizeReport& report) {
   Graph graph = original;

@@ -15,12 +15,6 @@ using Memory = std::shared_ptr<void>;
 /// Aligned to `Device::kAlignment`, with undefined contents.
 Memory allocate_on_host(size_t bytes);
 
-/// The device itself has failed, whatever the model. Nothing is to be concluded about that.
-class DeviceFailure : public Error {
- public:
-  using Error::Error;
-};
-
 class ConstantCache;
 struct Move;
 

@@ -48,6 +48,9 @@ struct Pass {
   /// After the last pass, those that have this run again, until none finds more to do.
   bool repeats = false;
   bool waits = false;  ///< It runs only after all that.
+  /// If so, `run` gets the model's graph, and then each body of an If, a Loop or a Scan as a graph
+  /// of its own. Local functions are inlined before it.
+  bool enters_bodies = true;
 };
 
 /// A pass that takes the options in `defaults`, each with the type of its default. `make` gets all

@@ -15,6 +15,12 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The device itself has failed, whatever the model. Nothing is to be concluded about that.
+class DeviceFailure : public Error {
+ public:
+  using Error::Error;
+};
+
 namespace detail {
 
 template <class T>

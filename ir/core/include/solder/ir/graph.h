@@ -1,8 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -84,11 +86,34 @@ struct NodeSpec {
   std::string carried;  ///< Serialized parts of the file that Solder carries without reading.
 };
 
+/// A subgraph of an If, a Loop or a Scan. Copies of a node share it; `edit_bodies` changes it.
+struct Body {
+  /// What the body has been told of an outer value.
+  struct Capture {
+    Type type;
+    std::optional<Tensor> tensor;
+  };
+
+  std::string attribute;
+  /// Its own inputs come first. An outer value is a further input or a constant, under the name by
+  /// which the node captures it.
+  std::shared_ptr<const Graph> graph;
+  size_t own_inputs = 0;
+  std::map<std::string, Capture, std::less<>> captures;
+  /// The types of the node's own inputs, once its types follow from those and from `captures`.
+  std::optional<std::vector<Type>> operands;
+
+  /// Whether that value of `graph` stands for an outer one.
+  bool is_capture(const Value& value) const;
+};
+
 /// What a node of an op with no definition needs beyond its `NodeSpec`.
 struct Foreign {
   std::string domain;
-  /// The names by which its subgraphs read outer values. Those values are its last inputs.
+  /// The names by which its subgraphs read outer values, sorted. Those values are its last inputs.
   std::vector<std::string> captures;
+  /// All of its subgraphs, or none if they are among its carried parts.
+  std::vector<Body> bodies;
 };
 
 class Node {
@@ -107,6 +132,8 @@ class Node {
   Value* output(size_t i = 0) const { return i < outputs_.size() ? outputs_[i] : nullptr; }
   const NodeSpec& spec() const { return spec_; }
   const Foreign& foreign() const { return foreign_; }
+  /// The value that its subgraphs read by that name.
+  Value* captured(std::string_view name) const;
   /// An erased node stays valid, with no inputs, until `Graph::release_unused`.
   bool erased() const { return erased_; }
   /// Whether rewrites are to leave it alone.
@@ -138,6 +165,7 @@ struct Change {
   std::string_view rule;  ///< May be empty.
   std::span<Node* const> removed, added;
   std::span<const std::pair<Value*, Value*>> replaced;  ///< Old and new.
+  const Graph* body = nullptr;  ///< Where it is, if not in the graph that is watched.
 };
 
 /// A model: an acyclic graph in SSA form with use lists. Its operations keep it so, or throw.
@@ -154,11 +182,14 @@ class Graph {
     int opset = 17;
     bool external_data = false;      ///< Whether large tensors are saved beside the model.
     bool inlines_functions = false;  ///< Whether it is saved with no functions.
+    bool drops_uncalled = false;     ///< Whether it is saved with only the functions it calls.
     std::string carried;             ///< The rest of the file: metadata, functions, other opsets.
     /// The model's file and then its data files, if it was loaded. Saving spares them.
     std::vector<std::string> files;
     int loaded_opset = 0;  ///< The file's own, which loading may have raised.
     StateTable state;
+    /// In a body, the elements of the constants that another graph reads too.
+    std::set<const void*> shared_tensors;
   };
 
   explicit Graph(const Registry& registry = default_registry());
@@ -210,6 +241,11 @@ class Graph {
   Node* add_node(NodeSpec spec);
   /// Adds a node that Solder only carries. Its outputs have unknown types.
   Node* add_foreign_node(NodeSpec spec, Foreign foreign);
+  /// Adds a node like one of any graph, on other inputs. It infers nothing: the outputs have the
+  /// types and names of the original's.
+  Node* add_copy(const Node& original, Values inputs);
+  /// Gives a node other subgraphs. `captured` has a value for each of `foreign.captures`.
+  void set_foreign(Node* node, Foreign foreign, const Values& captured);
   /// Output `slot` of `node`, which gains it if need be.
   Value* require_output(Node* node, size_t slot);
   void keep(Node* node);
@@ -280,9 +316,11 @@ size_t remove_dead_code(Graph& graph);
 
 /// Infers types again, after a change that may have made more of them known.
 void infer_types(Graph& graph);
+/// The same for one node, which must have a definition.
+void infer_types(Graph& graph, const Node& node);
 
-/// Keeps each node whose name, or an output's, fits one of the globs. Throws if one fits nothing.
-void keep_nodes(Graph& graph, const std::vector<std::string>& globs);
+/// With those in bodies, each after the node that holds it.
+std::vector<const Node*> all_nodes(const Graph& graph);
 
 /// One line for each node, for people to read. Large tensors are left out.
 std::string to_string(const Graph& graph);

@@ -16,7 +16,7 @@ Graph extract(const Graph& graph, std::span<Node* const> nodes, const Values& in
 struct Region {
   Graph before, after;
 
-  static Region of(const Graph& graph, const Change& change);
+  static Region of(const Graph& watched, const Change& change);
 };
 
 }  // namespace solder

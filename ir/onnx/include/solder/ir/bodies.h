@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -19,6 +22,54 @@ Graph subgraph_of(const Graph& owner, const Node& node, std::string_view attribu
 /// its inputs' shapes.
 std::optional<Graph> function_body(const Graph& owner, const Node& node,
                                    const std::vector<Type>& arguments);
+
+/// The functions that a model defines for itself, apart from those that stand in for a runtime's
+/// ops.
+class LocalFunctions {
+ public:
+  explicit LocalFunctions(const Graph& owner);
+
+  /// Whether the node calls one.
+  bool has(const Node& node) const;
+  /// As `function_body` gives it, but it does not know the functions that it calls in turn.
+  Graph body_of(const Node& call) const;
+
+ private:
+  struct Table;
+  std::shared_ptr<const Table> table_;
+};
+
+/// Hears of a node that is left as it was, and why.
+using Obstacle = std::function<void(const Node& node, const std::string& reason)>;
+
+/// Calls `edit` on each body of each node of `graph` that is not kept, with words for its place.
+/// The body has the outer types and constants, and `graph`'s watcher hears of its changes. It stays
+/// as it was if those types do not fit it, or if `edit` throws an `Error` or changes the number of
+/// its inputs or outputs.
+void edit_bodies(Graph& graph, const std::function<void(Graph&, const std::string& place)>& edit,
+                 const Obstacle& on_obstacle = {});
+/// Gives a node other bodies, and drops the captures that they do not read. They may capture
+/// `more`.
+void set_bodies(Graph& graph, Node& node, std::vector<Body> bodies,
+                const std::map<std::string, Value*>& more = {});
+
+/// A graph to take a node's place, with an output for each that the node has.
+struct Replacement {
+  Graph graph;
+  Values arguments;
+  std::string prefix;  ///< For the names in it.
+};
+/// Replaces each node for which `choose` gives a graph, and so in turn that graph's nodes. What
+/// that makes known of the types is there for each later choice. Returns the number replaced.
+size_t inline_nodes(Graph& graph,
+                    const std::function<std::optional<Replacement>(const Node&)>& choose,
+                    const Obstacle& on_obstacle = {});
+/// Empty unless the node calls one of the functions.
+std::optional<Replacement> replacement_of(const Node& node, const LocalFunctions& functions);
+
+/// Keeps each node whose name, or an output's, fits one of the globs, in bodies too. A call is
+/// inlined if its function has such a node. Throws if a glob fits nothing.
+void keep_nodes(Graph& graph, const std::vector<std::string>& globs);
 
 /// Functions in ONNX's text syntax, each as a graph of its name whose inputs have no types. One
 /// that imports no opsets takes the newest.
