@@ -1,13 +1,14 @@
 """Optimize the hub's models with each tool: compare_optimizers.py SOLDER FOLDER [NAME...]
 
-Prints the table of docs/models.md. Every result runs in ONNX Runtime with its optimizer off, and
-Solder's also on its own executor.
+Prints the tables of docs/models.md. Every result runs in ONNX Runtime with its optimizer off, and
+Solder's also on its own executor. A model that cannot be downloaded is left out.
 """
 
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import onnxruntime as ort
 import onnxscript.optimizer
 import onnxslim
 from export_hub import EXPORTS, export
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 Level = ort.GraphOptimizationLevel
 Outputs = list[dict[str, Any]]
@@ -45,58 +47,93 @@ def difference(got: Outputs, right: Outputs) -> float:
     return float(np.max([np.abs(g - r).max() / np.abs(r).max() for g, r in pairs]))
 
 
+def nodes_in(nodes: Any) -> int:
+    """With those of subgraphs, and without constants."""
+    inner = (nodes_in(attribute.g.node) for node in nodes for attribute in node.attribute)
+    return sum(node.op_type != "Constant" for node in nodes) + sum(inner)
+
+
 def node_count(model: Path) -> int:
-    nodes = onnx.load(model, load_external_data=False).graph.node
-    return sum(node.op_type != "Constant" for node in nodes)
+    return nodes_in(onnx.load(model, load_external_data=False).graph.node)
 
 
-def row(binary: str, model: Path, scratch: Path) -> list[str]:
+def seconds_of(action: Callable[[], object]) -> str:
+    start = time.perf_counter()
+    action()
+    return f"{time.perf_counter() - start:.2f}"
+
+
+def rows(binary: str, model: Path, scratch: Path) -> tuple[list[str], list[str]]:
+    """Of the table of nodes, and of the table of times."""
+
     def solder(*arguments: object) -> Any:
         command = [binary, *map(str, arguments), "--json"]
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
+    def optimize(*flags: object) -> Any:
+        return solder("optimize", model, "-o", out, "--no-verify", *flags)
+
+    def own_run(inputs: Path) -> dict[str, Any]:
+        solder("run", out, "--inputs", inputs, "-o", scratch / "y.npz", "--no-optimize")
+        return dict(np.load(scratch / "y.npz"))
+
     data, out = sorted(model.parent.glob("inputs-*.npz")), scratch / "out.onnx"
     right = run(model, data)
-    fused = solder("optimize", model, "-o", out, "--no-verify")["fused"]
+    fused: dict[str, int] = {}
+    times = [seconds_of(lambda: fused.update(optimize()["fused"]))]
     blocks = [fused.get(f"Fused{op}", 0) for op in ("FeedForward", "Attention", "Convolution")]
-    own = []
-    for inputs in data:
-        solder("run", out, "--inputs", inputs, "-o", scratch / "y.npz", "--no-optimize")
-        own.append(dict(np.load(scratch / "y.npz")))
-    worst = max(difference(own, right), difference(run(out, data), right))
-    cells = [
-        " / ".join(map(str, blocks)),
-        str(node_count(model)),
-        f"{node_count(out)} ({worst:.0e})",
-    ]
+    worst = f"{difference(run(out, data), right):.0e}"
+    try:
+        own = [own_run(inputs) for inputs in data]
+        worst = f"{max(float(worst), difference(own, right)):.0e}"
+    except subprocess.CalledProcessError as error:
+        print(f"{model}: {error.stderr.decode()}", file=sys.stderr)
+        worst += ", but Solder cannot run it"
+    cells = [" / ".join(map(str, blocks)), str(node_count(model)), f"{node_count(out)} ({worst})"]
 
     others: list[Callable[[], object]] = [
-        lambda: solder(
-            "optimize", model, "-o", out, "--no-verify", "--target", "onnx", "--opset", 23
-        ),
-        lambda: solder("optimize", model, "-o", out, "--no-verify", "--target", "ort"),
+        lambda: optimize("--target", "onnx", "--opset", 23),
+        lambda: optimize("--target", "ort"),
         lambda: session_of(model, Level.ORT_ENABLE_EXTENDED, str(out)),
         lambda: onnx.save(onnxslim.slim(onnx.load(model)), out),
         lambda: onnx.save(onnxscript.optimizer.optimize(onnx.load(model)), out),
     ]
-    for optimize in others:
+    for other in others:
         try:
-            optimize()
+            seconds = seconds_of(other)
             cells.append(f"{node_count(out)} ({difference(run(out, data), right):.0e})")
+            times.append(seconds)
         except Exception as error:
             print(f"{model}: {error}", file=sys.stderr)
             cells.append("fails")
-    return cells
+            times.append("fails")
+    return cells, times
+
+
+def line(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def heading(titles: list[str]) -> str:
+    return line(titles) + "\n" + "|---" * len(titles) + "|"
 
 
 def main() -> None:
     binary, folder, *names = sys.argv[1:]
     tools = ["Solder", "`onnx`, opset 23", "`ort`", "ONNX Runtime", "onnxslim", "onnxscript"]
-    print("| " + " | ".join(["Model", "Fused", "Nodes", *tools]) + " |\n" + "|---" * 9 + "|")
+    print(heading(["Model", "Fused", "Nodes", *tools]))
+    timed = ["", heading(["Seconds to optimize", *tools])]
     for name in names or EXPORTS:
+        try:
+            model = export(Path(folder), name)
+        except (HfHubHTTPError, LocalEntryNotFoundError):
+            print(f"{name}: it cannot be downloaded", file=sys.stderr)
+            continue
         with tempfile.TemporaryDirectory() as scratch:
-            cells = row(binary, export(Path(folder), name), Path(scratch))
-        print("| " + " | ".join([name, *cells]) + " |", flush=True)
+            cells, times = rows(binary, model, Path(scratch))
+        print(line([name, *cells]), flush=True)
+        timed.append(line([name, *times]))
+    print("\n".join(timed))
 
 
 if __name__ == "__main__":

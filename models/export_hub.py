@@ -42,6 +42,24 @@ def cached_tokens(batch: int, length: int) -> Inputs:
     return tokens(batch, length) | {"input_ids": tokens(batch, 3)["input_ids"]} | past
 
 
+def phonemes(_batch: int, length: int) -> Inputs:
+    scales = torch.tensor([0.0, 1.0, 0.0])  # With no noise, every runtime gives the same speech.
+    ids = torch.randint(3, 100, (1, length))
+    return {"input": ids, "input_lengths": torch.tensor([length]), "scales": scales}
+
+
+def styled_phonemes(_batch: int, length: int) -> Inputs:
+    ids = torch.randint(3, 100, (1, length))
+    return {"input_ids": ids, "style": torch.randn(1, 256) / 8, "speed": torch.ones(1)}
+
+
+def audio(batch: int, _length: int) -> Inputs:
+    """Each rate has a branch of its own."""
+    rate, samples = (16000, 576) if batch == 1 else (8000, 288)
+    sound, state = torch.randn(batch, samples) / 4, torch.randn(2, batch, 128) / 4
+    return {"input": sound, "state": state, "sr": torch.tensor(rate)}
+
+
 def first_output(model: Any, inputs: Inputs) -> Inputs:
     return {"output": model(**inputs, return_dict=False)[0]}
 
@@ -98,11 +116,20 @@ class Export:
         )
 
 
+@dataclass
+class ReadyMade:
+    repository: str
+    file: str
+    inputs: Callable[[int, int], Inputs]
+
+    def write(self, path: Path) -> None:
+        shutil.copy(hf_hub_download(self.repository, self.file), path)
+
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-READY_MADE = "minilm-xenova"
-EXPORTS = {
+EXPORTS: dict[str, Export | ReadyMade] = {
     "minilm": Export(MINILM, "AutoModel", typed_tokens),
-    READY_MADE: Export("Xenova/all-MiniLM-L6-v2", "", typed_tokens),
+    "minilm-xenova": ReadyMade("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", typed_tokens),
     "bert-base": Export("google-bert/bert-base-uncased", "AutoModel", typed_tokens),
     "distilgpt2": Export("distilbert/distilgpt2", "AutoModelForCausalLM", tokens),
     "distilgpt2-cache": Export(
@@ -121,6 +148,12 @@ EXPORTS = {
         dynamo=True,
     ),
     "resnet-50": Export("microsoft/resnet-50", "AutoModelForImageClassification", pixels),
+    "minilm-8bit": ReadyMade("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", typed_tokens),
+    "piper": ReadyMade(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", phonemes
+    ),
+    "kokoro": ReadyMade("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", styled_phonemes),
+    "silero-vad": ReadyMade("onnx-community/silero-vad", "onnx/model.onnx", audio),
 }
 
 
@@ -131,11 +164,8 @@ def export(folder: Path, name: str) -> Path:
         return model
     model.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    if name == READY_MADE:
-        shutil.copy(hf_hub_download(recipe.repository, "onnx/model.onnx"), model)
-    else:
-        with torch.no_grad():
-            recipe.write(model)
+    with torch.no_grad():
+        recipe.write(model)
     for index, sizes in enumerate([(1, 9), (3, 20)]):
         arrays = {key: value.numpy() for key, value in recipe.inputs(*sizes).items()}
         np.savez(model.parent / f"inputs-{index}.npz", **arrays)

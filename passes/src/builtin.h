@@ -11,9 +11,9 @@ Pass inline_branches();
 Pass unpack_sequences();
 Pass identities();
 Pass inference_dropout();
-Pass simplify();
 Pass resolve_shapes();
 Pass merge_layouts();
+Pass merge_pairs();
 Pass common_subexpressions();
 
 Pass raise_linear();
@@ -28,8 +28,8 @@ Pass fused_attention();
 Pass fused_rotary();
 Pass merge_projections();
 Pass fold_batch_norm();
-Pass fold_padding();
-Pass fold_scales();
+Pass fold_into_convolution();
+Pass fold_into_linear();
 Pass fused_convolution();
 Pass fused_linear_residual_norm();
 Pass fused_linear_activation();
@@ -72,6 +72,10 @@ Pat view(const Pat& x, const std::string& shape);
 /// `x` with the shape `to`. The match's Reshapes supply the sizes that only the run can tell.
 /// Absent if there is no exact way.
 Expr reshaped(Expr x, const Shape& to, const Match& m);
+
+/// `y`, with the type of the match's root. It is for a rule that is known to keep sizes which the
+/// shape rules cannot show to be equal.
+Expr typed_as_root(const Match& m, Expr y);
 
 /// A named scalar, for an attribute. Throws if that cannot hold it.
 float as_float32(const Match& m, const std::string& name);

@@ -69,6 +69,12 @@ Expr reshaped(Expr x, const Shape& to, const Match& m) {
   return emit("Reshape", {x, concat(entries)}, {{"allowzero", 1}});
 }
 
+Expr typed_as_root(const Match& m, Expr y) {
+  const Type& type = m.root().output()->type();
+  if (!contradict(type, y.type())) y.builder().graph().set_type(y.value(), type);
+  return y;
+}
+
 float as_float32(const Match& m, const std::string& name) {
   const double number = m.number(name);
   if (round_to(DType::float32, number) != number) fail("its {} does not fit float32", name);
