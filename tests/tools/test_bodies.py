@@ -115,13 +115,13 @@ def test_a_weight_that_a_branch_folds_stays_in_the_data_file():
     assert Path("out.onnx").stat().st_size < 1024
 
 
-@pytest.mark.parametrize(("width", "left"), [("1", "Squeeze Neg"), ("3", "Relu Neg"), ("W", None)])
+@pytest.mark.parametrize(("width", "left"), [("1", "ReduceSum Neg"), ("3", "Relu Neg"), ("W", None)])
 def test_a_branch_that_a_size_decides_is_inlined(width, left):
-    choice = branches("t = Squeeze(x, one)", "e = Relu(x)", "float[]")
+    choice = branches("t = ReduceSum<keepdims = 0>(x, one)", "e = Relu(x)", "float[]")
     nodes = f"s = Shape(x) n = Gather(s, one) c = Equal(n, one) z = If(c) {choice} y = Neg(z)"
     shape = {"1": "N", "3": "N,3", "W": "?,?"}[width]
     write(f"float[N,{width}] x", nodes, "int64[1] one = {1}", outputs=f"float[{shape}] y")
-    assert optimized() == (left or "Shape Gather Equal If[Squeeze][Relu] Neg")
+    assert optimized() == (left or "Shape Gather Equal If[ReduceSum][Relu] Neg")
 
 
 def test_one_inlined_branch_decides_the_next():
