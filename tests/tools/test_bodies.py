@@ -115,7 +115,9 @@ def test_a_weight_that_a_branch_folds_stays_in_the_data_file():
     assert Path("out.onnx").stat().st_size < 1024
 
 
-@pytest.mark.parametrize(("width", "left"), [("1", "ReduceSum Neg"), ("3", "Relu Neg"), ("W", None)])
+@pytest.mark.parametrize(
+    ("width", "left"), [("1", "ReduceSum Neg"), ("3", "Relu Neg"), ("W", None)]
+)
 def test_a_branch_that_a_size_decides_is_inlined(width, left):
     choice = branches("t = ReduceSum<keepdims = 0>(x, one)", "e = Relu(x)", "float[]")
     nodes = f"s = Shape(x) n = Gather(s, one) c = Equal(n, one) z = If(c) {choice} y = Neg(z)"

@@ -59,23 +59,23 @@ struct SignedFloat {
 
 constexpr int kPowerBias = 127, kNoPower = 255;
 
-int narrow_to_power(double value, Narrowing narrowing) {
+int narrow_to_power(double value, SmallRounding rounding) {
   if (std::isnan(value)) return kNoPower;
   const double size = std::clamp(std::abs(value), 0x1p-127, 0x1p127);
-  if (size != std::abs(value) && !narrowing.saturates) return kNoPower;
+  if (size != std::abs(value) && !rounding.saturates) return kNoPower;
   const int exponent = std::ilogb(size);
   const double fraction = std::ldexp(size, -exponent);
-  const bool rises = narrowing.toward == Narrowing::Toward::nearest
+  const bool rises = rounding.toward == SmallRounding::Toward::nearest
                          ? fraction >= 1.5
-                         : narrowing.toward == Narrowing::Toward::up && fraction > 1;
+                         : rounding.toward == SmallRounding::Toward::up && fraction > 1;
   return exponent + kPowerBias + (rises ? 1 : 0);
 }
 
-int code_of(DType dtype, double value, Narrowing narrowing) {
+int code_of(DType dtype, double value, SmallRounding rounding) {
   if (is_small_integer(dtype))
     return std::isfinite(value) ? static_cast<int>(std::fmod(std::nearbyint(value), 256)) : 0;
-  return dtype == kFloat8E8m0 ? narrow_to_power(value, narrowing)
-                              : SignedFloat::of(dtype).narrow(value, narrowing.saturates);
+  return dtype == kFloat8E8m0 ? narrow_to_power(value, rounding)
+                              : SignedFloat::of(dtype).narrow(value, rounding.saturates);
 }
 
 }  // namespace
@@ -101,8 +101,8 @@ double read_small(const void* data, DType dtype, int64_t index) {
   return SignedFloat::of(dtype).widen(code);
 }
 
-void write_small(void* data, DType dtype, int64_t index, double value, Narrowing narrowing) {
-  const auto code = static_cast<unsigned>(code_of(dtype, value, narrowing));
+void write_small(void* data, DType dtype, int64_t index, double value, SmallRounding rounding) {
+  const auto code = static_cast<unsigned>(code_of(dtype, value, rounding));
   const int width = bits(dtype);
   const int64_t shift = index * width % 8;
   const unsigned mask = ((1U << width) - 1) << shift;

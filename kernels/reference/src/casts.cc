@@ -8,8 +8,8 @@
 namespace solder::reference {
 namespace {
 
-Narrowing narrowing_of(const attr::Rounding& given) {
-  using enum Narrowing::Toward;
+SmallRounding small_rounding_of(const attr::Rounding& given) {
+  using enum SmallRounding::Toward;
   for (const auto& [name, toward] : {std::pair("up", up), {"down", down}, {"nearest", nearest}}) {
     if (given.round_mode == name) return {given.saturate, toward};
   }
@@ -19,11 +19,11 @@ Narrowing narrowing_of(const attr::Rounding& given) {
 Kernel cast_to_small(KernelContext& context) {
   const DType to = context.output_type().dtype;
   return [to, x = Reader<double>(context, 0), y = context.output(),
-          narrowing = narrowing_of(context.attributes().as<attr::Rounding>()),
+          rounding = small_rounding_of(context.attributes().as<attr::Rounding>()),
           count = element_count(context.output_sizes()),
           bytes = byte_size(to, context.output_sizes())] {
     std::memset(y.get(), 0, bytes);  // The elements may not fill the last byte.
-    for (int64_t i = 0; i < count; ++i) write_small(y.get(), to, i, x[i], narrowing);
+    for (int64_t i = 0; i < count; ++i) write_small(y.get(), to, i, x[i], rounding);
   };
 }
 

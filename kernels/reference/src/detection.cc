@@ -2,6 +2,7 @@
 // since a last bit may decide a comparison or a count.
 #include <array>
 #include <cmath>
+#include <span>
 
 #include "elements.h"
 #include "solder/ir/detection_ops.h"
@@ -61,7 +62,7 @@ Kernel surviving_boxes(KernelContext& context) {
         const double score = scores[line * count + i];
         if (!std::isnan(score) && !(score <= threshold)) *end++ = {-score, i};
       }
-      std::sort(ranking.get(), end);
+      std::ranges::sort(std::span(ranking.get(), end));
       int64_t found = 0;
       for (auto* next = ranking.get(); next != end && static_cast<double>(found) < most(); ++next) {
         const Box box = Box::at(boxes, line / sizes[1] * count + next->second, is_centred);

@@ -34,22 +34,19 @@ NodeOrigin joint_origin(Origins& origins, std::span<Node* const> nodes) {
 }
 
 InputsNeeded inputs_behind(const Graph& graph, const Value* value) {
+  InputsNeeded needed;
   std::unordered_set<const Value*> sources;
   for (std::vector<const Value*> pending{value}; !pending.empty();) {
     const Value* next = pending.back();
     pending.pop_back();
-    if (next && sources.insert(next).second && next->producer())
-      pending.insert(pending.end(), next->producer()->inputs().begin(),
-                     next->producer()->inputs().end());
+    if (!next || !sources.insert(next).second || !next->producer()) continue;
+    const Node& producer = *next->producer();
+    pending.insert(pending.end(), producer.inputs().begin(), producer.inputs().end());
+    needed.is_simple &= !is_float(next->dtype()) && is_pure(producer);
+    if (!is_pure(producer)) needed.unknowable = to_string(*value);
   }
-  InputsNeeded needed;
   for (size_t i = 0; i < graph.inputs().size(); ++i) {
     if (sources.contains(graph.inputs()[i])) needed.indices.push_back(i);
-  }
-  for (const Value* source : sources) {
-    if (!source->producer()) continue;
-    needed.is_simple &= !is_float(source->dtype()) && is_pure(*source->producer());
-    if (!is_pure(*source->producer())) needed.unknowable = to_string(*value);
   }
   if (needed.indices.empty()) needed.unknowable = to_string(*value);
   return needed;

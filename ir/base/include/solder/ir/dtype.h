@@ -5,7 +5,7 @@
 
 namespace solder {
 
-/// Element types, numbered as in ONNX. Numbers with no name here are carried but not computed with.
+/// Element types, numbered as in ONNX. small_types.h has the narrow ones that only casts take.
 enum class DType : uint8_t {
   undefined = 0,
   float32 = 1,

@@ -12,7 +12,7 @@ bool is_small_integer(DType dtype);
 inline bool is_small(DType dtype) { return is_small_float(dtype) || is_small_integer(dtype); }
 
 /// How a number becomes a small float.
-struct Narrowing {
+struct SmallRounding {
   enum class Toward : uint8_t { up, down, nearest };
 
   /// What is too large, even infinity, becomes the largest finite value. If not, it becomes
@@ -25,6 +25,6 @@ struct Narrowing {
 /// Element `index` of an array. Of those that share a byte, the first has the lowest bits.
 double read_small(const void* data, DType dtype, int64_t index);
 /// An integer rounds to the nearest even, and wraps.
-void write_small(void* data, DType dtype, int64_t index, double value, Narrowing narrowing = {});
+void write_small(void* data, DType dtype, int64_t index, double value, SmallRounding rounding = {});
 
 }  // namespace solder
