@@ -4,20 +4,20 @@
 namespace solder::test {
 namespace {
 
-std::string left_by(const char* pass, const Text& text) {
+std::string folded_by(const char* pass, const Text& text) {
   Graph graph = parse(text);
   run_checked(graph, {pass, "fold_constants"});
   return ops(graph);
 }
 
-constexpr const char* kPlaces =
+constexpr const char* kSliceBounds =
     "int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] back = {-1}, "
     "int64[1] end = {9223372036854775807}, int64[1] start = {-9223372036854775807}";
 
 TEST(WholeSlices, GoUnlessTheyRunBackwardsOrMayCut) {
   const auto left = [](const std::string& operands) {
-    return left_by("identities",
-                   {"float[N,3] x", str("s = Slice(x, {}) y = Neg(s)", operands), kPlaces});
+    return folded_by("identities",
+                     {"float[N,3] x", str("s = Slice(x, {}) y = Neg(s)", operands), kSliceBounds});
   };
   EXPECT_EQ(left("zero, end"), "Neg");
   EXPECT_EQ(left("zero, end, one, one"), "Neg");
@@ -27,19 +27,19 @@ TEST(WholeSlices, GoUnlessTheyRunBackwardsOrMayCut) {
 
 TEST(WholeScatters, AreTheirUpdatesIfTheRowsAreInOrder) {
   const auto left = [](const std::string& rows, const char* reduction) {
-    return left_by("identities",
-                   {"float[3,2] x, float[3,2] u",
-                    str(R"(s = ScatterND<reduction = "{}">(x, rows, u) y = Neg(s))", reduction),
-                    "int64[3,1] rows = " + rows});
+    return folded_by("identities",
+                     {"float[3,2] x, float[3,2] u",
+                      str(R"(s = ScatterND<reduction = "{}">(x, rows, u) y = Neg(s))", reduction),
+                      "int64[3,1] rows = " + rows});
   };
   EXPECT_EQ(left("{0, 1, 2}", "none"), "Neg");
   EXPECT_EQ(left("{0, 2, 1}", "none"), "ScatterND Neg");
   EXPECT_EQ(left("{0, 1, 2}", "add"), "ScatterND Neg");
-  EXPECT_EQ(left_by("identities",
-                    {"float[N,2] x",
-                     "s = Shape(x) n = Gather(s, first) r = Range(first, n, step) "
-                     "rows = Unsqueeze(r, last) u = Exp(x) z = ScatterND(x, rows, u) y = Neg(z)",
-                     "int64 first = {0}, int64 step = {1}, int64[1] last = {-1}"}),
+  EXPECT_EQ(folded_by("identities",
+                      {"float[N,2] x",
+                       "s = Shape(x) n = Gather(s, first) r = Range(first, n, step) "
+                       "rows = Unsqueeze(r, last) u = Exp(x) z = ScatterND(x, rows, u) y = Neg(z)",
+                       "int64 first = {0}, int64 step = {1}, int64[1] last = {-1}"}),
             "Exp Neg");
 }
 
@@ -47,22 +47,22 @@ TEST(EmptyWork, Goes) {
   const char* constants =
       "int64[2] none = {0, 0}, int64[2] shift = {1, -1}, int64[1] once = {1}, "
       "float zero = {0}, float one = {1}";
-  EXPECT_EQ(left_by("identities", {"float[3] x",
-                                   "a = Pad(x, none) b = Tile(a, once) c = Sub(b, zero) "
-                                   "d = Pow(c, one) e = Split<num_outputs = 1>(d) y = Neg(e)",
-                                   constants}),
+  EXPECT_EQ(folded_by("identities", {"float[3] x",
+                                     "a = Pad(x, none) b = Tile(a, once) c = Sub(b, zero) "
+                                     "d = Pow(c, one) e = Split<num_outputs = 1>(d) y = Neg(e)",
+                                     constants}),
             "Neg");
-  EXPECT_EQ(left_by("identities",
-                    {"float[3] x", "a = Pad(x, shift) b = Add(a, zero) y = Neg(b)", constants}),
+  EXPECT_EQ(folded_by("identities",
+                      {"float[3] x", "a = Pad(x, shift) b = Add(a, zero) y = Neg(b)", constants}),
             "Pad Add Neg");
 }
 
 TEST(Pairs, OfSlicesMergeOnDifferentAxes) {
   const auto left = [](const char* axis) {
-    return left_by(
+    return folded_by(
         "merge_pairs",
         {"float[N,M,5] x",
-         str("a = Slice(x, one, end, back, two) y = Slice(a, one, end, {})", axis), kPlaces});
+         str("a = Slice(x, one, end, back, two) y = Slice(a, one, end, {})", axis), kSliceBounds});
   };
   EXPECT_EQ(left("one"), "Slice");
   EXPECT_EQ(left("two"), "Slice Slice");
@@ -70,10 +70,10 @@ TEST(Pairs, OfSlicesMergeOnDifferentAxes) {
 
 TEST(Pairs, OfConcatsMergeOnOneAxis) {
   const auto left = [](int axis) {
-    return left_by("merge_pairs",
-                   {"float[N,2] x", str("n = Neg(x) a = Concat<axis = 1>(x, n) b = Concat<axis = "
-                                        "1>(n, x) y = Concat<axis = {}>(a, b)",
-                                        axis)});
+    return folded_by("merge_pairs",
+                     {"float[N,2] x", str("n = Neg(x) a = Concat<axis = 1>(x, n) b = Concat<axis = "
+                                          "1>(n, x) y = Concat<axis = {}>(a, b)",
+                                          axis)});
   };
   EXPECT_EQ(left(-1), "Neg Concat");
   EXPECT_EQ(left(0), "Neg Concat Concat Concat");
@@ -81,7 +81,7 @@ TEST(Pairs, OfConcatsMergeOnOneAxis) {
 
 TEST(Pairs, ThatEndInAnUnsqueezeMerge) {
   const auto left = [](const char* nodes) {
-    return left_by("merge_pairs", {"float[A,B,C] x", nodes, kPlaces, "y", 13});
+    return folded_by("merge_pairs", {"float[A,B,C] x", nodes, kSliceBounds, "y", 13});
   };
   EXPECT_EQ(left("a = Unsqueeze(x, two) y = Unsqueeze(a, zero)"), "Unsqueeze");
   EXPECT_EQ(left("a = ReduceSum<keepdims = 0>(x, two) y = Unsqueeze(a, back)"), "ReduceSum");
@@ -91,8 +91,8 @@ TEST(Pairs, ThatEndInAnUnsqueezeMerge) {
 
 TEST(Pairs, OfConstantBoundsMerge) {
   const auto left = [](const char* nodes) {
-    return left_by("merge_pairs",
-                   {"float[32] x, float free", nodes, "float low = {-0.5}, float high = {0.25}"});
+    return folded_by("merge_pairs",
+                     {"float[32] x, float free", nodes, "float low = {-0.5}, float high = {0.25}"});
   };
   EXPECT_EQ(left("a = Relu(x) y = Clip(a, low, high)"), "Clip");
   EXPECT_EQ(left("a = Min(x, high) y = Max(low, a)"), "Clip");
@@ -103,7 +103,7 @@ TEST(Pairs, OfConstantBoundsMerge) {
 
 TEST(Pairs, OfAFillAndACastMergeIfThatIsExact) {
   const auto left = [](const char* number) {
-    return left_by(
+    return folded_by(
         "merge_pairs",
         {"float[N] x",
          str("s = Shape(x) f = ConstantOfShape<value = float[1] {{{}}}>(s) y = Cast<to = 7>(f)",
@@ -119,7 +119,7 @@ constexpr const char* kFilters =
 
 TEST(Convolutions, TakeOnZerosAroundTheirImages) {
   const auto left = [](const char* pads, const char* pad = "Pad(x, pads)") {
-    return left_by(
+    return folded_by(
         "fold_into_convolution",
         {"float[N,2,T] x", str("p = {} y = Conv<pads = [1, 0], strides = [2]>(p, w, b)", pad),
          str("{}, int64[6] pads = {{{}}}", kFilters, pads)});
@@ -133,7 +133,7 @@ TEST(Convolutions, TakeOnZerosAroundTheirImages) {
 
 TEST(Convolutions, TakeOnAScaleAndAShiftOfEachChannel) {
   const auto left = [](const char* nodes) {
-    return left_by("fold_into_convolution", {"float[N,2,3] x", nodes, kFilters});
+    return folded_by("fold_into_convolution", {"float[N,2,3] x", nodes, kFilters});
   };
   EXPECT_EQ(left("c = Conv(x, w, b) m = Mul(each, c) y = Sub(m, k)"), "Conv");
   EXPECT_EQ(left("c = ConvTranspose(x, w) m = Div(c, each) y = Add(m, each)"), "ConvTranspose");
@@ -144,10 +144,10 @@ TEST(Convolutions, TakeOnAScaleAndAShiftOfEachChannel) {
 
 TEST(LinearLayers, TakeOnAScaleAShiftAndABatchNorm) {
   const auto left = [](const char* nodes) {
-    return left_by("fold_into_linear",
-                   {"float[2,2] x", nodes,
-                    "float[2,2] w = {1, -2, 3, 4}, float[2] b = {1, -1}, float[2] s = {2, 5}, "
-                    "float[2,1] rows = {2, -4}"});
+    return folded_by("fold_into_linear",
+                     {"float[2,2] x", nodes,
+                      "float[2,2] w = {1, -2, 3, 4}, float[2] b = {1, -1}, float[2] s = {2, 5}, "
+                      "float[2,1] rows = {2, -4}"});
   };
   EXPECT_EQ(left("p = Gemm<transB = 1>(x, w, b) m = Mul(p, s) y = Add(m, s)"), "Linear");
   EXPECT_EQ(
