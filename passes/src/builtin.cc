@@ -40,6 +40,7 @@ Registry& pass_registry() {
                             fused_linear_residual_norm,
                             fused_linear_activation,
                             fused_linear_residual,
+                            fused_integer_linear,
                             fused_elementwise}) {
       default_registry().add(make());
     }
@@ -115,6 +116,7 @@ std::vector<Pass> default_passes(const std::vector<Pass>& own) {
                            "fused_linear_residual_norm",
                            "fused_linear_activation",
                            "fused_linear_residual",
+                           "fused_integer_linear",
                            "fold_into_linear",
                            "merge_pairs",
                            "resolve_shapes",

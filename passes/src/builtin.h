@@ -26,6 +26,7 @@ Pass hoist_reshapes();
 Pass fused_feedforward();
 Pass fused_attention();
 Pass fused_rotary();
+Pass fused_integer_linear();
 Pass merge_projections();
 Pass fold_batch_norm();
 Pass fold_into_convolution();

@@ -3,6 +3,7 @@
 from itertools import product
 
 import numpy as np
+import onnx
 import pytest
 from conftest import run_onnxruntime, run_solder, solder, solder_json
 from test_op_sweeps import Sweep
@@ -149,4 +150,38 @@ def test_scale_bias_activation_and_residual_join_the_product():
     solder("run", "sweep.onnx", "--inputs", "in.npz", "-o", "out.npz")
     sweep.compare(np.load("out.npz"), expected)
     launches = [each["op"] for each in solder_json("plan", "sweep.onnx")["launches"]]
-    assert launches == ["DynamicQuantizeLinear", "Mul", "ScaledIntegerProduct"]
+    assert launches == ["DynamicQuantizeLinear", "Mul", "FusedIntegerLinear"]
+
+
+@pytest.mark.parametrize(
+    ("scale", "bias", "left"),
+    [
+        ((), (6,), []),
+        ((1, 6), (6, 6), []),
+        ((6,), (6, 1), ["Add"]),
+        ((6,), (2, 6, 6), ["Add"]),
+        ((6, 1), (6,), ["Cast", "FusedElementwise", "MatMulInteger"]),
+    ],
+)
+def test_a_quantized_layer_is_saved_as_one_op(scale, bias, left):
+    sweep = Sweep(17)
+    a = sweep.given(codes(sweep, np.uint8, 6, 9))
+    (y,) = sweep.node("MatMulInteger", a, codes(sweep, np.int8, 9, 6, bound=64))
+    (y,) = sweep.node("Mul", scales(sweep, *scale), *sweep.node("Cast", y, to=1))
+    sweep.case("Add", y, sweep.normal(*bias))
+    expected = sweep.in_onnxruntime()
+    solder("optimize", "sweep.onnx", "-o", "fused.onnx")
+    ops = sorted(node.op_type for node in onnx.load("fused.onnx").graph.node)
+    assert ops == (left if "MatMulInteger" in left else [*left, "FusedIntegerLinear"])
+    sweep.compare(run_onnxruntime("fused.onnx", sweep.inputs), expected)
+    sweep.compare(run_solder("fused.onnx", sweep.inputs), expected)
+
+
+def test_a_fused_integer_layer_broadcasts_any_operand():
+    sweep = Sweep(17)
+    a, b = codes(sweep, np.uint8, 6, 9), codes(sweep, np.int8, 9, 6)
+    scale, bias, residual = scales(sweep, 6, 1), scales(sweep, 6, 6), scales(sweep, 2, 1, 6)
+    operands = sweep.given(a), b, None, None, None, scale, bias, residual
+    (y,) = sweep.case("solder.FusedIntegerLinear", *operands, activation="relu")
+    right = np.maximum((a.astype(int) @ b).astype(np.float32) * scale + bias, 0) + residual
+    sweep.compare(run_solder(sweep.save(), sweep.inputs), {y: right})

@@ -4,7 +4,8 @@
 #include "solder/ir/integer_ops.h"
 #include "windows.h"
 
-namespace solder::ops {
+namespace solder {
+namespace ops {
 namespace {
 
 /// So many products of differences of bytes add up in float32 with no rounding.
@@ -44,8 +45,21 @@ Exprs decompose_integer_product(const Call& c) {
   return {sums};
 }
 
-Exprs decompose_scaled_integer_product(const Call& c) {
-  using Slot = ScaledIntegerProduct;
+Types infer_integer_linear(const Signature& call) {
+  using Slot = FusedIntegerLinear;
+  activation_in(call.attributes);
+  Type y{DType::float32, infer_integer_sums("MatMul", call)[0].shape};
+  for (const size_t slot : {Slot::offset, Slot::scale, Slot::bias, Slot::residual}) {
+    if (!call.value(slot)) continue;
+    require_type(call, slot, {slot == Slot::offset ? DType::int32 : DType::float32});
+    y.shape = y.shape && call[slot].shape ? std::optional(broadcast(y.dims(), call[slot].dims()))
+                                          : std::nullopt;
+  }
+  return {y};
+}
+
+Exprs decompose_integer_linear(const Call& c) {
+  using Slot = FusedIntegerLinear;
   Expr y =
       emit("MatMulInteger", {c.x[Slot::a], c.x[Slot::b], c.x[Slot::a_zero], c.x[Slot::b_zero]});
   if (c.x[Slot::offset]) y = y + c.x[Slot::offset];
@@ -184,16 +198,24 @@ void register_integer(Registry& registry) {
        .defaults = registry.find<OpDef>("Conv")->defaults,
        .infer = std::bind_front(infer_integer_sums, "Conv"),
        .decompose = decompose_integer_convolution});
-  register_for_plans(
-      registry,
-      {.name = "ScaledIntegerProduct",
-       .inputs = {"a", "b", "a_zero?", "b_zero?", "offset?", "scale", "bias?", "residual?"},
-       .defaults = {{"activation", "none"}, {"alpha", 1.0}},
-       .infer =
-           [](const Signature& call) {
-             return Types{{DType::float32, infer_integer_sums("MatMul", call)[0].shape}};
-           },
-       .decompose = decompose_scaled_integer_product});
+  register_op(registry,
+              {.name = "FusedIntegerLinear",
+               .since = OpDef::kNotStandard,
+               .inputs = {"a", "b", "a_zero?", "b_zero?", "offset?", "scale", "bias?", "residual?"},
+               .defaults = {{"activation", "none"}, {"alpha", 1.0}},
+               .infer = infer_integer_linear,
+               .decompose = decompose_integer_linear,
+               .folds = false});
 }
 
-}  // namespace solder::ops
+}  // namespace ops
+
+bool FusedIntegerLinear::is_plain(Slot slot, const Type& operand, const Type& y) {
+  if (!operand.shape || !y.shape || y.rank() == 0 || operand.rank() > y.rank()) return false;
+  if (slot == residual) return provably_same(operand, y);
+  const Dim elements = product(operand.dims());
+  return (slot == scale && elements == 1) ||
+         (operand.rank() > 0 && operand.dim(-1) == y.dim(-1) && elements == y.dim(-1));
+}
+
+}  // namespace solder

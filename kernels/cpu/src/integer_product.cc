@@ -10,7 +10,7 @@
 namespace solder::cpu {
 namespace {
 
-using Operand = ScaledIntegerProduct;
+using Operand = FusedIntegerLinear;
 using Element = dnnl::memory::data_type;
 
 /// Without these instructions, two products are added in 16 bits, which saturates.
@@ -288,9 +288,20 @@ bool has_plain_weights(const Node& node) {
           (b_zero->constant()->size() == 1 || b_zero->constant()->size() == b->sizes()[1]));
 }
 
+bool has_plain_epilogue(const Node& node) {
+  Type y = node.input(Operand::a)->type().without_contents();
+  y.dtype = DType::float32;
+  y.shape->back() = node.input(Operand::b)->type().dim(1);
+  return std::ranges::all_of(
+      std::array{Operand::offset, Operand::scale, Operand::bias, Operand::residual},
+      [&](Operand::Slot slot) {
+        return !node.input(slot) || Operand::is_plain(slot, node.input(slot)->type(), y);
+      });
+}
+
 Kernel integer_product(const Machine& machine, KernelContext& context) {
   const Node& node = context.node();
-  if (!has_plain_weights(node)) return {};
+  if (!has_plain_weights(node) || !has_plain_epilogue(node)) return {};
   const Tensor& b = *node.input(Operand::b)->constant();
   const int64_t count = element_count(context.output_sizes());
   context.add_flops(2 * static_cast<double>(count) * static_cast<double>(b.sizes()[0]));
@@ -311,7 +322,7 @@ Kernel integer_product(const Machine& machine, KernelContext& context) {
 
 void add_integer_kernels(const Kernels& kernels) {
   kernels.add_for_any_type("MatMulInteger", integer_product);
-  kernels.add_for_any_type("ScaledIntegerProduct", integer_product);
+  kernels.add_for_any_type("FusedIntegerLinear", integer_product);
 }
 
 }  // namespace solder::cpu

@@ -12,21 +12,22 @@ namespace {
 /// Follows a product's result through the nodes that alone read it.
 class IntegerEpilogue {
  public:
+  using Op = FusedIntegerLinear;
+
   IntegerEpilogue(Node& product, const LoweringTarget& target) : nodes{&product}, target_(target) {
-    using Slot = ScaledIntegerProduct;
     spec.inputs = product.inputs();
-    spec.inputs.resize(Slot::count);
-    spec.inputs[Slot::offset] = take_operand("Add", &IntegerEpilogue::is_row);
+    spec.inputs.resize(Op::count);
+    take_operand("Add", Op::offset);
     if (!reader() || !reader()->is("Cast") || reader()->output()->dtype() != DType::float32) return;
     nodes.push_back(reader());
-    spec.inputs[Slot::scale] = take_operand("Mul", &IntegerEpilogue::is_row_or_number);
-    spec.inputs[Slot::bias] = take_operand("Add", &IntegerEpilogue::is_row);
+    take_operand("Mul", Op::scale);
+    take_operand("Add", Op::bias);
     take_activation();
-    spec.inputs[Slot::residual] = take_operand("Add", &IntegerEpilogue::is_whole);
+    take_operand("Add", Op::residual);
   }
 
   std::vector<Node*> nodes;
-  NodeSpec spec{.op = "ScaledIntegerProduct"};
+  NodeSpec spec{.op = "FusedIntegerLinear"};
 
  private:
   const Value& result() const { return *nodes.back()->output(); }
@@ -38,22 +39,13 @@ class IntegerEpilogue {
     return may_join ? node : nullptr;
   }
 
-  bool is_row(const Type& x) const {
-    return x.rank() > 0 && x.rank() <= result().type().rank() &&
-           x.dim(-1) == result().type().dim(-1) && product(x.dims()) == x.dim(-1);
-  }
-  bool is_row_or_number(const Type& x) const {
-    return is_row(x) || (x.rank() <= result().type().rank() && product(x.dims()) == 1);
-  }
-  bool is_whole(const Type& x) const { return provably_same(x, result().type()); }
-
-  Value* take_operand(std::string_view op, bool (IntegerEpilogue::*fits)(const Type&) const) {
+  void take_operand(std::string_view op, Op::Slot slot) {
     Node* node = reader();
-    if (!node || !node->is(op)) return nullptr;
+    if (!node || !node->is(op)) return;
     Value* other = node->input(node->input(0) == &result() ? 1 : 0);
-    if (!other->type().shape || !(this->*fits)(other->type())) return nullptr;
+    if (!Op::is_plain(slot, other->type(), result().type())) return;
     nodes.push_back(node);
-    return other;
+    spec.inputs[slot] = other;
   }
 
   void take_activation() {
@@ -67,10 +59,8 @@ class IntegerEpilogue {
 };
 
 bool join_integer_epilogue(Graph& graph, Node& product, const LoweringTarget& target) {
-  const Type& type = product.output()->type();
-  if (!type.shape || type.rank() == 0) return false;
   IntegerEpilogue chain(product, target);
-  if (!chain.spec.inputs[ScaledIntegerProduct::scale]) return false;
+  if (!chain.spec.inputs[FusedIntegerLinear::scale]) return false;
   const Node& last = *chain.nodes.back();
   chain.spec.name = product.name();
   Node* joined = graph.add_node(std::move(chain.spec));
