@@ -67,7 +67,9 @@ TEST(Gradients, MatchFiniteDifferencesForEveryOp) {
   // Rounding has no slope to measure. That op is held to Linear's gradients instead.
   // The tiled one is held to the gradient of the attention that it replaces.
   // A Recurrence is a part of each recurrent op.
-  std::set<std::string> tried = {"Fp8LinearGrad", "TiledAttentionGrad", "RecurrenceGrad"};
+  // The integer layer is float32 alone, so test_integer_ops.py holds it to its formula.
+  std::set<std::string> tried = {"FusedIntegerLinearGrad", "Fp8LinearGrad", "TiledAttentionGrad",
+                                 "RecurrenceGrad"};
   std::vector<Text> cases = op_cases("double");
   std::ranges::copy(rare_op_cases(), std::back_inserter(cases));
   for (const Text& text : cases) {

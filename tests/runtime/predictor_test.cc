@@ -176,9 +176,9 @@ const char* const kHundreds = "float[2,2] w = {100, 100, 100, 100}, float k = {0
 TEST_P(Predicting, AnOverflowIsAnErrorWhateverFollowsIt) {
   for (const bool optimizes : {false, true}) {
     for (const char* rest :
-         {"y = Neg(h)", "m = Mul(h, k) y = Sigmoid(m)", "m = Mul(h, k) y = Tanh(m)",
-          "m = Mul(h, k) n = Neg(m) y = Relu(n)", "y = Softmax(h)",
-          "g = Constant<value = float[2] {1, 1}>() y = LayerNormalization(h, g)",
+         {"y = Neg(h)", "a = Abs(h) m = Mul(a, k) y = Sigmoid(m)",
+          "a = Abs(h) m = Mul(a, k) y = Tanh(m)", "a = Abs(h) m = Mul(a, k) n = Neg(m) y = Relu(n)",
+          "y = Softmax(h)", "g = Constant<value = float[2] {1, 1}>() y = LayerNormalization(h, g)",
           "i = ArgMax<axis = 1>(h) y = Cast<to = 1>(i)", "r = Relu(h) y = MatMul(r, w)"}) {
       Predictor predictor =
           predictor_of(parse({"float[2,2] x", str("h = MatMul(x, w) {}", rest), kHundreds}),

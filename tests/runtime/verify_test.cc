@@ -65,6 +65,48 @@ TEST(Verify, AllowsTheOriginalsOwnRoundingAndNoMore) {
   EXPECT_TRUE(contains(drowned.reason, "own rounding decides output 'y'"));
 }
 
+TEST(Verify, CutsBothGraphsWhereRoundingDecidesAChoice) {
+  const auto model = [](const char* noise, const char* choice) {
+    return Text{
+        "float[N,64] x",
+        str("{} p = Relu(x) r = Sub(back, p) c = Less(r, zero) t = Tanh(x) y = {}", noise, choice),
+        "float k = {3}, float more = {3.003}, float zero = {0}"};
+  };
+  const Text original = model("far = Add(x, k) back = Sub(far, k)", "Where(c, x, k)");
+  const char* exact = "back = Identity(x)";
+  const Verdict verdict = verdict_on(original, model(exact, "Where(c, x, k)"));
+  EXPECT_EQ(verdict.kind, Kind::agree);
+  EXPECT_TRUE(contains(verdict.reason, "in pieces"));
+  EXPECT_NE(verdict_on(original, model(exact, "Where(c, t, k)")).kind, Kind::agree);
+  EXPECT_NE(
+      verdict_on(original, model("far = Add(x, more) back = Sub(far, k)", "Where(c, x, k)")).kind,
+      Kind::agree);
+}
+
+TEST(Verify, KeepsASettingThatDividesAwayFromZero) {
+  const Graph graph = parse({"float[4] x, float[1] speed", "y = Div(x, speed)"});
+  for (uint64_t seed = 0; seed < 20; ++seed)
+    EXPECT_GE(std::abs(generate_inputs(graph, {}, seed).at("speed").at(0)), 0.5);
+}
+
+TEST(Verify, GivesARecurrentStateTheBatchOfTheInput) {
+  const Tensors inputs = generate_inputs(parse({"float[?,?] x, float[2,?,8] h", "y = Neg(x)"}));
+  EXPECT_EQ(inputs.at("h").sizes()[1], inputs.at("x").sizes()[0]);
+}
+
+TEST(Verify, FindsRoomForEachBranch) {
+  const auto model = [](const char* last) {
+    return Text{"float[B,1,L] x, int64 rate, float[1,1,200] short, float[1,1,400] long",
+                str("c = Equal(rate, high) y = If<then_branch = a() => (float[B,1,?] p) {{ q = "
+                    "Conv(x, long) p = {}(q) }}, else_branch = b() => (float[B,1,?] r) {{ r = "
+                    "Conv(x, short) }}>(c)",
+                    last),
+                "int64 high = {16000}"};
+  };
+  EXPECT_EQ(verdict_on(model("Neg"), model("Neg")).kind, Kind::agree);
+  EXPECT_EQ(verdict_on(model("Neg"), model("Abs")).kind, Kind::differ);
+}
+
 TEST(Verify, IsNotAlarmedWhenItsFirstRunsHappenToRoundWell) {
   // The sum rounds to a multiple of 2^-9, and is moved by up to two of those, so four are allowed.
   const Text noisy{"float[1] x", "far = Add(x, k) y = Sub(far, k)", "float k = {20000}"};

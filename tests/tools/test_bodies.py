@@ -116,7 +116,7 @@ def test_a_weight_that_a_branch_folds_stays_in_the_data_file():
 
 
 @pytest.mark.parametrize(
-    ("width", "left"), [("1", "ReduceSum Neg"), ("3", "Relu Neg"), ("W", None)]
+    ("width", "left"), [("1", "ReduceSum Neg"), ("3", "FusedElementwise"), ("W", None)]
 )
 def test_a_branch_that_a_size_decides_is_inlined(width, left):
     choice = branches("t = ReduceSum<keepdims = 0>(x, one)", "e = Relu(x)", "float[]")

@@ -97,8 +97,8 @@ def test_what_solder_does_not_understand_passes_through(suffix):
     model.producer_name, model.model_version = "someone", 7
     onnx.save(model, "in.onnx")
 
-    solder("optimize", "in.onnx", "-o", f"between.{suffix}")
-    solder("optimize", f"between.{suffix}", "-o", "out.onnx")
+    solder("optimize", "in.onnx", "-o", f"between.{suffix}", "--skip", "inline_functions")
+    solder("optimize", f"between.{suffix}", "-o", "out.onnx", "--skip", "inline_functions")
     result = onnx.load("out.onnx")
     for each in (model, result):
         weight = each.graph.initializer[1]

@@ -1,11 +1,12 @@
 """Products of bytes and the ops around them, against exact sums and ONNX Runtime."""
 
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from conftest import run_onnxruntime, run_solder, solder, solder_json
+from conftest import assert_close, run_onnxruntime, run_solder, solder, solder_json
 from test_op_sweeps import Sweep
 
 BYTES = (np.uint8, np.int8)
@@ -177,11 +178,23 @@ def test_a_quantized_layer_is_saved_as_one_op(scale, bias, left):
     sweep.compare(run_solder("fused.onnx", sweep.inputs), expected)
 
 
-def test_a_fused_integer_layer_broadcasts_any_operand():
+@pytest.mark.parametrize("rows", [(), (6, 1)])
+def test_a_fused_integer_layer_and_its_gradient_follow_the_formula(rows):
+    """A scale for each row is beyond the kernel, so that layer is taken apart."""
+    Path("m.onnxtxt").write_text(f"""<ir_version: 10, opset_import: ["" : 17, "solder" : 1]>
+        g (uint8[6,2] a, float{list(rows) or ""} s, float[3] c, float[6,3] r) => (float loss)
+        <int8[2,3] b = {{-7, 60, 3, 9, -50, -2}}> {{
+            y = solder.FusedIntegerLinear<activation = "relu">(a, b, "", "", "", s, c, r)
+            loss = ReduceSumSquare<keepdims = 0>(y) }}""")
     sweep = Sweep(17)
-    a, b = codes(sweep, np.uint8, 6, 9), codes(sweep, np.int8, 9, 6)
-    scale, bias, residual = scales(sweep, 6, 1), scales(sweep, 6, 6), scales(sweep, 2, 1, 6)
-    operands = sweep.given(a), b, None, None, None, scale, bias, residual
-    (y,) = sweep.case("solder.FusedIntegerLinear", *operands, activation="relu")
-    right = np.maximum((a.astype(int) @ b).astype(np.float32) * scale + bias, 0) + residual
-    sweep.compare(run_solder(sweep.save(), sweep.inputs), {y: right})
+    a, s = codes(sweep, np.uint8, 6, 2), scales(sweep, *rows)
+    c, r = scales(sweep, 3, about=1), scales(sweep, 6, 3, about=1)
+    sums = a @ np.array([[-7, 60, 3], [9, -50, -2]])
+    inner = sums * s + c
+    y = np.maximum(inner, 0) + r
+    slope = 2 * y * (inner > 0)
+    right = {"loss": (y**2).sum(), "r.grad": 2 * y, "c.grad": slope.sum(0)}
+    right["s.grad"] = (slope * sums).sum(1, keepdims=True) if rows else (slope * sums).sum()
+    solder("grad", "m.onnxtxt", "-o", "grad.onnx", "--params", "s,c,r")
+    for run in (run_solder, run_onnxruntime):
+        assert_close(run("grad.onnx", {"a": a, "s": s, "c": c, "r": r}), right)

@@ -251,7 +251,10 @@ def test_a_function_whose_caller_gives_an_attribute():
         expected = save_with_results(small_model(opset, call, function.format(opset)), SMALL_DATA)
         optimized("--opset", 18, *flags)
         assert_same(run_onnxruntime("out.onnx", SMALL_DATA), expected)
-    refusal = solder("optimize", "in.onnx", "-o", "out.onnx", "--opset", 18, status=2).stderr
+    optimized("--opset", 18)
+    assert_same(run_onnxruntime("out.onnx", SMALL_DATA), expected)
+    kept = "--opset", 18, "--skip", "inline_functions"
+    refusal = solder("optimize", "in.onnx", "-o", "out.onnx", *kept, status=2).stderr
     assert "function F" in refusal and "inlines" in refusal
 
 

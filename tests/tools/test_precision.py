@@ -148,7 +148,7 @@ def test_an_angle_that_a_function_takes_stays_float32():
 def test_a_run_that_overflows_writes_nothing():
     Path("m.onnxtxt").write_text("""<ir_version: 10, opset_import: ["" : 20]>
         g (float[1,1] x) => (float[1,1] y) <float[1,1] w = {300}, float k = {0.0001}> {
-            h = MatMul(x, w) s = Mul(h, k) y = Sigmoid(s)
+            h = MatMul(x, w) a = Abs(h) s = Mul(a, k) y = Sigmoid(s)
         }""")
     np.savez("x.npz", x=np.float32([[300]]))
     run = ["run", "m.onnxtxt", "--inputs", "x.npz", "-o", "y.npz", "--precision"]

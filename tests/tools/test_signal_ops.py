@@ -138,3 +138,13 @@ def test_mel_filters_and_saved_transforms(opset):
         sweep.case("MelWeightMatrix", *sizes, *(scalar(edge, "f") for edge in edges))
     sweep.check(sweep.in_onnxruntime())
     sweep.check_optimized()
+
+
+def test_faint_bins_of_a_steady_signal_have_a_phase():
+    """A vocoder divides one part by the other, so both must not be 0 where they are not."""
+    sweep = Sweep(17)
+    levels = sweep.random.uniform(-0.1, 0.1, (200, 1)).astype("f")
+    window = np.hanning(21)[:20].astype("f")
+    [y] = sweep.case("STFT", sweep.given(levels.repeat(20, 1)), scalar(5), window)
+    bins = run_solder(sweep.save(), sweep.inputs)[y][:, 0] @ [1, 1j]
+    np.testing.assert_allclose(bins, levels * np.fft.rfft(window.astype("d")), rtol=1e-4)

@@ -102,9 +102,14 @@ Exprs decompose_stft(const Call& c) {
   const Expr step = number(c.x[1]);
   const Expr length = c.x[3] ? number(c.x[3]) : window ? size_of(window, 0) : size_of(x, 1);
   const Expr starts = positions((size_of(x, 1) - length + step) / step) * step;
-  Expr frames = emit("Gather", {x, unsqueeze(starts, {1}) + positions(length)}, {{"axis", 1}});
-  if (window) frames = frames * unsqueeze(window, {1});
-  return {emit("DFT", {frames, {}, step.scalar(2)}, {{"onesided", keeps_one_side(c.attributes)}})};
+  // Rounded products would often cancel to exactly 0 in a faint bin, whose phase is then 0 / 0.
+  const DType exact = window ? DType::float64 : x->dtype();
+  Expr frames =
+      emit("Gather", {cast(x, exact), unsqueeze(starts, {1}) + positions(length)}, {{"axis", 1}});
+  if (window) frames = frames * unsqueeze(cast(window, exact), {1});
+  const Expr y =
+      emit("DFT", {frames, {}, step.scalar(2)}, {{"onesided", keeps_one_side(c.attributes)}});
+  return {cast(y, x->dtype())};
 }
 
 Types infer_mel_weights(const Signature& call) {

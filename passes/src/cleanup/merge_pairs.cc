@@ -74,8 +74,8 @@ Rewrite keep_reduced_axes(const Match& m) {
 Pat bounded(const Pat& x, const std::string& n) {
   const Pat low = scalar("low" + n);
   const Pat high = scalar("high" + n);
-  return Relu(x) || op("Max", {x, low}) || op("Min", {x, high}) ||
-         op("Clip", {x, maybe_var("low" + n), maybe_var("high" + n)});
+  return Relu(x) || op("Max", {x, low}) || op("Max", {low, x}) || op("Min", {x, high}) ||
+         op("Min", {high, x}) || op("Clip", {x, maybe_var("low" + n), maybe_var("high" + n)});
 }
 
 Rewrite merge_bounds(const Match& m) {

@@ -93,10 +93,14 @@ int64_t AxisSizes::choose(const Dim& dim, const Value& input) {
 Ints AxisSizes::choose(const Value& input) {
   if (!input.type().shape) fail("cannot make up input {}: its rank is not declared", input);
   Ints sizes;
-  for (const Dim& dim : input.type().dims()) {
-    // Nameless axes at one place, in different inputs, are most often the same axis.
+  // Nameless axes at one place, in different inputs, are most often the same axis. A recurrent
+  // state has its layers before its batch, and those are not counted.
+  const Shape& dims = input.type().dims();
+  const size_t skipped = !dims.empty() && dims[0].is_static() && dims[0] != 1 ? 1 : 0;
+  for (const Dim& dim : dims) {
     const bool is_nameless = !dim.is_static() && dim.name().empty();
-    sizes.push_back(is_nameless ? choices[sizes.size() % choices.size()] : choose(dim, input));
+    sizes.push_back(is_nameless ? choices[(sizes.size() - skipped) % choices.size()]
+                                : choose(dim, input));
   }
   return sizes;
 }

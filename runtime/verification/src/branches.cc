@@ -79,13 +79,13 @@ Tensor filled(const Value& input, const Tensor& usual, double number, bool is_ex
 
 /// Each variation of the usual inputs that may change a condition, until `visit` returns false.
 template <class Visit>
-void for_each_variation(const Graph& graph, const Conditions& conditions,
+void for_each_variation(const Graph& graph, const Conditions& conditions, const Ints& room,
                         const VerifyOptions& options, Visit visit) {
   const auto sized = [&](const Ints& choices) {
     return make_up_inputs(graph, choose_sizes(graph, options.sizes, options.inputs, choices),
                           options.seed, options.inputs);
   };
-  const Tensors usual = sized(AxisSizes().choices);
+  const Tensors usual = sized(room);
   if (!visit(usual)) return;
   constexpr double kLargestSize = 1024;
   for (const double threshold : conditions.thresholds) {
@@ -124,7 +124,8 @@ std::unique_ptr<Runner> probe_of(const Graph& graph, uint64_t seed) {
 
 }  // namespace
 
-std::vector<Tensors> inputs_for_branches(const Graph& graph, const VerifyOptions& options) {
+std::vector<Tensors> inputs_for_branches(const Graph& graph, const Ints& room,
+                                         const VerifyOptions& options) {
   const Conditions conditions(graph);
   if (conditions.flags.empty() && !conditions.has_inner_branches) return {};
   constexpr size_t kMostChosen = 24;
@@ -142,7 +143,7 @@ std::vector<Tensors> inputs_for_branches(const Graph& graph, const VerifyOptions
     return --probes_left > 0 && chosen.size() < kMostChosen &&
            (is_blind || sides.size() < 2 * conditions.flags.size());
   };
-  failure_of([&] { for_each_variation(graph, conditions, options, consider); });
+  failure_of([&] { for_each_variation(graph, conditions, room, options, consider); });
   return chosen;
 }
 

@@ -54,6 +54,11 @@ std::optional<int64_t> index_limit(const Value& input) {
   return limit;
 }
 
+bool is_divisor(const Value& input) {
+  return std::ranges::any_of(
+      input.uses(), [](Use use) { return use.node && use.node->is("Div") && use.index == 1; });
+}
+
 std::optional<Mask> mask_of(const Value& input) {
   enum class Stage : uint8_t { as_given, added, recoded };
   std::optional<Mask> mask;

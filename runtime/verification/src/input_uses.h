@@ -7,6 +7,9 @@ namespace solder {
 /// The smallest table that `input` indexes, directly or by way of ops that only move it.
 std::optional<int64_t> index_limit(const Value& input);
 
+/// Whether a Div divides by it.
+bool is_divisor(const Value& input);
+
 /// How an input hides positions from a softmax.
 struct Mask {
   bool is_added = false;   ///< To the scores, as it is. Otherwise it is a code.

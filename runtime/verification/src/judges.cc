@@ -114,7 +114,8 @@ std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_
   is_final = finding.agrees() && (draws || sides.witness);
   finding.verdict.judge = Judge::onnxruntime;
   finding.verdict.judge_name = outside_original_->title();
-  if (!finding.agrees() || !finding.needed_noise) return finding;
+  if (!finding.agrees() || !finding.needed_noise || is_too_long_for_reference(inputs))
+    return finding;
 
   const std::shared_ptr<Device> reference = make_device("reference");
   const Finding ruling =
@@ -125,6 +126,11 @@ std::optional<Finding> Judges::hear_onnxruntime(const Tensors& inputs, bool& is_
   finding.verdict.judge = Judge::reference;
   finding.verdict.judge_name = outside_original_->title() + " and the reference device";
   return finding;
+}
+
+bool Judges::is_too_long_for_reference(const Tensors& inputs) const {
+  return !failure_of([&] { own_changed_->step(0, inputs); }) &&
+         own_changed_->flops() > limits::kReferenceFlops;
 }
 
 // Its masks are its own, so it can only tell that the second file fails where the first does not.

@@ -36,6 +36,7 @@ class Judges {
   void seat_onnxruntime();
   Finding hear_solder(Runner& original, Runner& changed, const Tensors& inputs) const;
   std::optional<Finding> hear_onnxruntime(const Tensors& inputs, bool& is_final);
+  bool is_too_long_for_reference(const Tensors& inputs) const;
   std::optional<Finding> try_in_onnxruntime(const Tensors& inputs);
 
   const Dispute& dispute_;

@@ -50,7 +50,10 @@ Tensor generate(const Value& input, const Ints& sizes, Filling filling, std::mt1
   for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
     const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
     if (is_float(input.dtype())) {
-      tensor.set(i, 2 * uniform - 1);
+      // One number that divides is a speed or a temperature. Near 0 it may make a result of any
+      // size.
+      const double x = 2 * uniform - 1;
+      tensor.set(i, count == 1 && is_divisor(input) ? (x + std::copysign(1, x)) / 2 : x);
     } else if (limit) {
       tensor.set(i, uniform * std::min(static_cast<double>(*limit),
                                        std::ldexp(1, bits(input.dtype()) - 1)));

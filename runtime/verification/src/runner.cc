@@ -42,6 +42,8 @@ class OwnRunner final : public Runner {
     executor_->set_inputs(inputs);
   }
 
+  double flops() const override { return has_run_ ? executor_->plan_summary().flops : 0; }
+
  private:
   Graph graph_;
   std::shared_ptr<Device> device_;

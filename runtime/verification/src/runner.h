@@ -19,6 +19,8 @@ class Runner {
   virtual Tensors step(int step, const Tensors& inputs) = 0;
   /// Does ahead of time what it can of step 0, which follows with the same inputs or not at all.
   virtual void prepare(const Tensors& /*inputs*/) {}
+  /// In the products of the last step, if it counts them.
+  virtual double flops() const { return 0; }
 };
 
 /// Whether the device may join nodes. It may not for a graph that is a witness.

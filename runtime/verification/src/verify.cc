@@ -7,6 +7,7 @@
 #include "inputs.h"
 #include "judges.h"
 #include "made_up.h"
+#include "pieces.h"
 
 namespace solder {
 namespace {
@@ -14,25 +15,33 @@ namespace {
 /// Puts one set of inputs after another before the judges.
 class Trials {
  public:
-  Trials(const Graph& original, Judges& judges, const VerifyOptions& options)
-      : original_(original), judges_(judges), options_(options) {}
+  Trials(const Dispute& dispute, const std::shared_ptr<Device>& device, Judges& judges,
+         const VerifyOptions& options)
+      : dispute_(dispute),
+        original_(dispute.original),
+        device_(device),
+        judges_(judges),
+        options_(options) {}
 
   void run_all() {
     const Ints usual = AxisSizes().choices;
     // A size of 1 broadcasts, so each axis is 1 with all the others, and without its neighbours.
     for (const Ints& choices : {usual, {1}, {1, 9, 1, 3, 1, 2}, {8, 1, 4, 1, 3, 1}})
       run(sizes_for(choices));
-    std::optional<InputSizes> sizes = sizes_for(usual);
-    // Convolutions need room, and a Split may need even sizes.
-    if ((verdict_.trials == 0 || judges_.awaits_fitting_inputs()) && !doubt_)
-      run(sizes = sizes_for({2, 64, 64, 2}));
+    const std::vector<Ints> rooms = awaits_room() ? find_room() : std::vector<Ints>{usual};
+    const std::optional<InputSizes> sizes = sizes_for(rooms.front());
     if (!sizes) return;
     for (const Filling filling :
          {Filling::digits, Filling::flags_off, Filling::hidden_row, Filling::infinite_row})
       run(sizes, filling);
     for (const InputSizes& unequal : unequal_sizes(original_, *sizes, options_.sizes)) run(unequal);
-    if (is_over()) return;
-    for (const Tensors& inputs : inputs_for_branches(original_, options_)) hear(inputs);
+    // One branch may need more room than another.
+    for (const Ints& room : rooms) {
+      if (is_over()) return;
+      is_cramped_ = false;
+      for (const Tensors& inputs : inputs_for_branches(original_, room, options_)) hear(inputs);
+      if (!is_cramped_) return;
+    }
   }
 
   Verdict verdict() const {
@@ -40,6 +49,9 @@ class Trials {
     const std::string& excuse = judges_.excuse();
     if (verdict.kind == Verdict::Kind::agree && verdict.judge == Judge::solder)
       verdict.reason = excuse;
+    if (verdict.kind == Verdict::Kind::agree && has_cut_)
+      verdict.reason += str("{}in pieces, cut where rounding decides a choice",
+                            verdict.reason.empty() ? "" : "; ");
     if (verdict.kind == Verdict::Kind::unverified && !doubt_ &&
         excuse.starts_with("ONNX Runtime") && excuse != verdict.reason)
       verdict.reason += "; " + excuse;
@@ -51,6 +63,22 @@ class Trials {
   bool is_over() const {
     return verdict_.kind == Verdict::Kind::differ ||
            (judges_.tolerance().across_precisions && verdict_.trials > 0);
+  }
+
+  bool awaits_room() const {
+    return (verdict_.trials == 0 || judges_.awaits_fitting_inputs()) && !doubt_ && !has_cut_;
+  }
+
+  /// Convolutions need room, and a Split may need even sizes. Returns the first choices of sizes
+  /// that the original takes, and those that are larger still.
+  std::vector<Ints> find_room() {
+    std::vector<Ints> rooms = {{2, 64, 64, 2}, {2, 256, 256, 2}, {2, 512, 512, 2}};
+    for (auto room = rooms.begin(); room != rooms.end(); ++room) {
+      is_cramped_ = false;
+      run(sizes_for(*room));
+      if (!is_cramped_ || !awaits_room()) return {room, rooms.end()};
+    }
+    return {rooms.front()};
   }
 
   std::optional<InputSizes> sizes_for(const Ints& choices) {
@@ -81,10 +109,22 @@ class Trials {
 
   void hear(const Tensors& inputs) {
     if (is_over()) return;
-    Finding finding = judges_.hear(inputs);
+    Finding finding = finding_on(inputs);
+    is_cramped_ |= finding.are_inputs_unfit;
     if (finding.differs()) finding.verdict.inputs = inputs;
     if (finding.is_in_doubt) doubt_ = finding.verdict;
     take(std::move(finding.verdict));
+  }
+
+  // Doubt takes many runs, so once the pieces have settled one, they come first.
+  Finding finding_on(const Tensors& inputs) {
+    if (auto agreed = has_cut_ ? pieces_->agreement_on(inputs) : std::nullopt) return *agreed;
+    Finding whole = judges_.hear(inputs);
+    if (!whole.is_in_doubt || has_cut_ || doubt_) return whole;
+    pieces_ = Pieces::of(dispute_, device_, options_);
+    const std::optional<Finding> agreed = pieces_ ? pieces_->agreement_on(inputs) : std::nullopt;
+    has_cut_ = agreed.has_value();
+    return agreed.value_or(whole);
   }
 
   void take(Verdict verdict) {
@@ -102,12 +142,17 @@ class Trials {
     verdict_ = std::move(verdict);
   }
 
+  const Dispute& dispute_;
   const Graph& original_;
+  const std::shared_ptr<Device>& device_;
   Judges& judges_;
   const VerifyOptions& options_;
   std::set<InputSizes> tried_;
   Verdict verdict_;
   std::optional<Verdict> doubt_;
+  std::unique_ptr<Pieces> pieces_;
+  bool has_cut_ = false;
+  bool is_cramped_ = false;  // The original has failed on some inputs since this was cleared.
 };
 
 }  // namespace
@@ -136,7 +181,7 @@ Verdict settle(const Dispute& dispute, const std::shared_ptr<Device>& device,
     axes.bind(input_named(dispute.original, name), sizes);
   Judges judges(dispute, device, options);
   if (judges.defect()) return *judges.defect();
-  Trials trials(dispute.original, judges, options);
+  Trials trials(dispute, device, judges, options);
   trials.run_all();
   return trials.verdict();
 }
