@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from conftest import run_onnxruntime, solder, solder_json
+from conftest import assert_close, run_onnxruntime, run_solder, solder, solder_json
 
 RULE = """
 one_exp (x) => (y) { n = Neg(x) e = Exp(n) y = Reciprocal(e) }
@@ -68,6 +68,18 @@ def test_a_branch_fuses_with_outer_weights_and_types(target, inner):
     assert [tensor.name for tensor in onnx.load("out.onnx").graph.initializer] == ["b", "w"]
     Path("out.onnx").replace("m.onnx")
     assert optimized("--target", target) == f"If[{inner}][If[{inner}][Neg]]"
+
+
+@pytest.mark.parametrize("target", ["solder", "ort"])
+def test_a_saved_op_that_needs_shapes_runs_inside_a_branch(target):
+    attention = """k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, k) p = Softmax(s)
+        a = MatMul(p, x) r = Add(a, x) t = LayerNormalization(r, b)"""
+    kind = "float[2,N,4]"
+    nodes = f"y = If(c) {branches(attention, 'e = Neg(x)', kind)}"
+    write(f"{kind} x, bool c", nodes, outputs=f"{kind} y", weights=LAYER[1:])
+    assert ("FusedAttention" if target == "solder" else "Skip") in optimized("--target", target)
+    inputs = {"x": np.random.default_rng(0).standard_normal((2, 3, 4), "f"), "c": np.array(True)}
+    assert_close(run_solder("out.onnx", inputs), run_onnxruntime("m.onnx", inputs))
 
 
 def test_a_loop_and_a_scan_fuse_on_the_state_that_they_pass_on():

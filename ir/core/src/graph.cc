@@ -258,7 +258,7 @@ void Graph::keep_first_outputs(size_t count) {
   });
 }
 
-Node* Graph::add_node(NodeSpec spec) {
+Node* Graph::add_node(NodeSpec spec, Typing typing) {
   auto node = std::make_unique<Node>();
   node->def_ = registry_->find<OpDef>(spec.op);
   if (!node->def_) fail("there is no op named '{}'", spec.op);
@@ -269,7 +269,7 @@ Node* Graph::add_node(NodeSpec spec) {
   node->spec_ = std::move(spec);
   std::vector<Type> types;
   try {
-    types = infer_call(*node->def_, signature_of(*node));
+    types = infer_call(*node->def_, signature_of(*node), typing);
     for (const std::string& name : stream_attributes(*node)) {
       if (!node->attributes().has(name)) node->spec_.attributes.set(name, new_stream());
       reserve_stream(node->attributes().integer(name));

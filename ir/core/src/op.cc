@@ -43,9 +43,14 @@ Signature signature_of(const Node& node) {
   return {node.inputs(), node.attributes(), node.spec().outputs.size()};
 }
 
-std::vector<Type> infer_call(const OpDef& def, const Signature& call) {
+std::vector<Type> infer_call(const OpDef& def, const Signature& call, Typing typing) {
   check_arity(def, call);
-  std::vector<Type> types = def.infer(call);
+  std::vector<Type> types(std::min(call.output_count, def.outputs.size()));
+  try {
+    types = def.infer(call);
+  } catch (const Error&) {
+    if (typing == Typing::now) throw;
+  }
   if (types.size() < call.output_count) fail("it gives only {} outputs", types.size());
   return types;
 }

@@ -297,7 +297,8 @@ class Importer {
     }
     spec.outputs.clear();
     for (const std::string& name : names) spec.outputs.push_back(!name.empty());
-    if (def && !def->domain.empty() && !understands(*def, spec)) def = nullptr;
+    const Typing typing = typing_for(spec.inputs);
+    if (def && !def->domain.empty() && !understands(*def, spec, typing)) def = nullptr;
     onnx::NodeProto rest = node;
     rest.clear_input();
     rest.clear_output();
@@ -314,19 +315,25 @@ class Importer {
     if (spec.name.empty() && !names.empty()) {
       // Errors name a node by its output, which the node does not know yet.
       spec.name = names[0];
-      Node* added = graph_.add_node(std::move(spec));
+      Node* added = graph_.add_node(std::move(spec), typing);
       graph_.rename(added, "");
       return added->outputs();
     }
-    return graph_.add_node(std::move(spec))->outputs();
+    return graph_.add_node(std::move(spec), typing)->outputs();
   }
 
-  static bool understands(const OpDef& def, NodeSpec spec) {
+  /// A body learns the shapes of its inputs once the whole model is read.
+  Typing typing_for(const Values& operands) const {
+    const auto has_no_shape = [](const Value* x) { return x && !x->type().shape; };
+    return is_body_ && std::ranges::any_of(operands, has_no_shape) ? Typing::later : Typing::now;
+  }
+
+  static bool understands(const OpDef& def, NodeSpec spec, Typing typing) {
     for (const auto& [name, value] : def.defaults) {
       if (!spec.attributes.has(name)) spec.attributes.set(name, value);
     }
     try {
-      infer_call(def, {spec.inputs, spec.attributes, spec.outputs.size()});
+      infer_call(def, {spec.inputs, spec.attributes, spec.outputs.size()}, typing);
       return true;
     } catch (const Error&) {
       return false;

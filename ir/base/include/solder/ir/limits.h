@@ -17,7 +17,7 @@ constexpr int64_t expanded_nodes(int64_t listed) { return 2'000'000 + 100 * list
 inline constexpr int64_t kTrips = 100'000;
 inline constexpr int64_t kTripsWhileVerifying = 10'000;
 /// In a step's products, for the reference device to be a judge.
-inline constexpr double kReferenceFlops = 1e10;
+inline constexpr double kReferenceFlops = 2e9;
 
 /// The bytes of memory that the machine has or its control group allows, or SOLDER_MEMORY_LIMIT.
 size_t memory();

@@ -168,6 +168,10 @@ struct Change {
   const Graph* body = nullptr;  ///< Where it is, if not in the graph that is watched.
 };
 
+/// `later` is for a node whose operands have no shapes yet. If its op needs them, its results have
+/// no types until `infer_types`.
+enum class Typing : uint8_t { now, later };
+
 /// A model: an acyclic graph in SSA form with use lists. Its operations keep it so, or throw.
 class Graph {
  public:
@@ -238,7 +242,7 @@ class Graph {
   void keep_first_outputs(size_t count);
 
   /// Adds a node of a registered op, and infers its outputs' types.
-  Node* add_node(NodeSpec spec);
+  Node* add_node(NodeSpec spec, Typing typing = Typing::now);
   /// Adds a node that Solder only carries. Its outputs have unknown types.
   Node* add_foreign_node(NodeSpec spec, Foreign foreign);
   /// Adds a node like one of any graph, on other inputs. It infers nothing: the outputs have the

@@ -135,7 +135,7 @@ std::string operand_name(const std::vector<std::string>& names, size_t i);
 
 Signature signature_of(const Node& node);
 /// Checks a call against `def`, and infers a type for each of `def`'s outputs.
-std::vector<Type> infer_call(const OpDef& def, const Signature& call);
+std::vector<Type> infer_call(const OpDef& def, const Signature& call, Typing typing = Typing::now);
 /// The attributes that hold the ids of the random streams which `node` draws from.
 std::vector<std::string> stream_attributes(const Node& node);
 /// Whether `node` is known to give the same outputs whenever it has the same inputs.
