@@ -126,7 +126,7 @@ def main() -> None:
     for name in names or EXPORTS:
         try:
             model = export(Path(folder), name)
-        except (HfHubHTTPError, LocalEntryNotFoundError):
+        except (HfHubHTTPError, LocalEntryNotFoundError, subprocess.CalledProcessError):
             print(f"{name}: it cannot be downloaded", file=sys.stderr)
             continue
         with tempfile.TemporaryDirectory() as scratch:
