@@ -24,6 +24,9 @@ Exprs split_to_sequence(const Attributes& attributes, const Items& x) {
   const auto axis = attributes.get_or<int64_t>("axis", 0);
   const bool is_given = x.size() > 1 && x[1].tensor;
   const Tensor given = is_given ? known_value(x[1].tensor) : Tensor::scalar(DType::int64, 1);
+  const bool keeps_axis = attributes.get_or<int64_t>("keepdims", 1) != 0;
+  if (is_given && given.sizes().empty() && !keeps_axis)
+    fail("keepdims 0 with one number to split by is not supported, since runtimes differ on it");
   Ints sizes;
   if (!given.sizes().empty()) {
     for (int64_t i = 0; i < given.size(); ++i) sizes.push_back(given.int_at(i));
@@ -35,7 +38,7 @@ Exprs split_to_sequence(const Attributes& attributes, const Items& x) {
       sizes.push_back(std::min(left, given.int_at(0)));
   }
   Exprs parts = sizes.empty() ? Exprs() : split(whole, axis, sizes);
-  if (is_given || attributes.get_or<int64_t>("keepdims", 1) != 0) return parts;
+  if (is_given || keeps_axis) return parts;
   for (Expr& part : parts) part = emit("Squeeze", {part, part.ints({axis})});
   return parts;
 }

@@ -132,6 +132,19 @@ TEST(FoldConstants, NeverBloatsNorFreezesAnInput) {
   EXPECT_EQ(after("fold_constants", {"float[32] x", "n = Neg(w) y = Sum(x, n)", wide}), "Sum");
 }
 
+TEST(FoldConstants, SharesOutAWeightAmongItsSlices) {
+  const auto left = [](int second_start) {
+    return after("fold_constants",
+                 {"float[96] x",
+                  "a = Slice(w, zero, half) b = Slice(w, from, end) y = Concat<axis = 0>(a, x, b)",
+                  str("float[96] w = {{{}}}, int64[1] zero = {{0}}, int64[1] half = {{48}}, "
+                      "int64[1] from = {{{}}}, int64[1] end = {{96}}",
+                      join(std::vector<std::string>(96, "1")), second_start)});
+  };
+  EXPECT_EQ(left(48), "Concat");
+  EXPECT_EQ(left(8), "Slice Slice Concat");
+}
+
 TEST(FoldConstants, LeavesWhatWouldFailAndSaysWhy) {
   Graph graph = parse({"", "y = Div(a, b)", "int64 a = {1}, int64 b = {0}"});
   EXPECT_TRUE(contains(run_passes(graph, {"fold_constants"}), "division by zero"));

@@ -83,6 +83,31 @@ TEST(Verify, CutsBothGraphsWhereRoundingDecidesAChoice) {
       Kind::agree);
 }
 
+TEST(Verify, ACutHidesNoWrongSignInASmallElement) {
+  const auto model = [](const char* noise, const char* small) {
+    return Text{
+        "float[32,2] x, float[32,2] r",
+        str("{} tie = Greater(v, r) s = Cast<to = 1>(tie) t = Mul(x, m) c = Greater(t, zero) "
+            "q = Cast<to = 1>(c) y = Add(s, q)",
+            noise),
+        str("float k = {{3.3}}, float zero = {{0}}, float[2] m = {{1000, {}}}", small)};
+  };
+  const Text original = model("u = Mul(r, k) v = Div(u, k)", "0.01");
+  const char* other_way = "u = Div(r, k) v = Mul(u, k)";
+  EXPECT_EQ(verdict_on(original, model(other_way, "0.01")).kind, Kind::agree);
+  EXPECT_NE(verdict_on(original, model(other_way, "-0.01")).kind, Kind::agree);
+}
+
+TEST(Verify, KeepsIndicesThatOnnxRuntimeDoesNotCheckFromIt) {
+  const Text lengths{"float[4,3,2] x, float[1,3,2] w, float[1,3,3] r, int32[3] n",
+                     R"(all, y = RNN<hidden_size = 3>(x, w, r, "", n))"};
+  const Verdict verdict = verdict_on(lengths, lengths);
+  EXPECT_EQ(verdict.kind, Kind::agree);
+  EXPECT_TRUE(contains(verdict.reason, "length 0"));
+  const Text boxes{"float[1,2,6,5] x, float[4,4] r, int64[4] b", "y = RoiAlign(x, r, b)"};
+  EXPECT_EQ(verdict_on(boxes, boxes).judge, Judge::onnxruntime);
+}
+
 TEST(Verify, KeepsASettingThatDividesAwayFromZero) {
   const Graph graph = parse({"float[4] x, float[1] speed", "y = Div(x, speed)"});
   for (uint64_t seed = 0; seed < 20; ++seed)

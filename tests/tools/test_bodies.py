@@ -138,6 +138,18 @@ def test_a_branch_that_a_size_decides_is_inlined(width, left):
     assert optimized() == (left or "Shape Gather Equal If[ReduceSum][Relu] Neg")
 
 
+@pytest.mark.parametrize(
+    ("reader", "left"),
+    [("y = Gemm(z, w)", "Squeeze Linear"), ("y = ReduceSum(z)", "Shape Gather Equal If")],
+)
+def test_a_branch_whose_rank_no_reader_takes_is_dropped(reader, left):
+    choice = branches("t = Squeeze(x, last)", "e = Identity(x)", "float[]")
+    nodes = f"s = Shape(x) n = Gather(s, last) c = Equal(n, one) z = If(c) {choice} {reader}"
+    constants = "int64[1] one = {1}, int64[1] last = {-1}"
+    write("float[N,4,T] x", nodes, constants, outputs="float[?,?] y", weights=LAYER[:1])
+    assert optimized().startswith(left)
+
+
 def test_one_inlined_branch_decides_the_next():
     nodes, x = "", "x"
     for i in range(20):

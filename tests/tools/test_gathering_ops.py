@@ -24,6 +24,18 @@ def test_grid_sample(device):
     sweep.check(sweep.in_onnxruntime(), device)
 
 
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_a_place_on_an_outer_pixel_has_no_slope_as_in_pytorch(padding):
+    sweep = Sweep(20)
+    grid = sweep.given(floats([[[-1, 0], [0, 0], [0.5, 0], [1, 0]]]))
+    image = floats([[[1, 3, 7]]])
+    [y] = sweep.node("GridSample", image, grid, padding_mode=padding, align_corners=1)
+    sweep.case("ReduceSum", y, keepdims=0)
+    solder("grad", sweep.save(), "-o", "grad.onnx", "--params", grid)
+    slopes = run_solder("grad.onnx", sweep.inputs)[f"{grid}.grad"]
+    assert slopes[0, 0, :, 0].tolist() == [0, 4, 4, 0]
+
+
 def test_a_sample_outside_is_zero_whatever_the_image_holds():
     sweep = Sweep(16)
     grid = sweep.given(floats([[[5, 0], [0, -np.inf], [1e30, 1e30]]]))

@@ -119,6 +119,11 @@ def test_qlinear_ops_are_within_a_step_of_onnxruntime():
     for last in (0, 1):
         pooled = *tensor(2, 3, 4, 5), *result(0.003)
         sweep.case("com.microsoft.QLinearGlobalAveragePool", *pooled, channels_last=last)
+        window = {"kernel_shape": [2, 2], "pads": [1, 0, 0, 1], "channels_last": last}
+        sweep.case("com.microsoft.QLinearAveragePool", *tensor(2, 3, 4, 5), *result(0.01), **window)
+    for opset in (11, 13):
+        shares = np.array(1 / 256, "f"), np.array(0, np.uint8)
+        sweep.case("com.microsoft.QLinearSoftmax", *tensor(2, 3, 4), *shares, axis=1, opset=opset)
     sweep.case("com.microsoft.QLinearConcat", *result(0.02), *tensor(2, 3), *tensor(2, 4), axis=1)
     reals = [
         *sweep.case("com.microsoft.QGemm", *tensor(12, 5), *w, bias, transA=1),

@@ -196,6 +196,21 @@ def test_an_op_on_which_runtimes_differ_is_not_folded():
     assert sorted(left) == ["Attention", "AveragePool", *["Resize"] * 3]
 
 
+def test_forms_on_which_runtimes_differ_keep_onnx_runtimes_meaning():
+    sweep = Sweep(17)
+    x = sweep.normal(2, 3)
+    [back] = sweep.node("Slice", x, ints(-1), ints(2**63 - 1), ints(1), ints(-1))
+    sweep.case("Concat", x, back, axis=1)
+    sweep.check(sweep.in_onnxruntime())
+    [parts] = sweep.node("SplitToSequence", x, np.array(1), axis=1, keepdims=0)
+    sweep.case("Shape", *sweep.node("SequenceAt", parts, np.array(1)))
+    sweep.check_optimized()
+    assert (
+        "not supported"
+        in solder("run", "sweep.onnx", "--inputs", "in.npz", "-o", "o.npz", status=2).stderr
+    )
+
+
 def test_pad(device):
     sweep = Sweep(19)
     x = sweep.normal(2, 4)

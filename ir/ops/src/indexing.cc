@@ -6,7 +6,13 @@
 namespace solder {
 namespace {
 
+/// To ONNX Runtime this end is the first element. To the specification, the slice is empty.
+bool has_disputed_end(int64_t end, int64_t step) {
+  return step < 0 && (end == INT32_MAX || end == INT64_MAX);
+}
+
 SliceRange slice_range(int64_t size, int64_t start, int64_t end, int64_t step) {
+  if (has_disputed_end(end, step)) end = -size - 1;
   if (step == 0) fail("a step is 0");
   if (size == 0) return {};
   step = std::clamp(step, -size, size);
@@ -67,7 +73,9 @@ Types infer_slice(const Signature& call) {
   std::optional<Shape> contents;
   for (const auto& [axis, start, end, step] : *cuts) {
     Dim& size = shape[axis];
-    if (const auto known = to_ints({size, start, end, step})) {
+    const auto known = to_ints({size, start, end, step});
+    if (known &&
+        (call.attributes.has(kSettlesSizes) || !has_disputed_end((*known)[2], (*known)[3]))) {
       const SliceRange range = slice_range((*known)[0], (*known)[1], (*known)[2], (*known)[3]);
       size = range.count;
       if (!x.contents) continue;

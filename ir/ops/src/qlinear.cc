@@ -97,6 +97,23 @@ Expr pooled_reals(const Exprs& x, const Attributes& a) {
   return reduce("ReduceMean", x[0], axis_range(1, x[0].rank() - 1), true);
 }
 
+Expr window_averages(const Exprs& x, Attributes a) {
+  const bool has_channels_last = a.flag("channels_last");
+  a.erase("channels_last");
+  if (!has_channels_last) return emit("AveragePool", x, a);
+  Ints there = axis_range(0, x[0].rank()), back = there;
+  std::rotate(there.begin() + 1, there.end() - 1, there.end());
+  std::rotate(back.begin() + 1, back.begin() + 2, back.end());
+  return transpose(emit("AveragePool", {transpose(x[0], there)}, a), back);
+}
+
+Expr softmax_of_its_opset(const Exprs& x, const Attributes& a) {
+  constexpr int64_t kAlongOneAxis = 13;
+  const Attributes axis = {{"axis", a.integer("axis")}};
+  if (a.integer("opset") >= kAlongOneAxis) return emit("Softmax", x, axis);
+  return with_shape(emit("Softmax", {emit("Flatten", x, axis)}), {emit("Shape", x)});
+}
+
 void register_runtime_qlinear(Registry& registry) {
   const auto add = [&](OpDef def) {
     def.domain = "com.microsoft";
@@ -120,6 +137,14 @@ void register_runtime_qlinear(Registry& registry) {
        .inputs = one,
        .defaults = {{"channels_last", 0}},
        .decompose = between_quantizers(1, pooled_reals)});
+  add({.name = "QLinearAveragePool",
+       .inputs = one,
+       .defaults = {{"channels_last", 0}},
+       .decompose = between_quantizers(1, window_averages)});
+  add({.name = "QLinearSoftmax",
+       .inputs = one,
+       .defaults = {{"axis", -1}},
+       .decompose = between_quantizers(1, softmax_of_its_opset)});
   add({.name = "QLinearConcat",
        .inputs = {"y_scale", "y_zero", "parts..."},
        .decompose = decompose_qlinear_concat});

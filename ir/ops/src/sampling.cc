@@ -49,8 +49,14 @@ std::vector<PixelTap> pixel_taps(Expr place, Expr size, const Sampling& a, DType
   if (a.mode != "linear" && a.mode != "cubic") fail("there is no mode '{}'", a.mode);
   if (!is_float(weights_type)) fail("interpolating {} is not supported", weights_type);
   const Expr floor = emit("Floor", {place});
-  const Expr t = cast(place - floor, weights_type);
+  Expr t = cast(place - floor, weights_type);
   const Expr below = cast(floor, DType::int64);
+  if (a.mode == "linear" && a.padding_mode != "zeros") {
+    // As in PyTorch, a place right on an outer pixel has no slope. That changes no value.
+    const Expr pixel = padded_tap(below, {}, size, a).index;
+    const Expr is_outer = emit("Or", {equal(pixel, pixel.scalar(0)), equal(pixel, size - 1)});
+    t = where(both(is_outer, equal(place, floor)), t.scalar(0), t);
+  }
   double step = a.mode == "cubic" ? -1 : 0;
   std::vector<PixelTap> taps;
   for (const Expr& weight : a.mode == "cubic" ? cubic_weights(t) : Exprs{1 - t, t})

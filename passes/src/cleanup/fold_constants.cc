@@ -45,22 +45,44 @@ bool has_known_result(const Node& node) {
   return twins_of(node).empty();
 }
 
+constexpr size_t kNodeBytes = 64;  // About what a node itself takes.
+
+std::optional<size_t> result_bytes(const Node& node) {
+  size_t bytes = 0;
+  for (const Value* output : node.outputs()) {
+    if (!output) continue;
+    if (!output->type().is_static()) return std::nullopt;
+    bytes += byte_size(output->dtype(), output->type().sizes());
+  }
+  return bytes;
+}
+
+/// Whether its readers only take known parts of it, which together are no larger.
+bool is_dealt_out(const Value& constant) {
+  constexpr size_t kMostReaders = 64;
+  if (constant.uses().size() > kMostReaders) return false;
+  size_t dealt = 0;
+  for (const auto& [node, slot] : constant.uses()) {
+    const bool folds = node && node->def() && node->def()->moves_data && slot == 0 &&
+                       !node->is_kept() && has_known_result(*node);
+    const std::optional<size_t> bytes = folds ? result_bytes(*node) : std::nullopt;
+    if (!bytes) return false;
+    dealt += *bytes;
+  }
+  return dealt <= constant.constant()->byte_size();
+}
+
 bool keeps_file_small(const Graph& graph, const Node& node) {
-  constexpr size_t kNodeBytes = 64;  // About what the node itself takes.
   size_t freed = kNodeBytes;
   for (const Value* input : std::set(node.inputs().begin(), node.inputs().end())) {
     const auto is_here = [&](const Use& use) { return use.node == &node; };
-    if (input && input->constant() && std::ranges::all_of(input->uses(), is_here) &&
+    if (input && input->constant() &&
+        (std::ranges::all_of(input->uses(), is_here) || is_dealt_out(*input)) &&
         !graph.header().shared_tensors.contains(input->constant()->data()))
       freed += input->constant()->byte_size();
   }
-  size_t stored = 0;
-  for (const Value* output : node.outputs()) {
-    if (!output) continue;
-    if (!output->type().is_static()) return false;
-    stored += byte_size(output->dtype(), output->type().sizes());
-  }
-  return stored <= freed;
+  const std::optional<size_t> stored = result_bytes(node);
+  return stored && *stored <= freed;
 }
 
 /// Works in a graph of its own, since a composite op folds by way of its decomposition.

@@ -48,6 +48,8 @@ std::optional<int64_t> index_limit(const Value& input) {
             node->input(0)->type().dim(is_loss ? 1 : node->attributes().as<attr::Axis>().axis);
         const int64_t size = rows.is_static() ? rows.value() : 1;
         limit = std::min(limit.value_or(size), size);
+      } else if (slot == 2 && node->is("RoiAlign")) {
+        limit = 1;
       }
     }
   }

@@ -23,6 +23,7 @@ Judges::Judges(const Dispute& dispute, std::shared_ptr<Device> device, const Ver
       hearing_(dispute.original, dispute.changed, options),
       own_original_(own_runner(dispute.original, device_, options.seed)),
       own_changed_(own_runner(dispute.changed, device_, options.seed, Fusing::as_usual)),
+      guard_(dispute.original, options.seed),
       outside_original_(dispute.original_file) {
   if (dispute.original_file && dispute.changed_file) {
     seat_onnxruntime();
@@ -72,7 +73,9 @@ void Judges::seat_onnxruntime() {
 Finding Judges::hear(const Tensors& inputs) {
   bool is_final = false;
   std::optional<Finding> outside;
-  if (outside_changed_) {
+  const std::string objection = outside_changed_ ? guard_.objection_to(inputs) : "";
+  if (excuse_.empty()) excuse_ = objection;
+  if (outside_changed_ && objection.empty()) {
     for (OnnxRuntime* side : {outside_original_, &*outside_changed_}) side->prepare(inputs);
     outside = draws_masks_ ? try_in_onnxruntime(inputs) : hear_onnxruntime(inputs, is_final);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "bounds_guard.h"
 #include "hearing.h"
 #include "onnxruntime.h"
 
@@ -44,6 +45,7 @@ class Judges {
   const VerifyOptions& options_;
   Hearing hearing_;
   std::unique_ptr<Runner> own_original_, own_changed_;
+  BoundsGuard guard_;
   OnnxRuntime* outside_original_;
   std::optional<OnnxRuntime> outside_changed_;  // Empty if ONNX Runtime does not judge.
   bool draws_masks_ = false, has_outside_opinion_ = false;

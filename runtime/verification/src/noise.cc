@@ -185,6 +185,38 @@ void add_noise_of(Runner& runner, const Tensors& inputs, const Tensors& steady, 
   }
 }
 
+bool is_within_rounding(Graph graph, const Tensors& inputs, const Tensors& others, uint64_t seed) {
+  constexpr uint64_t kMostRuns = 16;
+  constexpr double kReach = 8;  // Among many elements, some hardly move in a few runs.
+  const Tensors steady = own_runner(graph, make_device("cpu"), seed)->step(0, inputs);
+  std::map<std::string, std::vector<int64_t>> strays;
+  for (const auto& [name, right] : steady) {
+    const Tensor& other = others.at(name);
+    if (other.sizes() != right.sizes()) return false;
+    for (int64_t i = 0, count = right.size(); i < count; ++i) {
+      const double a = right.at(i), b = other.at(i);
+      if (a != b && !(std::isnan(a) && std::isnan(b))) strays[name].push_back(i);
+    }
+  }
+  bool overflows = false;
+  for (uint64_t run = 1; run <= kMostRuns && !strays.empty(); ++run) {
+    graph.remove_outputs(
+        [&](const Graph::Output& output) { return !strays.contains(output.name); });
+    const Tensors moved = own_runner(graph, std::make_shared<ShakyDevice>(run, &overflows), seed)
+                              ->step(0, shaken(inputs, run));
+    for (auto& entry : strays) {
+      const Tensor &right = steady.at(entry.first), &other = others.at(entry.first),
+                   &near = moved.at(entry.first);
+      if (near.sizes() != right.sizes()) continue;
+      std::erase_if(entry.second, [&](int64_t i) {
+        return std::abs(other.at(i) - right.at(i)) <= kReach * std::abs(near.at(i) - right.at(i));
+      });
+    }
+    std::erase_if(strays, [](const auto& entry) { return entry.second.empty(); });
+  }
+  return strays.empty();
+}
+
 void NoiseMeter::record(Noise& noise, const Tensors& outputs) const {
   for (const auto& [name, tensor] : steady_) {
     const auto other = outputs.find(name);

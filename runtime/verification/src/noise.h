@@ -43,6 +43,10 @@ class NoiseMeter {
   int step_ = 0;
 };
 
+/// Whether each element of `others` is about as near to `graph`'s output of that name as the same
+/// moves take that very element. Throws if Solder cannot run the graph.
+bool is_within_rounding(Graph graph, const Tensors& inputs, const Tensors& others, uint64_t seed);
+
 /// Raises `noise` to how far `runner`'s first step strays from `steady` when only its inputs move.
 /// That shows a formula of the runner's own which cancels, where Solder's does not.
 void add_noise_of(Runner& runner, const Tensors& inputs, const Tensors& steady, Noise& noise);

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "noise.h"
+
 namespace solder {
 namespace {
 
@@ -38,6 +40,14 @@ Graph with_only(Graph graph, const std::vector<std::string>& cuts) {
   return graph;
 }
 
+Graph only_before(Graph graph, const std::vector<std::string>& cuts) {
+  std::set<std::string> names;
+  for (const std::string& name : cuts) names.insert(before_cut(name));
+  graph.remove_outputs([&](const Graph::Output& output) { return !names.contains(output.name); });
+  remove_dead_code(graph);
+  return graph;
+}
+
 ModelFile cut_at(Graph graph, const std::vector<std::string>& cuts) {
   for (const std::string& name : cuts) {
     Value* value = graph.find(name);
@@ -63,11 +73,13 @@ std::unique_ptr<Pieces> Pieces::of(const Dispute& whole, const std::shared_ptr<D
 Pieces::Pieces(const Dispute& whole, std::vector<std::string> cuts,
                const std::shared_ptr<Device>& device, const VerifyOptions& options)
     : cuts_(std::move(cuts)),
+      seed_(options.seed),
       source_(own_runner(with_only(whole.original, cuts_), device, options.seed)),
       original_file_(cut_at(whole.original, cuts_)),
       changed_file_(cut_at(whole.changed, cuts_)),
       original_(original_file_.load(whole.original.registry())),
       changed_(changed_file_.load(whole.changed.registry())),
+      arrivals_(own_runner(only_before(changed_, cuts_), device, seed_)),
       outside_original_(start_original(original_file_, original_)),
       dispute_{original_, changed_, outside_original_.get(), changed_file_},
       judges_(dispute_, device, options) {}
@@ -77,7 +89,13 @@ std::optional<Finding> Pieces::agreement_on(const Tensors& inputs) {
   if (judges_.defect() || failure_of([&] { all = source_->step(0, inputs); })) return std::nullopt;
   all.insert(inputs.begin(), inputs.end());
   Finding finding = judges_.hear(all);
-  return finding.agrees() ? std::optional(std::move(finding)) : std::nullopt;
+  // A tolerance that goes by the largest element would pass a wrong sign in a small one.
+  bool holds = false;
+  failure_of([&] {
+    holds = finding.agrees() &&
+            is_within_rounding(only_before(original_, cuts_), all, arrivals_->step(0, all), seed_);
+  });
+  return holds ? std::optional(std::move(finding)) : std::nullopt;
 }
 
 }  // namespace solder

@@ -21,9 +21,11 @@ class Pieces {
 
  private:
   std::vector<std::string> cuts_;
+  uint64_t seed_;
   std::unique_ptr<Runner> source_;  // Of the values at the cuts.
   ModelFile original_file_, changed_file_;
   Graph original_, changed_;
+  std::unique_ptr<Runner> arrivals_;  // What the changed graph brings to the cuts.
   std::unique_ptr<OnnxRuntime> outside_original_;
   Dispute dispute_;
   Judges judges_;
