@@ -50,7 +50,7 @@ def difference(got: Outputs, right: Outputs) -> float:
 def nodes_in(nodes: Any) -> int:
     """With those of subgraphs, and without constants."""
     inner = (nodes_in(attribute.g.node) for node in nodes for attribute in node.attribute)
-    return sum(node.op_type != "Constant" for node in nodes) + sum(inner)
+    return len([node for node in nodes if node.op_type != "Constant"]) + sum(inner)
 
 
 def node_count(model: Path) -> int:
