@@ -203,6 +203,7 @@ class NodeWriter {
   }
 
   /// `name`, or what stands for it here if it would hide an outer value.
+  const std::string& unhidden(std::string&&) = delete;
   const std::string& unhidden(const std::string& name) {
     if (!is_outer(name)) return name;
     const auto [alias, is_new] = aliases_.try_emplace(name);

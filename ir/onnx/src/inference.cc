@@ -6,6 +6,16 @@
 #include "proto.h"
 
 namespace solder::proto {
+namespace {
+
+/// Given one number to split by, ONNX Runtime obeys `keepdims`, and the specification ignores it.
+bool has_disputed_rank(const onnx::NodeProto& node) {
+  const auto drops_axis = [](const auto& x) { return x.name() == "keepdims" && x.i() == 0; };
+  return node.op_type() == "SplitToSequence" && node.input_size() > 1 &&
+         std::ranges::any_of(node.attribute(), drops_axis);
+}
+
+}  // namespace
 
 ForeignTypes::ForeignTypes(const onnx::ModelProto& model) {
   scratch_.set_ir_version(onnx::IR_VERSION);
@@ -60,6 +70,12 @@ std::vector<Type> ForeignTypes::infer(const onnx::NodeProto& node, const Values&
     const auto slot = std::ranges::find(node.output(), info.name()) - node.output().begin();
     if (slot == node.output_size()) continue;
     if (!info.type().has_tensor_type()) containers_[info.name()] = info.type();
+    if (has_disputed_rank(node))
+      containers_[info.name()]
+          .mutable_sequence_type()
+          ->mutable_elem_type()
+          ->mutable_tensor_type()
+          ->clear_shape();
     Type& type = types[slot] = read_type(info.type());
     for (size_t axis = 0; type.shape && axis < type.shape->size(); ++axis) {
       Dim& dim = (*type.shape)[axis];

@@ -30,7 +30,7 @@ class Dealer {
 
 /// Leaves only the standard ops that a body may have.
 std::optional<Exprs> to_body_ops(Builder& builder, const Node& node) {
-  const Exprs x = builder(node.inputs());
+  Exprs x = builder(node.inputs());
   if (node.is("Identity")) return x;
   if (node.is("Linear")) {
     return Exprs{emit("Gemm", x, {{"transB", node.attributes().as<attr::Linear>().transposed}})};

@@ -13,30 +13,37 @@ namespace {
 // Two graphs stray from the true result, each in its own direction.
 constexpr double kMargin = 2;
 
-/// The same number always moves the same way, as it would round the same way. One whose last bits
-/// are 0 is most likely exact, such as a count or a mask, and stays.
+struct Shaking {
+  uint64_t seed;
+  /// A number whose last bits are 0 is most likely exact, such as a count or a mask.
+  bool spares_round_numbers = true;
+};
+
+/// The same number always moves the same way, as it would round the same way.
 template <class Bits>
-void shake_bits(Bits* elements, int64_t count, uint64_t seed, Bits infinity) {
+void shake_bits(Bits* elements, int64_t count, Shaking how, Bits infinity) {
   constexpr int kReach = sizeof(Bits) == 2 ? 1 : 2;
   constexpr Bits kLastBits = sizeof(Bits) == 2 ? 0x3 : 0xff;
   for (Bits& x : std::span(elements, count)) {
     const auto size = static_cast<Bits>(x << 1) >> 1;
-    if ((x & kLastBits) == 0 || size <= kReach || size + kReach >= infinity) continue;
-    uint64_t hash = (size + seed * 0x632be59bd9b4e019) * 0x9e3779b97f4a7c15;
+    if ((how.spares_round_numbers && (x & kLastBits) == 0) || size <= kReach ||
+        size + kReach >= infinity)
+      continue;
+    uint64_t hash = (size + how.seed * 0x632be59bd9b4e019) * 0x9e3779b97f4a7c15;
     hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93;
     x += static_cast<Bits>((hash >> 32) % (2 * kReach + 1) - kReach);
   }
 }
 
-void shake(void* data, DType dtype, int64_t count, uint64_t seed) {
+void shake(void* data, DType dtype, int64_t count, Shaking how) {
   switch (dtype) {
     case DType::float64:
-      return shake_bits(static_cast<uint64_t*>(data), count, seed, uint64_t{0x7ff} << 52);
-    case DType::float32: return shake_bits(static_cast<uint32_t*>(data), count, seed, 0xffU << 23);
+      return shake_bits(static_cast<uint64_t*>(data), count, how, uint64_t{0x7ff} << 52);
+    case DType::float32: return shake_bits(static_cast<uint32_t*>(data), count, how, 0xffU << 23);
     case DType::float16:
-      return shake_bits(static_cast<uint16_t*>(data), count, seed, uint16_t{0x7c00});
+      return shake_bits(static_cast<uint16_t*>(data), count, how, uint16_t{0x7c00});
     case DType::bfloat16:
-      return shake_bits(static_cast<uint16_t*>(data), count, seed, uint16_t{0x7f80});
+      return shake_bits(static_cast<uint16_t*>(data), count, how, uint16_t{0x7f80});
     default: return;
   }
 }
@@ -56,7 +63,7 @@ bool has_infinity(const void* halves, int64_t count) {
 /// The CPU, with worse rounding.
 class ShakyDevice final : public Device {
  public:
-  ShakyDevice(uint64_t seed, bool* overflows) : seed_(seed), overflows_(overflows) {}
+  ShakyDevice(Shaking how, bool* overflows) : how_(how), overflows_(overflows) {}
 
   std::string name() const override { return cpu_->name(); }
   DeviceTraits traits() const override { return cpu_->traits(); }
@@ -77,23 +84,23 @@ class ShakyDevice final : public Device {
     std::vector<Kernel> parts = {kernel};
     for (const Value* output : context.node().outputs()) {
       if (!output) continue;
-      parts.emplace_back([y = context.output(output->slot()), seed = seed_, overflows = overflows_,
+      parts.emplace_back([y = context.output(output->slot()), how = how_, overflows = overflows_,
                           count = element_count(output->type().sizes())] {
         if (y.dtype() == DType::float16 && has_infinity(y.get(), count)) *overflows = true;
-        shake(y.get(), y.dtype(), count, seed);
+        shake(y.get(), y.dtype(), count, how);
       });
     }
     return in_sequence(std::move(parts));
   }
 
   std::shared_ptr<Device> cpu_ = make_device("cpu");
-  uint64_t seed_;
+  Shaking how_;
   bool* overflows_;
 };
 
 Tensor shaken(const Tensor& tensor, uint64_t seed) {
   Tensor copy(tensor.dtype(), tensor.sizes(), std::string(tensor.bytes()));
-  shake(copy.mutable_data(), copy.dtype(), copy.size(), seed);
+  shake(copy.mutable_data(), copy.dtype(), copy.size(), {seed});
   return copy;
 }
 
@@ -156,7 +163,8 @@ void NoiseMeter::refine(Noise& noise) { record(noise, outputs_of(++last_seed_, f
 std::unique_ptr<Runner> NoiseMeter::start(uint64_t seed) {
   if (!uses_onnxruntime_) {
     return own_runner(
-        graph_, seed == 0 ? make_device("cpu") : std::make_shared<ShakyDevice>(seed, &overflows_),
+        graph_,
+        seed == 0 ? make_device("cpu") : std::make_shared<ShakyDevice>(Shaking{seed}, &overflows_),
         options_.seed);
   }
   const Graph graph = seed == 0 ? graph_ : shaken(graph_, seed);
@@ -202,7 +210,9 @@ bool is_within_rounding(Graph graph, const Tensors& inputs, const Tensors& other
   for (uint64_t run = 1; run <= kMostRuns && !strays.empty(); ++run) {
     graph.remove_outputs(
         [&](const Graph::Output& output) { return !strays.contains(output.name); });
-    const Tensors moved = own_runner(graph, std::make_shared<ShakyDevice>(run, &overflows), seed)
+    // Among many elements, some are round by chance.
+    const Shaking how{run, run <= kMostRuns / 4};
+    const Tensors moved = own_runner(graph, std::make_shared<ShakyDevice>(how, &overflows), seed)
                               ->step(0, shaken(inputs, run));
     for (auto& entry : strays) {
       const Tensor &right = steady.at(entry.first), &other = others.at(entry.first),

@@ -58,8 +58,7 @@ struct Recurrent {
 
 /// The operands of LSTM. GRU and RNN have those up to `initial_h`.
 struct RecurrentInput {
-  static constexpr size_t x = 0, w = 1, r = 2, b = 3, lengths = 4, initial_h = 5, initial_c = 6,
-                          peepholes = 7;
+  enum Slot : uint8_t { x, w, r, b, lengths, initial_h, initial_c, peepholes };
 };
 
 inline bool is_recurrent(const OpDef& def) {
