@@ -22,6 +22,7 @@ add_compile_options(
 # Within a project that names no build type, the kernels would otherwise be unoptimized.
 add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<CONFIG:>>:-O2>")
 
+find_package(Threads REQUIRED)
 if(SOLDER_CUDA)
   find_package(CUDAToolkit 13 QUIET)
   if(CUDAToolkit_FOUND)

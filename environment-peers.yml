@@ -1,4 +1,5 @@
 # The tools that Solder is compared with, and the exporters of the models it is compared on.
+# The tests of solder.torch run here too.
 name: solder-peers
 channels:
   - conda-forge
@@ -13,4 +14,6 @@ dependencies:
       - onnxscript
       - onnxslim
       - transformers==5.*
+      - peft
       - matplotlib
+      - pytest

@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - gxx 14.*
+  - sysroot_linux-64 2.28.* # The oldest glibc that the packages run on.
   - cmake >=3.28
   - ninja
   - ccache
@@ -21,5 +22,5 @@ dependencies:
   - nlohmann_json 3.*
   - openmpi 5.*
   - dlpack 1.*
-  - python 3.11.* # For `pip install`.
+  - python 3.11.*
   - pip

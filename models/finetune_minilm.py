@@ -1,17 +1,14 @@
-"""Fine-tune all-MiniLM-L6-v2 with Solder, beside PyTorch: finetune_minilm.py SOLDER FOLDER
+"""Fine-tune all-MiniLM-L6-v2 with Solder, beside PyTorch: finetune_minilm.py FOLDER
 
 The texts are made from templates, and so are their labels.
 """
 
-import json
+import copy
 import random
-import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime
+import solder.torch
 import torch
 import transformers
 
@@ -35,22 +32,11 @@ TEMPLATES = [
     "i had never thought much of {} before",
 ]
 
-Arrays = dict[str, Any]
+Batch = dict[str, Any]
 
 
-class Classifier(torch.nn.Module):  # type: ignore[misc]  # The linters have no PyTorch.
-    def __init__(self) -> None:
-        super().__init__()
-        self.body = transformers.AutoModel.from_pretrained(NAME, add_pooling_layer=False)
-        self.head = torch.nn.Linear(self.body.config.hidden_size, len(TOPICS))
-
-    def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-        tokens = self.body(input_ids=input_ids, attention_mask=attention_mask)[0]
-        weights = attention_mask.unsqueeze(-1).float()
-        return self.head((tokens * weights).sum(1) / weights.sum(1))
-
-
-def write_data(folder: Path, words: slice, templates: slice) -> Arrays:
+def batches_of(words: slice, templates: slice, size: int) -> list[Batch]:
+    """Each is padded to its own longest text."""
     examples = [
         (template.format(word), label)
         for label, topic in enumerate(TOPICS)
@@ -59,41 +45,32 @@ def write_data(folder: Path, words: slice, templates: slice) -> Arrays:
     ]
     random.Random(0).shuffle(examples)
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    encoded = tokenizer([text for text, _ in examples], padding=True, return_tensors="np")
-    arrays = {name: encoded[name] for name in ("input_ids", "attention_mask")}
-    arrays["labels"] = np.array([label for _, label in examples])
-    folder.mkdir(exist_ok=True)
-    for name, array in arrays.items():
-        np.save(folder / f"{name}.npy", array)
-    return arrays
+    batches = []
+    for start in range(0, len(examples), size):
+        texts, labels = zip(*examples[start : start + size], strict=True)
+        tokens = tokenizer(list(texts), padding=True, return_tensors="pt")
+        batches.append({**tokens, "labels": torch.tensor(labels)})
+    return batches
 
 
-def export(model: Classifier, data: Arrays, path: Path) -> None:
-    names = ["input_ids", "attention_mask"]
-    torch.onnx.export(
-        model,
-        tuple(torch.from_numpy(data[name][:2]) for name in names),
-        path,
-        input_names=names,
-        output_names=["logits"],
-        dynamic_axes={name: {0: "batch", 1: "tokens"} for name in names} | {"logits": {0: "batch"}},
-        opset_version=17,
-        dynamo=False,
+def train_in_solder(module: Any, loader: list[Batch]) -> list[float]:
+    schedule = {"warmup": WARMUP, "decay": "linear", "steps": len(loader)}
+    trainer = solder.torch.Trainer(
+        module, loader[0], optimizer="adamw", lr=RATE, clip_norm=CLIP, **schedule
     )
+    losses = [trainer.step(batch) for batch in loader]
+    trainer.write_back()
+    return losses
 
 
-def train_in_pytorch(model: Classifier, data: Arrays) -> list[float]:
-    model.body.embeddings.requires_grad_(False)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def train_in_pytorch(module: Any, loader: list[Batch]) -> list[float]:
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, RATE)
-    starts = list(range(0, len(data["labels"]), BATCH)) * EPOCHS
     losses = []
-    for step, start in enumerate(starts):
-        falling = (len(starts) - step) / (len(starts) - WARMUP)
+    for step, batch in enumerate(loader):
+        falling = (len(loader) - step) / (len(loader) - WARMUP)
         optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / WARMUP, falling)
-        batch = {name: torch.from_numpy(rows[start : start + BATCH]) for name, rows in data.items()}
-        labels = batch.pop("labels")
-        loss = torch.nn.functional.cross_entropy(model(**batch), labels)
+        loss = module(**batch).loss
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, CLIP)
@@ -102,38 +79,32 @@ def train_in_pytorch(model: Classifier, data: Arrays) -> list[float]:
     return losses
 
 
-def accuracy_in_onnxruntime(path: Path, data: Arrays) -> float:
-    inputs = {name: rows for name, rows in data.items() if name != "labels"}
-    logits = onnxruntime.InferenceSession(path).run(None, inputs)[0]
-    return float((logits.argmax(1) == data["labels"]).mean())
+def accuracy_of(module: Any, batch: Batch) -> float:
+    return float((module(**batch).logits.argmax(1) == batch["labels"]).float().mean())
 
 
 def main() -> int:
-    solder, folder = Path(sys.argv[1]).resolve(), Path(sys.argv[2])
-    folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    model = Classifier().eval()
-    data = write_data(folder / "train", slice(None, -4), slice(None, -2))
-    held_out = write_data(folder / "held-out", slice(-4, None), slice(-2, None))
-    export(model, data, folder / "classifier.onnx")
+    transformers.logging.set_verbosity_error()
+    kind = transformers.AutoModelForSequenceClassification
+    module = kind.from_pretrained(NAME, num_labels=len(TOPICS))  # Its dropout is off.
+    module.bert.embeddings.requires_grad_(False)
+    loader = batches_of(slice(None, -4), slice(None, -2), BATCH) * EPOCHS
+    [held_out] = batches_of(slice(-4, None), slice(-2, None), 32)
 
-    command = f"""train classifier.onnx --data train --eval held-out --loss cross-entropy
-        --freeze body.embeddings.* --batch-size {BATCH} --epochs {EPOCHS} --no-shuffle
-        --optimizer adamw --lr {RATE} --warmup {WARMUP} --decay linear --clip-norm {CLIP}
-        --report report.html -o tuned.onnx --json"""
-    told = json.loads(subprocess.check_output([solder, *command.split()], cwd=folder))
-    ours, theirs = np.array(told["losses"]), np.array(train_in_pytorch(model, data))
+    before = accuracy_of(module, held_out)
+    theirs = train_in_pytorch(copy.deepcopy(module), loader)
+    ours = train_in_solder(module, loader)
+    module.save_pretrained(sys.argv[1])
+    after = accuracy_of(kind.from_pretrained(sys.argv[1]), held_out)
+
     print("| Step | Solder | PyTorch |\n|---|---|---|")
     for step in (1, *range(len(ours) // 6, len(ours) + 1, len(ours) // 6)):
         print(f"| {step} | {ours[step - 1]:.5f} | {theirs[step - 1]:.5f} |")
-    apart = np.abs(ours / theirs - 1).max()
-    before, after = (entry["accuracy"] for entry in told["evaluations"])
-    served = accuracy_in_onnxruntime(folder / "tuned.onnx", held_out)
+    apart = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
     print(f"The losses differ by at most {apart:.1e} of PyTorch's.")
-    print(
-        f"Held-out accuracy: {before:.1%} before, {after:.1%} after, {served:.1%} in ONNX Runtime."
-    )
-    return int(not (apart < 0.01 and before < after == served))
+    print(f"Held-out accuracy: {before:.1%} before, and {after:.1%} for the saved model.")
+    return int(not (apart < 0.01 and before < after))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 find_package(libzip CONFIG REQUIRED)
+find_package(nlohmann_json 3 CONFIG REQUIRED)
 
-solder_room(data PUBLIC solder::ir PRIVATE libzip::zip)
+solder_room(data PUBLIC solder::ir PRIVATE libzip::zip nlohmann_json::nlohmann_json)
 solder_room(plan PUBLIC solder::data solder::passes solder::kernels
   PRIVATE solder::data_sources solder::reference solder::cpu ${CMAKE_DL_LIBS})
 solder_room(predictor PUBLIC solder::plan)

@@ -1,6 +1,6 @@
 add_library(solder_test_support OBJECT support/devices.cc support/support.cc)
 target_include_directories(solder_test_support PUBLIC .)
-target_link_libraries(solder_test_support PUBLIC solder::solder GTest::gmock_main)
+target_link_libraries(solder_test_support PUBLIC solder::solder GTest::gmock_main Threads::Threads)
 target_compile_definitions(solder_test_support PRIVATE SOLDER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Test code is not where the time goes, and optimizing it doubles the time to build it.
 target_compile_options(solder_test_support PUBLIC -O0)
@@ -9,7 +9,7 @@ file(GLOB sources CONFIGURE_DEPENDS fuzz/*_test.cc ir/*.cc kernels/*.cc passes/*
 list(FILTER sources EXCLUDE REGEX "allocation_test|threads_test")
 add_executable(solder_tests ${sources})
 target_link_libraries(solder_tests PRIVATE
-  solder_test_support solder::data_sources solder::verification_sources)
+  solder_test_support solder::data_sources solder::verification_sources ${CMAKE_DL_LIBS})
 
 add_executable(solder_property_tests properties/properties_test.cc properties/random_graph.cc)
 target_link_libraries(solder_property_tests PRIVATE solder_test_support)
@@ -79,12 +79,12 @@ add_test(NAME threads COMMAND solder_threads_test)
 find_package(Python 3.11 COMPONENTS Interpreter)
 if(Python_FOUND)
   set(pytest Python::Interpreter -B -m pytest -q)
-  add_test(NAME command_line COMMAND ${pytest} --ignore=tests/tools/library WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  add_test(NAME command_line COMMAND ${pytest} tests/tools --ignore=tests/tools/library WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   add_test(NAME library COMMAND ${pytest} tests/tools/library WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(command_line library PROPERTIES LABELS slow ENVIRONMENT
     "SOLDER=$<TARGET_FILE:solder>;CXX=${CMAKE_CXX_COMPILER};PYTHONPATH=${PROJECT_BINARY_DIR}/python")
-  # It is the longest, so it starts first and the others run beside it.
-  set_tests_properties(command_line PROPERTIES COST 1000)
+  # They are the longest, so they start first and the others run beside them.
+  set_tests_properties(command_line library PROPERTIES COST 1000)
 endif()
 
 if(SOLDER_CUDA AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

@@ -17,7 +17,7 @@ else()
   list(APPEND sources no_cudnn.cc)
 endif()
 add_library(solder_cuda_host OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/prelude.cc)
-target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers ${CMAKE_DL_LIBS})
+target_link_libraries(solder_cuda_host PUBLIC solder_cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_definitions(solder_cuda_host PRIVATE SOLDER_VERSION="${PROJECT_VERSION}")
 
 # A loadable back end: the host code, with `ARGN` for the kernels and CUDA's libraries.

@@ -1,5 +1,4 @@
 // Also run under ThreadSanitizer, which cannot see into OpenMP; so each predictor has one thread.
-#include <malloc.h>
 
 #include <thread>
 
@@ -46,22 +45,22 @@ TEST(Clones, ConvolveSideBySide) {
 }
 
 TEST(Clones, ShareTheirWeights) {
-  const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
-  const size_t at_first = in_use();
+  const size_t at_first = heap_bytes_in_use();
   Graph graph = parse({"float[1,1024] x, float[1024,1024] v", "y = MatMul(x, v)"});
   const Tensor weights = generate_inputs(graph).at("v");
   graph.replace_all_uses(graph.find("v"), graph.add_initializer("w", weights));
-  if (in_use() - at_first < weights.byte_size()) GTEST_SKIP() << "a sanitizer has the heap";
+  if (heap_bytes_in_use() - at_first < weights.byte_size())
+    GTEST_SKIP() << "a sanitizer has the heap";
   const auto run = [&](Predictor& predictor) {
     predictor.input("v").share_external_data({weights.data(), DType::float32, weights.sizes()});
     return convolve(predictor, {1, 1024}, 1);
   };
   Predictor first = create_predictor({.model_buffer = serialize_model(graph), .threads = 1});
   const float y = run(first);
-  const size_t before = in_use();
+  const size_t before = heap_bytes_in_use();
   Predictor second = first.clone();
   EXPECT_EQ(run(second), y);
-  EXPECT_LT(in_use(), before + weights.byte_size() / 2);
+  EXPECT_LT(heap_bytes_in_use(), before + weights.byte_size() / 2);
 }
 
 TEST(Predictors, AreCreatedSideBySide) {

@@ -1,7 +1,6 @@
 // The trainer, and the data-parallel pass with threads for processes.
 #include "solder/runtime/trainer.h"
 
-#include <malloc.h>
 #include <algorithm>
 
 #include <barrier>
@@ -200,11 +199,10 @@ TEST(Checkpoint, OfAnythingElseIsRefused) {
 
 TEST(Trainer, MemoryStaysFlat) {
   Trainer trainer(classifier(0.1), examples(), usual());
-  const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
   train(trainer, 30);
-  const size_t before = in_use();
+  const size_t before = heap_bytes_in_use();
   train(trainer, 1002);
-  EXPECT_LE(in_use(), before + 4096);
+  EXPECT_LE(heap_bytes_in_use(), before + 4096);
 }
 
 class ThreadWorld final : public Collective {

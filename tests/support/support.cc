@@ -1,5 +1,7 @@
 #include "support/support.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <cmath>
 #include <fstream>
@@ -17,6 +19,15 @@ Graph parse(const Text& text) {
   return parse_model(str(
       R"(<ir_version: 10, opset_import: ["" : {}, "solder" : 1, "com.example" : 1]> g ({}) => ({}) <{}> {{ {} }})",
       text.opset, text.inputs, text.outputs, text.constants, text.nodes));
+}
+
+size_t heap_bytes_in_use() {
+#if __GLIBC_PREREQ(2, 33)
+  const auto heap = mallinfo2();
+#else
+  const auto heap = mallinfo();
+#endif
+  return static_cast<size_t>(heap.uordblks) + heap.hblkhd;
 }
 
 Tensor floats(const std::vector<double>& values) {

@@ -22,6 +22,8 @@ struct Text {
 };
 Graph parse(const Text& text);
 
+size_t heap_bytes_in_use();
+
 /// A float32 vector.
 Tensor floats(const std::vector<double>& values);
 

@@ -22,7 +22,7 @@ class Contestant:
             words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
         self.times: list[float] = []
-        self.arena_bytes = self.answer()[0]
+        self.greeting = self.answer()[0]  # What it says once it is ready.
 
     def answer(self) -> list[float]:
         assert self.process.stdout

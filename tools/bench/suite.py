@@ -15,6 +15,7 @@ import optimizer
 import precision
 import single_ops
 import torch
+import uneven
 from arena import ROOT, Contest, print_table, require_close, solder
 from workloads import RATE, WORKLOADS, Quantized
 
@@ -26,7 +27,7 @@ KINDS = {
     "compile": "torch.compile",
     "ort": "ONNX Runtime",
 }
-PARTS = [*WORKLOADS, "ops", "optimizer", "growth", "ort-target", "precision"]
+PARTS = [*WORKLOADS, "uneven", "ops", "optimizer", "growth", "ort-target", "precision"]
 
 
 def check_training(name: str, folder: Path) -> None:
@@ -141,7 +142,7 @@ def run_models(names: list[str], threads: int, all_peers: bool, chart: Path) -> 
         ]
         rows.append([work.title, *cells, f"{ratios[name]:.2f}", f"{work.target:g}"])
         if work.optimizer:
-            fused, unfused = (timed[kind].arena_bytes / 2**20 for kind in ("fused", "unfused"))
+            fused, unfused = (timed[kind].greeting / 2**20 for kind in ("fused", "unfused"))
             memory.append([work.title, f"{fused:.0f}", f"{unfused:.0f}", f"{fused / unfused:.2f}"])
     print(f"{threads} threads; {np.median(peaks):.0f} GFLOP/s; {bandwidth(threads):.0f} GB/s\n")
     print_table(["Milliseconds", *KINDS.values(), "Ratio", "Target"], rows)
@@ -165,6 +166,8 @@ def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     if names := [name for name in WORKLOADS if name in parts]:
         run_models(names, options.threads, options.all_peers, options.charts / "speed.svg")
+    if "uneven" in parts:
+        uneven.run(FOLDER, options.threads)
     if "ops" in parts:
         single_ops.run(FOLDER, options.threads, options.device)
     if "optimizer" in parts:

@@ -15,6 +15,7 @@ struct Arguments : Settings {
   std::string other_model;
   std::string output;
   std::string data;
+  std::string weights;
   bool json = false;
 
   int threads = 0;

@@ -31,7 +31,7 @@ void warn(const std::string& text) { std::cerr << str("solder: warning: {}\n", p
 void note(const std::string& text) { std::cerr << str("solder: note: {}\n", printable(text)); }
 
 void check_paths(const Arguments& a, bool output_is_model) {
-  std::vector<std::string> read = {a.model, a.other_model, a.data, a.eval};
+  std::vector<std::string> read = {a.model, a.other_model, a.data, a.eval, a.weights};
   read.insert(read.end(), a.rules.begin(), a.rules.end());
   read.insert(read.end(), a.plugins.begin(), a.plugins.end());
   std::error_code none;
@@ -101,6 +101,10 @@ Tensors data_of(const Arguments& arguments, const Graph& graph) {
     fail("the model's input was not given: {} holds no array, as NAME.npy or input_K.pb",
          arguments.data);
   for (const std::string& text : drop_spare_arrays(inputs, graph)) note(text);
+  for (const Value* input : graph.inputs()) {
+    if (inputs.contains(lengths_of(input->name())) && !graph.find(lengths_of(input->name())))
+      fail("the examples of {} are of uneven length, which only train pads", *input);
+  }
   for (const std::string& text : convert_inputs(inputs, graph)) note(text);
   return inputs;
 }

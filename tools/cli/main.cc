@@ -18,7 +18,8 @@ class Grammar {
       : app_("Solder fuses ONNX graphs, forward and backward, and checks the result.", "solder") {
     app_.set_version_flag("--version", [] { return to_string(version()); });
     app_.footer(
-        "MODEL is ONNX, binary or text. DATA is an .npz or .npy file, or a folder of .npy or "
+        "MODEL is ONNX, binary or text. DATA is an .npz, .npy, .safetensors or .jsonl file, or a "
+        "folder of .npy or "
         "input_K.pb files.\n"
         "Exit status: 0 done, 1 the results differ, 2 refused.");
     app_.require_subcommand(0, 1);
@@ -41,7 +42,7 @@ class Grammar {
     for (const std::string& plugin : a_.plugins)
       std::ranges::move(load_plugin(plugin), std::back_inserter(a_.plugin_passes));
     if (chosen_ != example_command) check_paths(a_, chosen_ != run_command);
-    if (chosen_ != run_command) refuse_misleading_model_name(a_.output);
+    if (chosen_ != run_command && chosen_ != train_command) refuse_misleading_model_name(a_.output);
     if (chosen_) return chosen_(a_);
     std::cerr << app_.help();
     return Exit::refused;
@@ -82,6 +83,10 @@ class Grammar {
   void model() { option("MODEL", a_.model, "", "The model")->required(); }
   CLI::Option* output(const char* summary) {
     return option("-o,--output", a_.output, "OUT", summary);
+  }
+  void weights() {
+    option("--weights", a_.weights, "FILE",
+           "A .safetensors file of weights to use, by the module's names");
   }
   void shapes() {
     list("--shape", a_.shapes, "NAME=AxB", "The sizes of an input that is generated");
@@ -194,6 +199,9 @@ class Grammar {
     command("train", "Train a model", train_command);
     model();
     option("--data", a_.data, "DATA", "The model's inputs, and any labels")->required();
+    weights();
+    list("--pad", a_.pad, "NAME=VALUE",
+         "What to pad examples of uneven length with (default: the model tells)");
     CLI::Option* steps =
         positive("--steps", a_.steps, "Where to stop, counted from the start of training");
     positive("--epochs", a_.epochs, "The same, in passes over the data")->excludes(steps);
@@ -216,7 +224,7 @@ class Grammar {
            "Go on from this checkpoint, with each setting that is not given");
     option("--report", a_.report, "FILE.html", "Write a page with the loss curve");
     gradient("The optimizer (default: sgd)");
-    output("Where to write MODEL with the trained weights");
+    output("Where to write MODEL with the trained weights; to a .safetensors, those alone");
     CLI::Option* eval_mode = flag(
         "--eval-mode", a_.training_mode,
         "Write it with dropout off, and batch norms on their running statistics (default)", false);
@@ -232,6 +240,7 @@ class Grammar {
     model();
     option("--inputs", a_.data, "DATA", "The model's inputs")->required();
     output("An .npz file, or else a folder for output_K.pb files")->required();
+    weights();
     flag("--no-optimize", a_.optimize, "Run the graph unfused", false);
     passes();
     device();

@@ -9,6 +9,7 @@
 #include "solder/ir/text.h"
 #include "solder/runtime/data.h"
 #include "solder/runtime/overflow.h"
+#include "solder/runtime/training_job.h"
 
 namespace solder::cli {
 namespace {
@@ -74,6 +75,8 @@ Exit run_command(const Arguments& arguments) {
   const auto device = device_of(arguments);
   Graph graph = load_model(arguments.model);
   spare_weights(graph, arguments.output);
+  if (!arguments.weights.empty())
+    std::ranges::for_each(load_weights(graph, arguments.weights), note);
   prepare(graph, arguments);
   const Tensors inputs = data_of(arguments, graph);
   const TensorNames own_halves = half_tensors(graph);

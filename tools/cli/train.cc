@@ -73,7 +73,8 @@ class Training {
             .collective = mpi_world(),
             .stepped = [this](int64_t step, double loss) { show_step(step, loss); },
             .evaluated = [this](int64_t step, const Evaluation& x) { show_evaluation(step, x); },
-            .wrote = [this](const std::filesystem::path& path) { say("wrote " + path.string()); }};
+            .wrote = [this](const std::filesystem::path& path) { say("wrote " + path.string()); },
+            .weights = a_.weights};
   }
 
   void load_held_out(Graph model) {

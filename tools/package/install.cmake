@@ -26,5 +26,9 @@ install(FILES ${PROJECT_BINARY_DIR}/solder-config-version.cmake DESTINATION lib/
 # In a wheel, the prefix is the Python package's folder.
 if(TARGET solder_python)
   set_target_properties(solder_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
-  install(TARGETS solder_python DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)
+  install(TARGETS solder_python DESTINATION . COMPONENT cp311 EXCLUDE_FROM_ALL)
+endif()
+if(TARGET solder_python_abi3)
+  set_target_properties(solder_python_abi3 PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  install(TARGETS solder_python_abi3 DESTINATION . COMPONENT abi3 EXCLUDE_FROM_ALL)
 endif()

@@ -1,48 +1,44 @@
-"""Pack a relocatable archive and a self-contained wheel: release.py BUILD_FOLDER OUTPUT_FOLDER"""
+"""Pack relocatable packages: release.py BUILD_FOLDER OUTPUT_FOLDER [KIND...]
+
+The kinds are archive, and the wheels cp311 and abi3. By default it packs all three.
+"""
 
 import platform
 import shutil
 import sys
 import tarfile
 import tempfile
-import tomllib
+from functools import partial
 from pathlib import Path
 
+from project import PROJECT, ROOT, STEM, metadata
 from relocate import JUDGE, ONNXRUNTIME, output_of, relocate
 
-ROOT = Path(__file__).resolve().parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-STEM = f"{PROJECT['name']}-{PROJECT['version']}"
+PLATFORM = f"manylinux_2_28_{platform.machine()}"  # As the sysroot in environment.yml.
+WHEEL_TAGS = {"cp311": "cp311-cp311", "abi3": "cp312-abi3"}
+FROM_THE_HOST = ("libcublasLt.so.*", "libmpi.so.*")
+# Where the packages of `solder[cuda]` put their libraries, from the wheel's own.
+NVIDIA_FOLDERS = ("$ORIGIN/../../nvidia/cu13/lib", "$ORIGIN/../../nvidia/cudnn/lib")
 
 
 def binaries_in(top: Path) -> list[Path]:
     return [*top.glob("bin/*"), top / JUDGE, *top.glob("**/*.so")]
 
 
-def pack_archive(build: Path, scratch: Path, output: Path) -> Path:
+def pack_archive(build: Path, scratch: Path) -> Path:
     top = scratch / f"{STEM}-linux-{platform.machine()}"
     output_of("cmake", "--install", build, "--prefix", top)
     relocate(top, binaries_in(top), loaded=[ONNXRUNTIME])
-    archive = output / f"{top.name}.tar.gz"
+    archive = scratch / f"{top.name}.tar.gz"
     with tarfile.open(archive, "w:gz", compresslevel=4) as tar:
         tar.add(top, top.name)
     return archive
 
 
 def describe_wheel(folder: Path, tag: str) -> None:
-    metadata = [
-        "Metadata-Version: 2.1",
-        f"Name: {PROJECT['name']}",
-        f"Version: {PROJECT['version']}",
-    ]
-    metadata += [
-        f"Summary: {PROJECT['description']}",
-        f"Requires-Python: {PROJECT['requires-python']}",
-    ]
-    metadata += [f"Requires-Dist: {needed}" for needed in PROJECT["dependencies"]]
     scripts = [f"{name} = {function}" for name, function in PROJECT["scripts"].items()]
     files = {
-        "METADATA": metadata,
+        "METADATA": metadata(),
         "WHEEL": [
             "Wheel-Version: 1.0",
             "Generator: solder",
@@ -56,26 +52,34 @@ def describe_wheel(folder: Path, tag: str) -> None:
         (folder / name).write_text("\n".join(lines) + "\n")
 
 
-def pack_wheel(build: Path, scratch: Path, output: Path) -> Path:
-    """auditwheel would leave out libstdc++, and the system's may be too old."""
+def pack_wheel(kind: str, build: Path, scratch: Path) -> Path:
+    """auditwheel only checks and tags it: it would leave out libstdc++, which may be too old."""
     top = scratch / "wheel/solder"
     shutil.copytree(ROOT / "tools/python/solder", top, ignore=shutil.ignore_patterns("__pycache__"))
-    for component in ("runtime", "python"):
+    for component in ("runtime", kind):
         output_of("cmake", "--install", build, "--prefix", top, "--component", component)
+    if not any(top.glob("_core.*.so")):
+        sys.exit(f"{build} has no Python module for {kind}")
     relocate(top, binaries_in(top), private_names=True)
-    python = f"cp{sys.version_info.major}{sys.version_info.minor}"
-    tag = f"{python}-{python}-linux_{platform.machine()}"
+    for back_end in top.glob("lib/libsolder_cuda.so"):
+        folders = ":".join(["$ORIGIN", *NVIDIA_FOLDERS])
+        output_of("patchelf", "--force-rpath", "--set-rpath", folders, back_end)
+    tag = f"{WHEEL_TAGS[kind]}-linux_{platform.machine()}"
     describe_wheel(top.with_name(f"{STEM}.dist-info"), tag)
-    output_of(sys.executable, "-m", "wheel", "pack", top.parent, "--dest-dir", output)
-    return output / f"{STEM}-{tag}.whl"
+    output_of(sys.executable, "-m", "wheel", "pack", top.parent, "--dest-dir", scratch)
+    audit = [sys.executable, "-m", "auditwheel", "repair", "--plat", PLATFORM, "--only-plat"]
+    audit += [f"--exclude={library}" for library in FROM_THE_HOST]
+    output_of(*audit, "--wheel-dir", scratch, scratch / f"{STEM}-{tag}.whl")
+    return scratch / f"{STEM}-{WHEEL_TAGS[kind]}-{PLATFORM}.whl"
 
 
 def main() -> None:
-    build, output = map(Path, sys.argv[1:])
-    output.mkdir(parents=True, exist_ok=True)
-    for pack in (pack_archive, pack_wheel):
+    build, output, *kinds = sys.argv[1:]
+    packers = {"archive": pack_archive} | {kind: partial(pack_wheel, kind) for kind in WHEEL_TAGS}
+    Path(output).mkdir(parents=True, exist_ok=True)
+    for kind in kinds or packers:
         with tempfile.TemporaryDirectory() as scratch:
-            file = pack(build, Path(scratch), output)
+            file = Path(shutil.copy(packers[kind](Path(build), Path(scratch)), output))
         print(f"wrote {file} ({file.stat().st_size / 2**20:.1f} MiB)")
 
 

@@ -66,6 +66,21 @@ def unshare_symbols(file: Path) -> None:
     file.write_bytes(data)
 
 
+def rename_runtime_versions(file: Path) -> None:
+    """Makes the C++ runtime's symbols come from the private copy alone.
+
+    Under their usual version names, some would come from a copy that PyTorch has loaded.
+    """
+    table = re.search(r"\.dynstr +STRTAB +\w+ (\w+) (\w+)", output_of("readelf", "-SW", file))
+    if not table:
+        return
+    start, size = (int(number, 16) for number in table.groups())
+    data = bytearray(file.read_bytes())
+    names = bytes(data[start : start + size])
+    data[start : start + size] = re.sub(rb"\0(GLIBCXX|CXXABI|GCC)_", lambda x: x[0].lower(), names)
+    file.write_bytes(data)
+
+
 def relocate(
     top: Path, binaries: list[Path], *, loaded: Iterable[str] = (), private_names: bool = False
 ) -> None:
@@ -91,6 +106,7 @@ def relocate(
     for file in binaries + copies:
         if private_names:
             unshare_symbols(file)
+            rename_runtime_versions(file)
             output_of(
                 "patchelf",
                 *(word for pair in names.items() for word in ("--replace-needed", *pair)),

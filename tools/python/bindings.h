@@ -38,17 +38,21 @@ inline ExternalData external_of(const Array& array, bool is_bfloat16) {
   return external;
 }
 
-/// The caller keeps the arrays alive, and may have mapped them.
-inline Tensors views_of(const Arrays& arrays) {
+/// The caller keeps the arrays alive, and may have mapped them. Those on the GPU `gpu`, if there is
+/// one, go to `on_gpu` instead.
+inline Tensors views_of(const Arrays& arrays, std::optional<int> gpu = {},
+                        Tensors* on_gpu = nullptr) {
   Tensors tensors;
   for (const auto& [name, array] : arrays) {
     const ExternalData external = external_of(array.first, array.second);
-    if (external.device != "cpu")
-      fail("data must be on cpu, but '{}' is on {}", name, external.device);
+    const bool is_on_gpu = external.device == "cuda" && external.device_id == gpu;
+    if (external.device != "cpu" && !is_on_gpu)
+      fail("data must be on cpu{}, but '{}' is on {}:{}", gpu ? str(" or cuda:{}", *gpu) : "", name,
+           external.device, external.device_id);
     const std::shared_ptr<char> bytes(std::shared_ptr<void>(),
                                       static_cast<char*>(const_cast<void*>(external.data)));
-    tensors[name] = {external.dtype, external.sizes, bytes,
-                     byte_size(external.dtype, external.sizes)};
+    (is_on_gpu ? *on_gpu : tensors)[name] = {external.dtype, external.sizes, bytes,
+                                             byte_size(external.dtype, external.sizes)};
   }
   return tensors;
 }

@@ -44,10 +44,9 @@ Expr unbiased(const Node& norm, Expr next) {
   return next + (next - kept) * cast(gain, next->dtype());
 }
 
-}  // namespace
-
-void set_evaluation_mode(Graph& graph) {
+void put_in_evaluation_mode(Graph& graph, bool with_batch_norms) {
   for (Node* node : graph.nodes()) {
+    if (!with_batch_norms && uses_batch_statistics(*node)) continue;
     std::optional<NodeSpec> spec = in_evaluation_mode(*node);
     if (!spec) continue;
     Node* idle = graph.add_node(std::move(*spec));
@@ -64,6 +63,11 @@ void set_evaluation_mode(Graph& graph) {
   }
   graph.release_unused();
 }
+
+}  // namespace
+
+void turn_off_dropout(Graph& graph) { put_in_evaluation_mode(graph, false); }
+void set_evaluation_mode(Graph& graph) { put_in_evaluation_mode(graph, true); }
 
 size_t track_batch_statistics(Graph& graph, bool as_exported) {
   const bool is_unbiased = !as_exported && producer_of(graph) == "pytorch";

@@ -12,6 +12,7 @@ namespace {
 
 constexpr const char* kSignatureKey = "pkg.torch.export.ExportedProgram.graph_signature";
 constexpr const char* kCallKey = "pkg.torch.onnx.fx_node";
+constexpr const char* kScopesKey = "pkg.torch.onnx.name_scopes";
 constexpr const char* kSourceKey = "pkg.torch.onnx.stack_trace";
 constexpr const char* kKindKey = "pkg.torch.export.graph_signature.InputSpec.kind";
 constexpr const char* kFoldedKey = "pkg.onnxscript.optimizer.folded_from";  // A Python list.
@@ -84,6 +85,12 @@ std::optional<TorchCall> TorchCall::of(const Node& node) {
   for (const std::string& rest : cut_at(text.substr(arguments), "%") | std::views::drop(1))
     call.tensors.push_back(first_word(rest));
   return call;
+}
+
+// ['', 'encoder', 'encoder.norm', 'layer_norm']
+std::string submodule_of(const Node& node) {
+  const std::vector<std::string> scopes = cut_at(metadata_of(node, kScopesKey), "', '");
+  return scopes.size() > 2 ? scopes[scopes.size() - 2] : "";
 }
 
 bool has_in_its_source(const Node& node, std::string_view word) {

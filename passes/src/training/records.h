@@ -52,6 +52,8 @@ struct TorchCall {
 
   static std::optional<TorchCall> of(const Node& node);
 };
+/// The submodule that made the call, such as `encoder.norm`. Empty for the root, or with no record.
+std::string submodule_of(const Node& node);
 /// Whether it is in the lines of Python that led to the node.
 bool has_in_its_source(const Node& node, std::string_view word);
 /// The op in a call's name: `linear` for `linear_1`.

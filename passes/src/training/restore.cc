@@ -41,6 +41,11 @@ class Restoration {
     for (Value* source : graph.sources()) named_[source->name()] = source;
   }
 
+  void restore_weights(const Findings& findings) {
+    for (const auto& merged : findings.splits) split(merged);
+    for (const auto& bias : findings.biases) add_bias(bias);
+  }
+
   void split(const Findings::Split& split) {
     const auto& [node, slot] = split.use;
     const Tensor& tensor = *node->input(slot)->stored();
@@ -127,11 +132,14 @@ void point(Graph& graph, Use use, Value* value) {
 
 }  // namespace passes
 
+void restore_weights(Graph& graph) {
+  passes::Restoration(graph).restore_weights(passes::examine_export(graph, false));
+}
+
 void restore_export(Graph& graph) {
   const passes::Findings findings = passes::examine_export(graph, false);
   passes::Restoration restoration(graph);
-  for (const auto& split : findings.splits) restoration.split(split);
-  for (const auto& bias : findings.biases) restoration.add_bias(bias);
+  restoration.restore_weights(findings);
   for (Node* norm : findings.training_norms) restoration.make_training(norm);
   for (const auto& dropout : findings.dropouts) restoration.add_dropout(dropout);
   for (const auto& smoothing : findings.smoothings) restoration.smooth(smoothing);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "json_examples.h"
 #include "numpy.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
@@ -129,6 +130,10 @@ Tensors load_folder(const fs::path& path, const Graph& graph) {
 Tensors load_file(const fs::path& path, const Graph& graph) {
   std::error_code none;
   if (has_extension(path, ".pb")) return {load_pb(path, graph)};
+  if (is_safetensors(path)) return load_safetensors(path);
+  if (has_extension(path, ".jsonl") || has_extension(path, ".json"))
+    return parse_file(path,
+                      [&](std::string_view text) { return parse_json_examples(text, graph); });
   if (has_extension(path, ".npy") && fs::is_regular_file(path, none))
     return {{only_input(graph), load_npy(path)}};
   return parse_file(path, [&](std::string_view bytes) -> Tensors {
@@ -214,7 +219,8 @@ Tensors load_inputs(const fs::path& path, const Graph& graph) {
 std::vector<std::string> drop_spare_arrays(Tensors& arrays, const Graph& graph) {
   std::vector<std::string> spare;
   for (const auto& [name, array] : arrays) {
-    if (!find_input(graph, name)) {
+    const auto is_of = [&](const Value* input) { return name == lengths_of(input->name()); };
+    if (!find_input(graph, name) && std::ranges::none_of(graph.inputs(), is_of)) {
       spare.push_back(name);
     } else if (array.dtype() == DType::undefined) {
       fail("array '{}' must hold plain numbers", name);

@@ -63,20 +63,17 @@ void BoundStep::bind(const Memories& memories) {
   addresses_[schedule_->random] = memories.random;
   for (size_t i = 0; i < memories.inputs.size(); ++i)
     addresses_[schedule_->inputs[i]] = memories.inputs[i];
+  // A larger arena replaces other plans, so their constants are taken over first.
+  bind_constants(memories);
   auto* arena =
       static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
   for (const auto& [storage, offset] : buffers_.results) addresses_[storage] = arena + offset;
   for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
 
-  std::unordered_set<const void*> counted;
   const auto provide = [&](const Value* storage) {
     // A kernel need not ask for an output that is empty.
     if (bytes_of(storage) == 0) addresses_.try_emplace(storage, arena);
-    if (addresses_.contains(storage)) return;
-    const Tensor* constant = storage->constant();
-    if (!constant) fail("no kernel writes {}", *storage);
-    if (counted.insert(constant->data()).second) constant_bytes_ += constant->byte_size();
-    addresses_[storage] = memory_.emplace_back(memories.constant(*constant)).get();
+    if (!addresses_.contains(storage)) fail("no kernel writes {}", *storage);
   };
   for (const auto& [value, location] : schedule_->outputs) provide(location.storage);
   for (const Task& task : schedule_->tasks) {
@@ -87,6 +84,22 @@ void BoundStep::bind(const Memories& memories) {
   for (const auto& [binding, location] : buffers_.successors)
     binding->address = address_of(location);
   bind_reads();
+}
+
+void BoundStep::bind_constants(const Memories& memories) {
+  std::unordered_set<const void*> counted;
+  const auto provide = [&](const Value* storage) {
+    const Tensor* constant = storage->constant();
+    if (!constant || bytes_of(storage) == 0 || addresses_.contains(storage) ||
+        buffers_.results.contains(storage) || buffers_.in_place.contains(storage))
+      return;
+    if (counted.insert(constant->data()).second) constant_bytes_ += constant->byte_size();
+    addresses_[storage] = memory_.emplace_back(memories.constant(*constant)).get();
+  };
+  for (const auto& [value, location] : schedule_->outputs) provide(location.storage);
+  for (const Task& task : schedule_->tasks) {
+    for (const Task::Access& read : task.reads) provide(read.location.storage);
+  }
 }
 
 void BoundStep::bind_reads() {

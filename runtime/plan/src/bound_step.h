@@ -44,6 +44,7 @@ class BoundStep {
 
  private:
   void bind(const Memories& memories);
+  void bind_constants(const Memories& memories);
   void bind_reads();
   void* address_of(Location location) const;
   void gather_kernels(const std::function<void()>& before_update);

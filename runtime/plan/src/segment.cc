@@ -206,20 +206,23 @@ void Segment::find_plan() {
   }
 }
 
+Memory Segment::arena_of(size_t bytes) {
+  if (bytes <= arena_bytes_ && !arena_.expired()) return arena_.lock();
+  kept_.clear();
+  Memory arena = pool_.allocate(bytes);
+  arena_ = arena;
+  arena_bytes_ = bytes;
+  return arena;
+}
+
 void Segment::try_to_plan() {
   constexpr size_t kMostPlans = 8;
-  constexpr size_t kMostIdleBytes = size_t{1} << 29;
 
   last_run_ = nullptr;
-  size_t count = 0;
-  size_t bytes = 0;
-  std::erase_if(kept_, [&](const Kept& kept) {
-    bytes += kept.plan->summary().arena_bytes;
-    return ++count >= kMostPlans || bytes > kMostIdleBytes;
-  });
+  if (kept_.size() == kMostPlans) kept_.pop_back();
   Arguments arguments;
   BoundStep::Memories memories{
-      .arena = [this](size_t arena_bytes) { return pool_.allocate(arena_bytes); },
+      .arena = [this](size_t arena_bytes) { return arena_of(arena_bytes); },
       .constant = [this](const Tensor& tensor) { return device_->constant(tensor); },
       .random = random_.get()};
   for (const Input& input : inputs_) {

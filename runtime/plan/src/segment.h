@@ -60,6 +60,8 @@ class Segment {
   void upload(Input& input, const Tensor& tensor);
   void find_plan();
   void try_to_plan();
+  /// All plans share one. If it is too small, they go with it.
+  Memory arena_of(size_t bytes);
 
   Graph graph_;
   std::vector<std::optional<size_t>> next_;  // For each input that is carried, an output.
@@ -73,6 +75,8 @@ class Segment {
   std::map<std::string, size_t, std::less<>> carried_;
   Memory random_;
   std::list<Kept> kept_;  // The last used first.
+  std::weak_ptr<void> arena_;
+  size_t arena_bytes_ = 0;
   BoundStep* plan_ = nullptr;
   const BoundStep* last_run_ = nullptr;  // The plan that left the state as it is, if one did.
   bool has_run_ = false;

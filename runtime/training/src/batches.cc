@@ -1,11 +1,14 @@
 #include "batches.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <ranges>
 
 #include "inputs.h"
+#include "padding.h"
 #include "solder/ir/gradient.h"
 #include "solder/runtime/data.h"
 
@@ -57,46 +60,87 @@ Tensor rows_of(const Tensor& array, std::span<const int64_t> rows) {
 
 }  // namespace
 
-Dataset::Dataset(Tensors arrays, const Graph& graph, const Batching& batching)
-    : arrays_(std::move(arrays)),
-      splits_(batching.splits()),
-      notes_(drop_spare_arrays(arrays_, graph)) {
+Dataset::Dataset(Tensors arrays, const Graph& graph, const Batching& batching,
+                 const Tensors& on_device)
+    : arrays_(std::move(arrays)), splits_(batching.splits()) {
+  if (splits_ && !on_device.empty())
+    fail("data that is cut into batches must be on cpu, but '{}' is not", on_device.begin()->first);
+  arrays_.insert(on_device.begin(), on_device.end());
+  notes_ = drop_spare_arrays(arrays_, graph);
+  for (const Value* input : graph.inputs()) {
+    if (!input->stored() && !arrays_.contains(input->name()))
+      fail("input {} ({}) was not given", *input, input->type());
+  }
+  std::erase_if(arrays_, [&](const auto& named) { return on_device.contains(named.first); });
   std::ranges::move(conversion_notes(arrays_, graph), std::back_inserter(notes_));
-  const std::string* first = nullptr;
+  take_uneven(graph);
   for (auto& [name, array] : arrays_) {
     const Value& input = input_named(graph, name);
     if (!splits_ || !has_rows(array, input, batching)) {
       array = fitted(array, input);
       continue;
     }
-    batched_.insert(name);
-    if (first && array.sizes()[0] != rows_)
-      fail("array '{}' has {} rows, but '{}' has {}", *first, rows_, name, array.sizes()[0]);
-    first = &name;
-    rows_ = array.sizes()[0];
+    count_rows(name, array.sizes()[0]);
     // Better now than at some late batch. Every float holds 8 bits.
     if (is_float(input.dtype()) && is_integral(array.dtype()) && bits(array.dtype()) > 8) {
       for (int64_t row = 0; row < rows_; ++row) convert_for(input, rows_of(array, {&row, 1}));
     }
   }
-  for (const Value* input : graph.inputs()) {
-    if (!input->stored() && !arrays_.contains(input->name()))
-      fail("input {} ({}) was not given", *input, input->type());
-  }
-  if (splits_ && (!first || rows_ == 0)) fail("the data has no rows");
+  if (splits_ && (batched_.empty() || rows_ == 0)) fail("the data has no rows");
   batch_size_ = batching.size > 0 ? std::min(batching.size, rows_) : rows_;
 }
 
+void Dataset::take_uneven(const Graph& graph) {
+  for (const Value* input : graph.inputs()) {
+    const std::string& name = input->name();
+    const std::string lengths = lengths_of(name);
+    if (!arrays_.contains(name) || !arrays_.contains(lengths) || graph.find(lengths)) continue;
+    const UnevenArray array(arrays_.extract(name).mapped(), arrays_.extract(lengths).mapped(),
+                            *input);
+    uneven_.emplace(name, array);
+    if (splits_) count_rows(name, array.rows());
+  }
+}
+
+void Dataset::count_rows(const std::string& name, int64_t rows) {
+  if (!batched_.empty() && rows != rows_)
+    fail("array '{}' has {} rows, but '{}' has {}", *batched_.begin(), rows_, name, rows);
+  batched_.insert(name);
+  rows_ = rows;
+}
+
+void Dataset::prepare(const Graph& forward, const std::string& loss,
+                      const std::map<std::string, double>& paddings) {
+  if (const auto labels = labels_of(forward, loss)) check(*labels);
+  for (const auto& [name, value] : paddings) {
+    const Value& input = input_named(forward, name);
+    if (is_integral(input.dtype()) &&
+        !(std::abs(value) < 0x1p53 && Tensor::scalar(input.dtype(), value).at(0) == value))
+      fail("input {} is {}, so it cannot be padded with {}", input, input.dtype(), value);
+  }
+  const bool is_masked = std::ranges::any_of(std::views::keys(uneven_), is_mask);
+  std::vector<std::string> chosen;
+  for (auto& [name, array] : uneven_) {
+    array.padding = paddings.contains(name)
+                        ? paddings.at(name)
+                        : padding_for(input_named(forward, name), array.elements(), is_masked);
+    chosen.push_back(str("'{}' with {}", name, array.padding));
+  }
+  if (!chosen.empty()) notes_.push_back("each batch is padded: " + join(chosen));
+}
+
 void Dataset::check(const Labels& labels) const {
-  const auto found = arrays_.find(labels.input);
-  if (found == arrays_.end() || !is_integral(found->second.dtype())) return;
-  const Tensor& array = found->second;
-  for (int64_t i = 0, count = array.size(); i < count; ++i) {
+  const auto even = arrays_.find(labels.input);
+  const auto uneven = uneven_.find(labels.input);
+  if (even == arrays_.end() && uneven == uneven_.end()) return;
+  const Tensor& array = even != arrays_.end() ? even->second : uneven->second.elements();
+  for (int64_t i = 0, count = is_integral(array.dtype()) ? array.size() : 0; i < count; ++i) {
     const int64_t label = array.int_at(i);
     if ((label >= 0 && label < labels.classes) || label == labels.ignored) continue;
+    const int64_t rows = array.sizes().empty() ? 1 : array.sizes()[0];
     fail(
         "array '{}' has {} in row {}, which is neither a class from 0 to {} nor the ignore index{}",
-        labels.input, label, array.sizes().empty() ? 0 : i / (count / array.sizes()[0]),
+        labels.input, label, even != arrays_.end() ? i / (count / rows) : uneven->second.row_of(i),
         labels.classes - 1, labels.ignored ? str(", {}", *labels.ignored) : "");
   }
 }
@@ -117,10 +161,17 @@ Values Dataset::batched_in(const Graph& graph) const {
   return inputs;
 }
 
-Tensors Dataset::batch(std::span<const int64_t> rows, const Graph& graph) const {
+Tensors Dataset::batch(std::span<const int64_t> rows, Shard part, const Graph& graph) const {
+  const std::span own = rows.subspan(part.first, part.rows);
   Tensors batch = arrays_;
   for (auto& [name, array] : batch) {
-    if (batched_.contains(name)) array = fitted(rows_of(array, rows), input_named(graph, name));
+    if (batched_.contains(name)) array = fitted(rows_of(array, own), input_named(graph, name));
+  }
+  for (const auto& [name, array] : uneven_) {
+    Ints all(splits_ ? 0 : array.rows());
+    std::iota(all.begin(), all.end(), 0);
+    batch[name] = array.padded(splits_ ? own : all, array.padded_length(splits_ ? rows : all),
+                               input_named(graph, name));
   }
   return batch;
 }

@@ -4,6 +4,7 @@
 
 #include "solder/kernels/random.h"
 #include "solder/passes/training.h"
+#include "uneven.h"
 
 namespace solder {
 
@@ -21,11 +22,14 @@ struct Batching {
 /// Arrays for a graph's inputs. Those that are batched have one row for each example.
 class Dataset {
  public:
-  /// Throws if the arrays do not fit the graph.
-  Dataset(Tensors arrays, const Graph& graph, const Batching& batching);
+  /// Throws if the arrays do not fit the graph. The caller gives the inputs `on_device` itself.
+  Dataset(Tensors arrays, const Graph& graph, const Batching& batching,
+          const Tensors& on_device = {});
 
-  /// Throws, naming the row, if one is out of range.
-  void check(const Labels& labels) const;
+  /// Checks the labels, and chooses each padding that is not given. `forward` has the loss, and its
+  /// parameters are marked.
+  void prepare(const Graph& forward, const std::string& loss,
+               const std::map<std::string, double>& paddings);
 
   int64_t rows() const { return rows_; }
   /// Of each batch but the last.
@@ -36,11 +40,21 @@ class Dataset {
   Values batched_in(const Graph& graph) const;
   /// A note for each array that is no input, or of another type than its input.
   const std::vector<std::string>& notes() const { return notes_; }
-  /// Those rows of each array, in the types of the inputs.
-  Tensors batch(std::span<const int64_t> rows, const Graph& graph) const;
+  /// That part of those rows of each array, in the types of the inputs. Uneven ones are padded to
+  /// the longest of all the rows.
+  Tensors batch(std::span<const int64_t> rows, Shard part, const Graph& graph) const;
+  Tensors batch(std::span<const int64_t> rows, const Graph& graph) const {
+    return batch(rows, {0, std::ssize(rows)}, graph);
+  }
 
  private:
+  void take_uneven(const Graph& graph);
+  void count_rows(const std::string& name, int64_t rows);
+  /// Throws, naming the row, if one is out of range.
+  void check(const Labels& labels) const;
+
   Tensors arrays_;
+  std::map<std::string, UnevenArray> uneven_;
   bool splits_;
   std::set<std::string> batched_;
   int64_t rows_ = 1;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <ranges>
+#include <set>
 
 #include "solder/ir/file.h"
 #include "solder/ir/op_attributes.h"
@@ -195,12 +196,14 @@ void require_finite(const Tensors& state, Device* device, int64_t step) {
 }
 
 // A sum, so that no order matters.
-uint64_t fingerprint(const Graph& model) {
+uint64_t fingerprint(const Graph& model, const std::vector<std::string>& ignored) {
+  const std::set<std::string> left_out(ignored.begin(), ignored.end());
   uint64_t sum = 0;
   for (const Node* node : model.nodes()) sum += hash_bytes(node->op());
   for (const Value* value : model.sources()) {
     const Tensor* weight = value->origin() == Origin::literal ? nullptr : value->stored();
-    if (weight) sum += hash_bytes(str("{} {}", value->name(), hash_bytes(weight->bytes())));
+    if (weight && !left_out.contains(value->name()))
+      sum += hash_bytes(str("{} {}", value->name(), hash_bytes(weight->bytes())));
   }
   return sum;
 }

@@ -50,7 +50,8 @@ Tensor downloaded(const Tensor& tensor, Device* device);
 /// Throws, naming one, if such tensors hold a number that is not finite.
 void require_finite(const Tensors& state, Device* device, int64_t step);
 
-/// Of a model's ops and its weights. Checkpoints hold it, so it must never change.
-uint64_t fingerprint(const Graph& model);
+/// Of a model's ops, and its weights but for `ignored`. Checkpoints hold it, so it must never
+/// change.
+uint64_t fingerprint(const Graph& model, const std::vector<std::string>& ignored = {});
 
 }  // namespace solder

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "staging.h"
 #include "totals.h"
 
 namespace solder {
@@ -27,11 +28,12 @@ std::vector<Ints> own_batches(const Dataset& data, const Batching& batching) {
 
 }  // namespace
 
-Evaluation Evaluator::evaluate(const Tensors& arrays, const Weights& weights) {
+Evaluation Evaluator::evaluate(const Tensors& arrays, const Tensors& on_device,
+                               const Weights& weights) {
   Collective* const collective = options_.collective.get();
   if (collective) collective->any(false);
-  const Dataset data(arrays, graphs_.forward, batching_);
-  if (const auto labels = labels_of(graphs_.forward, graphs_.loss)) data.check(*labels);
+  Dataset data(arrays, graphs_.forward, batching_, on_device);
+  data.prepare(graphs_.forward, graphs_.loss, options_.paddings);
   if (const std::pair kind(data.shard_sizes(1), data.rows() > data.batch_size());
       !optimized_ || kind != optimized_for_) {
     optimized_ = graphs_.for_evaluation(options_, data);
@@ -47,8 +49,9 @@ Evaluation Evaluator::evaluate(const Tensors& arrays, const Weights& weights) {
   }
 
   Graph graph = optimized_->graph;
-  const Tensors lent = weights(graph);
+  Tensors lent = weights(graph);
   Executor executor(graph, options_.device, {.skipped = options_.skipped_in_plans()});
+  lent.merge(Staging().stage(on_device, graph, executor, *options_.device));
   const std::string& name = graphs_.loss;
   const bool classifies = graph.has_output(name + ".correct");
   double loss = 0;

@@ -16,7 +16,7 @@ class Evaluator {
   Evaluator(const TrainingGraphs& graphs, const TrainOptions& options, Batching batching)
       : graphs_(graphs), options_(options), batching_(std::move(batching)) {}
 
-  Evaluation evaluate(const Tensors& arrays, const Weights& weights);
+  Evaluation evaluate(const Tensors& arrays, const Tensors& on_device, const Weights& weights);
 
  private:
   const TrainingGraphs& graphs_;

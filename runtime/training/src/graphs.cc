@@ -95,7 +95,9 @@ TrainingGraphs TrainingGraphs::of(Graph with_loss, const TrainOptions& options, 
   if (divides_batches && !options.splits_statistics) refuse_split_norms(forward);
   Graph& step = graphs.step.graph = forward;
   if (!is_differentiated) {
-    if (divides_batches) graphs.step.counting = join_parts(step, loss, data);
+    // Batches that come one by one cannot be counted ahead, so the optimizer weighs each instead.
+    if (divides_batches && !accumulates_given_batches(options))
+      graphs.step.counting = join_parts(step, loss, data);
     differentiate(step, {loss});
   }
   for (Graph* graph : {&step, &forward}) track_batch_statistics(*graph, chosen.as_exported);

@@ -5,6 +5,10 @@
 
 namespace solder {
 
+inline bool accumulates_given_batches(const TrainOptions& options) {
+  return options.accumulate > 1 && options.batch_size == 0;
+}
+
 /// A graph whose loss may be a part of a larger batch's.
 struct PartGraph {
   Graph graph;

@@ -60,6 +60,19 @@ GradOptions Settings::grad_options() const {
   return options;
 }
 
+std::map<std::string, double> Settings::paddings() const {
+  std::map<std::string, double> values;
+  for (const std::string& text : pad) {
+    const size_t equals = text.rfind('=');
+    const std::string_view number = std::string_view(text).substr(equals + 1);
+    const auto [end, error] =
+        std::from_chars(number.begin(), number.end(), values[text.substr(0, equals)]);
+    if (equals == std::string::npos || error != std::errc() || end != number.end())
+      fail("--pad takes NAME=VALUE, not '{}'", text);
+  }
+  return values;
+}
+
 std::optional<Optimizer> Settings::chosen_optimizer() const {
   if (!optimizer && !lr && !momentum && !weight_decay && !clip_norm) return std::nullopt;
   const std::string name = optimizer.value_or("sgd");
@@ -121,6 +134,8 @@ Settings Settings::of(const TrainOptions& options) {
                     .skip = options.skipped};
   for (const auto& [name, row] : gradient.padding_rows)
     settings.padding_row.push_back(str("{}={}", name, row ? std::to_string(*row) : "none"));
+  for (const auto& [name, value] : options.paddings)
+    settings.pad.push_back(str("{}={}", name, value));
   if (const auto& loss = options.appended) {
     const bool classifies = loss->kind == AppendedLoss::Kind::cross_entropy;
     settings.loss = classifies ? "cross-entropy" : "mse";

@@ -5,18 +5,10 @@
 #include <numeric>
 
 #include "solder/ir/scaling.h"
+#include "solder/runtime/data.h"
 
 namespace solder {
 namespace {
-
-Tensor transposed_matrix(const Tensor& matrix) {
-  const int64_t rows = matrix.sizes()[0];
-  const int64_t columns = matrix.sizes()[1];
-  Tensor result(matrix.dtype(), {columns, rows});
-  for (int64_t i = 0; i < rows * columns; ++i)
-    result.set(i % columns * rows + i / columns, matrix.at(i));
-  return result;
-}
 
 Graph restored(Graph model, const TrainOptions& options) {
   if (is_training_graph(model)) return model;
@@ -29,7 +21,6 @@ Graph with_appended_loss(Graph model, const Tensors& data, TrainOptions& options
   if (options.batch_size < 0 || options.accumulate < 1 || options.batch_size > INT32_MAX ||
       options.accumulate > INT32_MAX)
     fail("{} batches of {} rows cannot make a step", options.accumulate, options.batch_size);
-  if (options.accumulate > 1 && options.batch_size == 0) fail("accumulating needs a batch size");
   if (options.collective && options.collective->size() == 1) options.collective = nullptr;
   if (!options.appended) {
     options.gradient.loss = find_loss(model, options.gradient.loss);
@@ -37,8 +28,8 @@ Graph with_appended_loss(Graph model, const Tensors& data, TrainOptions& options
   }
   if (is_training_graph(model)) fail("the model is a training graph already, so it has a loss");
   const auto labels = data.find(options.appended->labels);
-  options.gradient.loss =
-      add_loss(model, *options.appended, labels == data.end() ? nullptr : &labels->second);
+  const bool has_shape = labels != data.end() && !data.contains(lengths_of(labels->first));
+  options.gradient.loss = add_loss(model, *options.appended, has_shape ? &labels->second : nullptr);
   return model;
 }
 
@@ -77,7 +68,7 @@ class LossTotal {
 
 Trainer::State::State(Graph model, Tensors data, TrainOptions given)
     : options(std::move(given)),
-      fingerprint_(fingerprint(model)),
+      fingerprint_(fingerprint(model, options.replaceable_weights)),
       model_(restored(std::move(model), options)),
       with_loss_(with_appended_loss(model_, data, options)),
       batching_(batching_of(with_loss_, options)),
@@ -87,7 +78,7 @@ Trainer::State::State(Graph model, Tensors data, TrainOptions given)
       rows_of_state_(state_rows(graphs_.step.graph)) {
   std::erase_if(rows_of_state_,
                 [](const StateRow& row) { return !row.next || is_accumulating(row.role); });
-  if (const auto labels = labels_of(graphs_.forward, graphs_.loss)) data_.check(*labels);
+  data_.prepare(graphs_.forward, graphs_.loss, options.paddings);
   graphs_.notes.insert(graphs_.notes.end(), data_.notes().begin(), data_.notes().end());
   if (graphs_.step.counting) totals_.emplace(*graphs_.step.counting, options.device);
   set_schedule(options.schedule);
@@ -105,7 +96,10 @@ void Trainer::State::set_schedule(const Schedule& schedule) {
 }
 
 void Trainer::State::start_executor() {
-  const auto before_update = [this] { Unlocked::end_early(interlock); };
+  const auto before_update = [this] {
+    Unlocked::end_early(interlock);
+    has_begun_update_ = true;
+  };
   executor_.emplace(graphs_.step.graph, options.device,
                     ExecutorOptions{.seed = options.seed,
                                     .carry_state = true,
@@ -117,12 +111,13 @@ void Trainer::State::start_executor() {
 
 double Trainer::State::step() {
   require_health();
+  if (accumulates_given_batches(options)) fail("accumulating needs a batch size");
   if (!executor_) start_executor();
   const Ints rows = next_rows();
   std::vector<std::span<const int64_t>> batches;
   for (std::span rest(rows); !rest.empty(); rest = rest.subspan(batches.back().size()))
     batches.push_back(rest.first(std::min<size_t>(rest.size(), data_.batch_size())));
-  const Tensors totals = totals_for(batches);
+  const Tensors totals = totals_for(data_, batches);
   for (const StateRow& row :
        batches.size() > 1 && interlock ? rows_of_state_ : std::vector<StateRow>()) {
     if (const std::string& name = row.input->name();
@@ -143,8 +138,7 @@ double Trainer::State::step() {
   statistics_before_.clear();
   const double loss = total.value();
   was_level = std::isfinite(loss) && levels_.accept(loss);
-  if (!std::isfinite(loss))
-    throw Error(failure_ = str("the loss is {} at step {}", loss, progress.steps + 1));
+  if (!std::isfinite(loss)) give_up_at(loss);
   ++progress.steps;
   progress.batches += std::ssize(batches);
   progress.row += std::ssize(rows);
@@ -153,41 +147,84 @@ double Trainer::State::step() {
   return loss;
 }
 
+double Trainer::State::step(const Tensors& batch, const Tensors& on_device) {
+  require_health();
+  if (options.accumulate > 1 && !accumulates_given_batches(options))
+    fail("a trainer that accumulates takes either a batch size or batches, not both");
+  Batching whole = batching_;
+  whole.size = 0;
+  Dataset data(batch, graphs_.forward, whole, on_device);
+  data.prepare(graphs_.forward, graphs_.loss, options.paddings);
+  if (!executor_) start_executor();
+  Ints rows(data.rows());
+  std::iota(rows.begin(), rows.end(), 0);
+  const bool ends_step = batches_in_hand_ + 1 == options.accumulate;
+  fed_factor_.reset();
+  feed(data, rows, ends_step, totals_for(data, {rows}),
+       staging_.stage(on_device, graphs_.step.graph, *executor_, *options.device));
+  has_begun_update_ = holder() || options.collective;
+  try {
+    executor_->step();
+  } catch (...) {
+    if (has_begun_update_) failure_ = str("step {} failed", progress.steps + 1);
+    throw;
+  }
+  const double loss = executor_->output(graphs_.loss).at(0);
+  was_level = std::isfinite(loss) && levels_.accept(loss);
+  try {
+    // A batch in which no label counts has no mean, and yet no gradient that does harm.
+    if (!std::isfinite(loss)) require_finite(whole_state(), holder(), progress.steps);
+  } catch (const Error&) {
+    give_up_at(loss);
+  }
+  ++progress.batches;
+  progress.steps += ends_step ? 1 : 0;
+  batches_in_hand_ = ends_step ? 0 : batches_in_hand_ + 1;
+  return loss;
+}
+
+void Trainer::State::give_up_at(double loss) {
+  throw Error(failure_ = str("the loss is {} at step {}", loss, progress.steps + 1));
+}
+
 Shard Trainer::State::own_part(std::span<const int64_t> rows) const {
   return shard_of(std::ssize(rows), batching_.rank, batching_.processes);
 }
 
-Tensors Trainer::State::totals_for(const std::vector<std::span<const int64_t>>& batches) {
+Tensors Trainer::State::totals_for(const Dataset& data,
+                                   const std::vector<std::span<const int64_t>>& batches) {
   const Unlocked waits(interlock);
   if (options.collective) options.collective->any(false);
   if (!totals_) return {};
   for (const auto& batch : batches) {
     if (const Shard own = own_part(batch); own.rows > 0)
-      totals_->add(data_.batch(batch.subspan(own.first, own.rows), totals_->graph()));
+      totals_->add(data.batch(batch, own, totals_->graph()));
   }
   return totals_->take(options.collective.get(),
-                       [&] { return data_.batch(batches[0].first(1), totals_->graph()); });
+                       [&] { return data.batch(batches[0], {0, 1}, totals_->graph()); });
 }
 
 void Trainer::State::run_batch(std::span<const int64_t> rows, bool ends_step,
                                const Tensors& totals) {
   const double factor = options.schedule.factor(progress.steps);
-  const bool is_steady = std::exchange(last_factor_, factor) == factor && !batching_.splits();
+  const bool is_steady = std::exchange(fed_factor_, factor) == factor && !batching_.splits();
   // Data that never changes goes to the device once.
-  if (!is_steady || !executor_->has_outputs()) feed(rows, ends_step, totals);
+  if (!is_steady || !executor_->has_outputs()) feed(data_, rows, ends_step, totals);
   const Unlocked until_the_update(holder() ? nullptr : interlock);
   executor_->step();
 }
 
-void Trainer::State::feed(std::span<const int64_t> rows, bool ends_step, const Tensors& totals) {
+void Trainer::State::feed(const Dataset& data, std::span<const int64_t> rows, bool ends_step,
+                          const Tensors& totals, const Tensors& lent) {
   // A process with no row of its own runs the first, which counts for nothing.
   const Shard own = own_part(rows);
   const Shard taken = own.rows > 0 ? own : Shard{0, 1};
-  Tensors inputs = data_.batch(rows.subspan(taken.first, taken.rows), graphs_.step.graph);
+  Tensors inputs = data.batch(rows, taken, graphs_.step.graph);
   inputs.insert(totals.begin(), totals.end());
   if (!graphs_.has_own_optimizer) {
     const double rate = options.optimizer.value_or(Optimizer()).learning_rate;
-    inputs[name_of(StateRole::learning_rate)] = Tensor::scalar(DType::float32, rate * last_factor_);
+    inputs[name_of(StateRole::learning_rate)] =
+        Tensor::scalar(DType::float32, rate * options.schedule.factor(progress.steps));
   }
   if (options.accumulate > 1)
     inputs[name_of(StateRole::ends_step)] = Tensor::scalar(DType::boolean, ends_step);
@@ -195,7 +232,7 @@ void Trainer::State::feed(std::span<const int64_t> rows, bool ends_step, const T
     inputs[name_of(StateRole::share)] = Tensor::scalar(DType::float32, own.rows > 0);
     executor_->set_shard(taken);
   }
-  executor_->set_inputs(inputs);
+  executor_->set_inputs(inputs, lent);
 }
 
 int64_t Trainer::State::steps_for(int64_t rows) const {
@@ -277,25 +314,34 @@ Tensors Trainer::State::store_weights(Graph& graph, bool borrows) const {
   return lent;
 }
 
-Evaluation Trainer::State::evaluate(const Tensors& arrays) {
-  return evaluator_.evaluate(arrays, [this](Graph& graph) { return store_weights(graph, true); });
+Evaluation Trainer::State::evaluate(const Tensors& arrays, const Tensors& on_device) {
+  return evaluator_.evaluate(arrays, on_device,
+                             [this](Graph& graph) { return store_weights(graph, true); });
 }
 
 Graph Trainer::State::trained_model() const {
   Graph model = model_;
   store_weights(model, false);
   if (is_training_graph(model_)) return model;
-  for (const TiedWeight& tie : tied_weights(model_, options.gradient.as_exported)) {
-    const Tensor& weight = *model.find(tie.weight->name())->stored();
-    model.store(model.find(tie.copy->name()), tie.is_transposed
-                                                  ? transposed_matrix(weight)
-                                                  : Tensor(weight.dtype(), tie.copy->type().sizes(),
-                                                           std::string(weight.bytes())));
-  }
+  for (const auto& [weight, copy, is_transposed] :
+       tied_weights(model_, options.gradient.as_exported))
+    store_tied_copy(model, {model.find(weight->name()), model.find(copy->name()), is_transposed});
   return model;
 }
 
+std::vector<std::string> Trainer::State::weight_names() const {
+  std::vector<std::string> names;
+  for (const StateRow& row : rows_of_state_) {
+    if (row.role == StateRole::parameter || row.role == StateRole::statistic)
+      names.push_back(row.input->name());
+  }
+  return names;
+}
+
 Checkpoint Trainer::State::checkpoint() const {
+  if (batches_in_hand_ > 0)
+    fail("a checkpoint holds whole steps, and this one has had {} of its {} batches",
+         batches_in_hand_, options.accumulate);
   Checkpoint checkpoint{.model = fingerprint_,
                         .seed = options.seed,
                         .rows = data_.rows(),
@@ -347,6 +393,7 @@ void Trainer::State::resume(Checkpoint saved, const std::filesystem::path& path)
   }
   progress = saved.progress;
   levels_ = saved.levels;
+  batches_in_hand_ = 0;
   statistics_before_.clear();
   failure_ = "resuming failed";
   start_executor();

@@ -5,6 +5,7 @@
 #include "checkpoint.h"
 #include "evaluation.h"
 #include "solder/ir/state.h"
+#include "staging.h"
 #include "totals.h"
 
 namespace solder {
@@ -33,12 +34,15 @@ class Trainer::State {
 
   void set_schedule(const Schedule& schedule);
   double step();
+  double step(const Tensors& batch, const Tensors& on_device);
   int64_t steps_per_epoch() const { return steps_for(data_.rows()); }
   int64_t step_ending_epoch(int64_t epochs) const;
   Ints next_rows();
 
-  Evaluation evaluate(const Tensors& arrays);
+  Evaluation evaluate(const Tensors& arrays, const Tensors& on_device);
   Graph trained_model() const;
+  /// Of the parameters and the statistics.
+  std::vector<std::string> weight_names() const;
   std::optional<Tensor> state_named(const std::string& name) const;
   /// The input that has that role, by name. Empty if there is none.
   std::string name_of(StateRole role) const;
@@ -62,9 +66,12 @@ class Trainer::State {
   int64_t steps_for(int64_t rows) const;
   void start_executor();
   Shard own_part(std::span<const int64_t> rows) const;
-  Tensors totals_for(const std::vector<std::span<const int64_t>>& batches);
+  Tensors totals_for(const Dataset& data, const std::vector<std::span<const int64_t>>& batches);
   void run_batch(std::span<const int64_t> rows, bool ends_step, const Tensors& totals);
-  void feed(std::span<const int64_t> rows, bool ends_step, const Tensors& totals);
+  void feed(const Dataset& data, std::span<const int64_t> rows, bool ends_step,
+            const Tensors& totals, const Tensors& lent = {});
+  /// Records that the step in hand has spoiled the state, and throws.
+  [[noreturn]] void give_up_at(double loss);
   void require_health() const;
   void require_fit(const Checkpoint& saved) const;
   /// In the device's memory once an executor has it, and before that in the host's.
@@ -85,7 +92,11 @@ class Trainer::State {
   std::optional<Totals> totals_;
   std::optional<Executor> executor_;
   LossLevels levels_;
-  double last_factor_ = 0;
+  /// The schedule's, when the executor was last given rows of the trainer's own data.
+  std::optional<double> fed_factor_;
+  Staging staging_;
+  int64_t batches_in_hand_ = 0;  // That were given for a step which has not ended.
+  bool has_begun_update_ = false;
   Ints order_;
   int64_t ordered_epoch_ = -1;
   /// Statistics from before the step in hand, if its batches change them one by one.

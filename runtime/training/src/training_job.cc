@@ -9,6 +9,7 @@
 #include "solder/ir/bodies.h"
 #include "solder/ir/file.h"
 #include "solder/ir/io.h"
+#include "solder/runtime/data.h"
 #include "trainer_state.h"
 
 namespace solder {
@@ -49,6 +50,19 @@ bool is_multiple(int64_t step, const Settings::Integer& every) {
 
 }  // namespace
 
+std::vector<std::string> load_weights(Graph& model, const fs::path& path) {
+  const Tensors weights = load_safetensors(path);
+  std::vector<std::string> unused;
+  try {
+    unused = store_module_weights(model, weights);
+  } catch (const Error& error) {
+    fail("{}: {}", path.string(), error.what());
+  }
+  model.header().files.push_back(path);
+  if (unused.empty()) return {};
+  return {str("{}: the model does not use '{}'", path.string(), join(unused, "', '"))};
+}
+
 class TrainingJob::State {
  public:
   State(Graph model, Tensors data, Settings given, JobOptions options)
@@ -62,19 +76,25 @@ class TrainingJob::State {
     if (given_.checkpoint_every && checkpoint.empty())
       fail("--checkpoint-every needs --checkpoint");
     if (!checkpoint.empty()) keeper_ = &keeper_of(checkpoint);
-    refuse_misleading_model_name(options_.output);
     // Better now than after hours of training.
+    if (is_safetensors(options_.output)) {
+      module_weights(inner().model(), trainer.weight_names());
+    } else {
+      refuse_misleading_model_name(options_.output);
+    }
     std::error_code none;
     for (const fs::path& path : {options_.output, checkpoint}) {
       if (leads() && !path.empty() && !fs::is_fifo(path, none)) const PendingFile trial(path);
     }
   }
 
-  double step() {
+  /// `arguments` are those of `Trainer::step`.
+  double step(const auto&... arguments) {
     const int64_t before = trainer.steps_done();
     // A run may diverge before its first checkpoint is due.
-    if (before == 0 && settings.checkpoint_every) save_or_warn();
-    const double loss = trainer.step();
+    if (trainer.batches_done() == 0 && settings.checkpoint_every) save_or_warn();
+    const double loss = trainer.step(arguments...);
+    if (trainer.steps_done() == before) return loss;
     for (Keeper& keeper : keepers_) keeper.judge(before, inner().was_level);
     if (is_multiple(before + 1, settings.checkpoint_every) || Clock::now() >= next_save_)
       save_or_warn();
@@ -83,6 +103,7 @@ class TrainingJob::State {
 
   bool run(const Tensors* held_out) {
     if (!settings.steps && !settings.epochs) fail("--steps or --epochs is required");
+    if (accumulates_given_batches(inner().options)) fail("accumulating needs a batch size");
     const Interruption interruption([this] { rescue(); });
     std::unique_lock lock(mutex_);
     bool is_done = false;
@@ -97,6 +118,10 @@ class TrainingJob::State {
     }
     if (leads()) is_done ? finish() : save_for_later();
     return is_done;
+  }
+
+  void save_weights(const fs::path& path) const {
+    if (leads()) save_safetensors(trainer.trained_weights(), path, model_.header().files);
   }
 
   void save_checkpoint(const fs::path& path) {
@@ -127,6 +152,7 @@ class TrainingJob::State {
   Trainer::State& inner() const { return *trainer.state_; }
 
   Trainer start() {
+    if (!options_.weights.empty()) notes_of_weights_ = load_weights(model_, options_.weights);
     if (!options_.resume.empty()) return resumed_from(options_.resume);
     Trainer fresh = trainer_for(given_);
     adopt(fresh, given_);
@@ -171,7 +197,9 @@ class TrainingJob::State {
                          .skipped = s.skip,
                          .collective = options_.collective,
                          .splits_statistics = s.split_statistics.value_or(false),
-                         .settings = s};
+                         .settings = s,
+                         .paddings = s.paddings(),
+                         .replaceable_weights = options_.replaceable_weights};
     return {std::move(model), data_, std::move(options)};
   }
 
@@ -183,7 +211,8 @@ class TrainingJob::State {
                        decay_steps > 0 ? decay_steps : last});
     settings = s;
     last_step = last;
-    notes = heir.notes();
+    notes = notes_of_weights_;
+    notes.insert(notes.end(), heir.notes().begin(), heir.notes().end());
   }
 
   Keeper* find_keeper(const fs::path& path) {
@@ -286,12 +315,17 @@ class TrainingJob::State {
     last_keeper_ = keeper_;
   }
 
+  void write_output() const {
+    if (is_safetensors(options_.output)) return save_weights(options_.output);
+    save_model(trainer.trained_model(settings.training_mode.value_or(false)), options_.output);
+  }
+
   /// The model comes first, since it is smaller. If either fails, the other holds the work.
   void finish() {
     if (keeper_) keeper_->wait();
     if (!options_.output.empty()) {
       try {
-        save_model(trainer.trained_model(settings.training_mode.value_or(false)), options_.output);
+        write_output();
       } catch (const Error& error) {
         const Checkpoint checkpoint = inner().checkpoint();
         require_finite(checkpoint.state, checkpoint.device, checkpoint.progress.steps);
@@ -310,6 +344,7 @@ class TrainingJob::State {
   Tensors data_;
   Settings given_;
   JobOptions options_;
+  std::vector<std::string> notes_of_weights_;
   std::list<Keeper> keepers_;
   Keeper* keeper_ = nullptr;       // Of the job's own checkpoint.
   Keeper* last_keeper_ = nullptr;  // Of the one that was last written or resumed from.
@@ -332,6 +367,10 @@ const Settings& TrainingJob::settings() const { return state_->settings; }
 std::vector<std::string> TrainingJob::notes() const { return state_->notes; }
 int64_t TrainingJob::last_step() const { return state_->last_step; }
 double TrainingJob::step() { return state_->step(); }
+double TrainingJob::step(const Tensors& batch, const Tensors& on_device) {
+  return state_->step(batch, on_device);
+}
+void TrainingJob::save_weights(const fs::path& path) const { state_->save_weights(path); }
 bool TrainingJob::run(const Tensors* held_out) { return state_->run(held_out); }
 void TrainingJob::save_checkpoint(const fs::path& path) { state_->save_checkpoint(path); }
 void TrainingJob::resume(const fs::path& path) { state_->resume(path); }

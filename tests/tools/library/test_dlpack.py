@@ -88,3 +88,16 @@ def test_an_array_on_another_device_is_given_no_stream(x):
     assert set(x.streams) == {None}
     on_gpu = solder.Predictor(DOUBLING, device="cuda")
     assert on_gpu.run({"x": np.float32([4])})["y"] == 8
+
+
+def test_a_trainer_takes_a_batch_from_the_gpu(x):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 22]> g (float[N] x) => (float loss)
+        <float[1] w = {2}> { y = Mul(x, w) loss = ReduceSum<keepdims = 0>(y) }"""
+    )
+    trainer = solder.Trainer(model, {"x": np.float32([0])}, device="cuda", lr=0.125)
+    for value, loss in [(1, 6), (2, 9.75)]:
+        x.pending[:] = value
+        assert trainer.step({"x": x}) == loss
+    assert trainer.evaluate({"x": x}).loss == 5.25
+    assert None not in x.streams

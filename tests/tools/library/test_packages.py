@@ -1,4 +1,4 @@
-"""The archive and the wheel, and the worked examples built against the first."""
+"""The archive and the wheels, and the worked examples built against the first."""
 
 import functools
 import json
@@ -82,20 +82,22 @@ def test_each_installed_header_compiles(prefix):
     )
 
 
-def test_the_wheel_stands_alone(dist, tmp_path):
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        "site",
-        *dist.glob("*.whl"),
-    )
-    assert_stands_alone(tmp_path / "site/solder")
-    env = {"PYTHONPATH": str(tmp_path / "site")}
+def installed(dist, tag, python):
+    """The environment in which that Python finds that wheel."""
+    [wheel] = dist.glob(f"*-{tag}-manylinux_2_28_*.whl")
+    run(python, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", wheel)
+    assert_stands_alone(Path("site/solder"))
+    return {"PYTHONPATH": str(Path("site").resolve())}
+
+
+def test_the_abi3_wheel_trains_pytorchs_modules(dist):
+    python = os.environ.get("SOLDER_TORCH_PYTHON") or pytest.skip("no Python with PyTorch is named")
+    env = installed(dist, "cp312-abi3", python) | {"OMP_WAIT_POLICY": "passive"}
+    run(python, "-m", "pytest", "-q", ROOT / "tests/torch", env=env)
+
+
+def test_the_wheel_stands_alone(dist):
+    env = installed(dist, "cp311-cp311", sys.executable)
     assert "verified by ONNX Runtime" in run(
         "site/bin/solder", "optimize", MODEL, "-o", "out.onnx", env=env
     )

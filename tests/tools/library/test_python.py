@@ -337,3 +337,19 @@ def test_plan_takes_sizes_and_needs_no_gpu():
     model = model_of("(float[N] x) => (float[N] y)", "y = Add(x, x)")
     (launch,) = solder.plan(model, device="cuda", shapes={"x": [1000]}).launches
     assert (launch.op, launch.nodes, launch.bytes, launch.threads) == ("Add", ["y"], 8000, 256)
+
+
+def test_batches_of_any_size_and_a_bad_one_loses_nothing():
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 22]> g (int64[B,T] ids) => (float loss)
+        <float[3] w = {1, 2, 4}> { y = Gather(w, ids) loss = ReduceSum<keepdims = 0>(y) }"""
+    )
+    trainer = solder.Trainer(model, {"ids": [[0], [1, 2]]}, lr=0.5, pad={"ids": 0})
+    assert trainer.step() == 1 + 1 + 2 + 4
+    assert trainer.step({"ids": np.array([[2, 2, 1]])}) == 3.5 + 3.5 + 1.5
+    for bad in (np.array([[3]]), np.array([1])):
+        with pytest.raises(solder.Error):
+            trainer.step({"ids": bad})
+    assert trainer.step({"ids": [[1], [1, 2]]}) == 1 + 0 + 1 + 2.5
+    assert trainer.step() == -0.5 - 0.5 + 0 + 2
+    assert trainer.steps_done == 4

@@ -37,13 +37,17 @@ def names(what: str, given: Sequence[str]) -> list[str]:
 def settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """Keyword arguments, as the flags of those names would have them."""
     lists = given.keys() & {"params", "freeze", "passes", "option", "skip", "keep", "fp8_exclude"}
-    rows = given["padding_row"] or {}
+    rows = given.get("padding_row") or {}
     if not isinstance(rows, Mapping):
         raise TypeError("padding_row is a dict from a table's name to a row or None")
+    paddings = given.get("pad") or {}
+    if not isinstance(paddings, Mapping):
+        raise TypeError("pad is a dict from an input's name to a number")
     return {
         **{key: x.item() if isinstance(x, np.generic) else x for key, x in given.items()},
         **{key: names(key, given[key]) for key in lists},
         "padding_row": [f"{name}={'none' if row is None else row}" for name, row in rows.items()],
+        "pad": [f"{name}={float(value)}" for name, value in paddings.items()],
     }
 
 

@@ -1,34 +1,21 @@
 """Training a model."""
 
 import os
-import threading
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import _core
-from ._arguments import FilePath, Model, array, by_name, settings
-from ._graphs import _result, load
+from ._arguments import FilePath, Model
+from ._graphs import _result
+from ._job import Evaluation, Job, arrays_of
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    loss: float
-    accuracy: float | None  # If the loss is a cross-entropy.
-
-
-def _arrays(data: Mapping[str, Any]) -> dict[str, tuple[Any, bool]]:
-    return {name: array(name, value) for name, value in by_name(data).items()}
-
-
-class Trainer:
+class Trainer(Job):
     """Trains on arrays whose first axis is the examples. The settings are `solder train`'s flags.
 
     One that is None is not given: it is the checkpoint's after resuming, and otherwise the flag's
-    default. The arrays are read in place, so they may be memory-mapped. Under `mpirun`, each
-    process makes the same calls, and only the one whose `rank` is 0 writes files.
+    default. The arrays are read in place, so they may be memory-mapped. A list in place of an
+    array has examples of uneven length. Under `mpirun`, each process makes
+    the same calls, and only the one whose `rank` is 0 writes files.
     """
 
     def __init__(
@@ -36,6 +23,7 @@ class Trainer:
         model: Model,
         data: Mapping[str, Any],
         *,
+        weights: FilePath | None = None,
         loss: str | None = None,
         loss_output: str | None = None,
         labels: str | None = None,
@@ -58,6 +46,7 @@ class Trainer:
         batch_size: int | None = None,
         accumulate: int | None = None,
         split_statistics: bool | None = None,
+        pad: Mapping[str, float] | None = None,
         shuffle: bool | None = None,
         seed: int | None = None,
         eval_every: int | None = None,
@@ -85,19 +74,10 @@ class Trainer:
         tune: bool | None = None,
         threads: int | None = None,
     ) -> None:
-        given = settings(locals())
-        self._model, self._data = model, _arrays(data)
-        self._checkpoints = [path for path in (checkpoint, resume) if path is not None]
-        self._refuse_checkpoint(output)
-        self._job = _core.create_job(load(model), self._data, given)
-        self._lock = threading.Lock()
-        self.rank = _core.rank()
+        super().__init__(model, data, locals())
+        self._model = model
         self.losses: list[float] = []  # Of each step that `fit` has taken.
         self.evaluations: dict[int, Evaluation] = {}  # Of `fit`, by the steps done.
-
-    @property
-    def parameters(self) -> list[str]:
-        return self._job.parameters()
 
     @property
     def notes(self) -> list[str]:
@@ -108,14 +88,13 @@ class Trainer:
     def steps_per_epoch(self) -> int:
         return self._job.steps_per_epoch()
 
-    @property
-    def steps_done(self) -> int:
-        return self._job.steps_done()
+    def step(self, batch: Mapping[str, Any] | None = None) -> float:
+        """Trains on `batch`, of any sizes, or else on the next rows of the data.
 
-    def step(self) -> float:
-        """Returns the loss before the update. Raises `Error` if it is not finite."""
+        Returns the loss before the update. Raises `Error` if the run has diverged.
+        """
         with self._working():
-            return self._job.step()
+            return self._job.step() if batch is None else self._job.step_on(self._ready(batch))
 
     def fit(self, held_out: Mapping[str, Any] | None = None) -> list[float]:
         """Trains up to `steps` or `epochs`, writes `output` and `checkpoint`, and gives the losses.
@@ -124,7 +103,7 @@ class Trainer:
         """
         with self._working():
             try:
-                is_done = self._job.run(None if held_out is None else _arrays(held_out))
+                is_done = self._job.run(None if held_out is None else arrays_of(held_out))
             finally:
                 self.losses += self._job.take_losses()
                 for step, loss, accuracy in self._job.take_evaluations():
@@ -142,39 +121,18 @@ class Trainer:
     def evaluate(self, data: Mapping[str, Any]) -> Evaluation:
         """With the weights so far, in evaluation mode."""
         with self._working():
-            return Evaluation(*self._job.evaluate(_arrays(data)))
+            return Evaluation(*self._job.evaluate(self._ready(data)))
 
     def export(self, output: FilePath | None = None, *, eval_mode: bool | None = None) -> Any:
-        """The model that was given, with the weights so far, and by default in evaluation mode."""
+        """The model that was given, with the weights so far, and by default in evaluation mode.
+
+        A `.safetensors` file gets only what was trained, as the module has it.
+        """
         if output is not None and self.rank != 0:
             return None
         self._refuse_checkpoint(output)
         with self._working():
+            if output is not None and os.fspath(output).lower().endswith(".safetensors"):
+                return self._job.save_weights(output)
             graph = self._job.trained_model(None if eval_mode is None else not eval_mode)
         return _result(graph, self._model, output)
-
-    def save_checkpoint(self, path: FilePath) -> None:
-        """Raises `Error` if the file is there, and is not this trainer's own."""
-        with self._working():
-            self._job.save_checkpoint(path)
-        self._checkpoints.append(path)
-
-    def resume(self, path: FilePath) -> None:
-        """Each setting that this trainer was not given becomes the checkpoint's."""
-        with self._working():
-            self._job.resume(path)
-        self._checkpoints.append(path)
-
-    def _refuse_checkpoint(self, output: FilePath | None) -> None:
-        own = {os.path.realpath(path) for path in self._checkpoints}
-        if output is not None and os.path.realpath(output) in own:
-            raise _core.Error(f"cannot write {os.fspath(output)}: it is this trainer's checkpoint")
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            finally:
-                for text in self._job.take_warnings():
-                    warnings.warn(text, stacklevel=4)

@@ -71,6 +71,7 @@ struct Labels {
 /// Empty for another loss, or if the model computes its labels or its number of classes.
 std::optional<Labels> labels_of(const Graph& graph, const std::string& loss);
 
+void turn_off_dropout(Graph& graph);
 /// Turns every dropout off, and has each batch norm use its running statistics.
 void set_evaluation_mode(Graph& graph);
 /// Makes state of the running statistics of each batch norm that is in training mode. Returns the
@@ -85,6 +86,8 @@ void expose_to_training(Graph& graph, const GradOptions& options = {});
 /// apart, and what it dropped comes back: a bias of zeros, label smoothing, attention's dropout,
 /// and a batch norm's training mode.
 void restore_export(Graph& graph);
+/// The part of that which changes no result: the merged weights and the biases.
+void restore_weights(Graph& graph);
 
 /// A weight that two layers share, with the copy that an exporter stored for one.
 struct TiedWeight {
@@ -93,6 +96,15 @@ struct TiedWeight {
   bool is_transposed = true;  ///< If not, it is only reshaped.
 };
 std::vector<TiedWeight> tied_weights(const Graph& graph, bool as_exported = false);
+/// Gives the copy the elements that the weight has now.
+void store_tied_copy(Graph& graph, const TiedWeight& tie);
+
+/// Replaces weights by those of a module's state, which has the module's names and layouts. Returns
+/// the names that the model does not use. Throws, changing nothing, if one cannot be put in.
+std::vector<std::string> store_module_weights(Graph& graph, const Tensors& weights);
+/// Those stored values, as the module has them. Throws if the model does not tell that.
+Tensors module_weights(const Graph& graph, const std::vector<std::string>& names);
+
 /// Which weights the exporter renamed or copied, and which are no parameters. `graph` is the model
 /// before they were marked.
 std::vector<std::string> export_notes(const Graph& graph,

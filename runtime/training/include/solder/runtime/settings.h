@@ -33,6 +33,7 @@ struct Settings {
 
   Integer steps, epochs, batch_size, accumulate, seed;
   Flag shuffle, split_statistics;
+  Texts pad;  ///< Each is `NAME=VALUE`.
   Integer checkpoint_every, eval_every;
   Flag training_mode;
 
@@ -55,6 +56,7 @@ struct Settings {
   /// Empty unless `loss` names one to append to `model`.
   std::optional<AppendedLoss> appended_loss(const Graph& model) const;
   GradOptions grad_options() const;
+  std::map<std::string, double> paddings() const;
   /// Empty if none speaks of one.
   std::optional<Optimizer> chosen_optimizer() const;
   /// `skip`, and without `optimize` the device's fusing too.
@@ -103,6 +105,7 @@ void Settings::for_each(Visit visit) {
   visit("seed", &Settings::seed);
   visit("shuffle", &Settings::shuffle);
   visit("split_statistics", &Settings::split_statistics);
+  visit("pad", &Settings::pad);
   visit("checkpoint_every", &Settings::checkpoint_every);
   visit("eval_every", &Settings::eval_every);
   visit("training_mode", &Settings::training_mode);

@@ -47,6 +47,11 @@ struct TrainOptions {
   /// What checkpoints record, if not `Settings::of` these options.
   std::optional<Settings> settings;
 
+  /// What examples of uneven length are padded with, by input. By default the model tells.
+  std::map<std::string, double> paddings;
+  /// Weights whose first values do not tell this model from another, for a checkpoint.
+  std::vector<std::string> replaceable_weights;
+
   /// With no passes it trains unfused, so the device fuses nothing either.
   std::vector<std::string> skipped_in_plans() const {
     return passes.empty() ? unfused(skipped) : skipped;
@@ -73,7 +78,13 @@ class Trainer {
   /// Returns the loss before the update. Throws if that is not finite, after which only `resume`
   /// makes the trainer usable again.
   double step();
+  /// Trains on that batch, which may have other sizes than the last, and returns its loss. With
+  /// `accumulate` and no `batch_size`, so many calls make a step. The elements of `on_device` are
+  /// in the device's memory, and ready for its stream. A loss that is not finite throws only if it
+  /// has spoiled the weights.
+  double step(const Tensors& batch, const Tensors& on_device = {});
   int64_t steps_done() const;
+  int64_t batches_done() const;
   int64_t steps_per_epoch() const;
   /// The step after which so many epochs are done, even if earlier ones had another batch size.
   /// For an epoch that is over, no more than `steps_done`.
@@ -84,10 +95,14 @@ class Trainer {
   Ints next_rows();
 
   /// With the weights so far, in evaluation mode. Throws if no label counts.
-  Evaluation evaluate(const Tensors& data);
+  Evaluation evaluate(const Tensors& data, const Tensors& on_device = {});
   /// The model that was given, with the weights so far. Unless it is a training graph, it is in
   /// evaluation mode by default.
   Graph trained_model(bool keeps_training_mode = false) const;
+  /// The parameters and statistics that it trains, under the module's names and in its layouts.
+  Tensors trained_weights() const;
+  /// Of those, in the model.
+  std::vector<std::string> weight_names() const;
   /// A weight, or any other state, by name. Empty if there is none.
   std::optional<Tensor> state(const std::string& name) const;
   /// The same for a state that belongs to no parameter.
@@ -101,6 +116,7 @@ class Trainer {
   /// stay as they were given; a `TrainingJob` takes those that it lacks from the checkpoint.
   void resume(const std::filesystem::path& path);
 
+  Device& device() const;
   /// Those that it chose. Empty if the model was a training graph.
   const std::vector<std::string>& parameters() const;
   /// What the user should know of how this model trains.

@@ -11,7 +11,8 @@ namespace solder {
 struct JobOptions {
   std::filesystem::path checkpoint;  ///< By default `resume`.
   std::filesystem::path resume;
-  std::filesystem::path output;  ///< Where `run` writes the trained model.
+  /// Where `run` writes the trained model, or only the trained weights if it is a `.safetensors`.
+  std::filesystem::path output;
 
   std::vector<Pass> own_passes;
   DeviceOptions device;  ///< Its `warn` also hears of a checkpoint that cannot be written.
@@ -20,7 +21,14 @@ struct JobOptions {
   std::function<void(int64_t step, double loss)> stepped;
   std::function<void(int64_t step, const Evaluation&)> evaluated;
   std::function<void(const std::filesystem::path& output)> wrote;
+
+  std::filesystem::path weights;                 ///< For `load_weights`.
+  std::vector<std::string> replaceable_weights;  ///< See `TrainOptions`.
 };
+
+/// Gives `model` the weights in a `.safetensors` file, which has the module's names and layouts.
+/// Returns what the user should know.
+std::vector<std::string> load_weights(Graph& model, const std::filesystem::path& path);
 
 /// What `solder train` does: a `Trainer` that looks after its checkpoints. With a collective, each
 /// process makes the same calls, and only the first writes files.
@@ -42,10 +50,13 @@ class TrainingJob {
 
   /// Takes a step, and saves a checkpoint if one is due. A failure to save is only reported.
   double step();
+  double step(const Tensors& batch, const Tensors& on_device = {});
   /// Takes the remaining steps, evaluates on `held_out` unless that is null, and writes the output
   /// and the checkpoint. Returns false if a signal has stopped it, after saving a checkpoint.
   bool run(const Tensors* held_out = nullptr);
 
+  /// As a `.safetensors` file.
+  void save_weights(const std::filesystem::path& path) const;
   /// Throws if the file exists, and this job has neither written it nor resumed from it.
   void save_checkpoint(const std::filesystem::path& path);
   /// Each setting that this job was not given becomes the checkpoint's.
