@@ -86,6 +86,7 @@ def accuracy_of(module: Any, batch: Batch) -> float:
 def main() -> int:
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     kind = transformers.AutoModelForSequenceClassification
     module = kind.from_pretrained(NAME, num_labels=len(TOPICS))  # Its dropout is off.
     module.bert.embeddings.requires_grad_(False)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -58,17 +59,15 @@ def check_training(name: str, folder: Path) -> None:
         require_close(losses, np.array(right), f"{name}: the losses")
 
 
-def check_quantized(contest: Contest, model: Path) -> None:
-    """One value that rounds the other way changes all that follows. So each result must be as
-    near to ONNX Runtime's with no optimizing as its own optimized one is."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    inputs = dict(np.load(model.with_name("inputs.npz")))
-    right = ort.InferenceSession(model, options).run(["y"], inputs)[0]
+def check_quantized(contest: Contest, work: Quantized) -> None:
+    """One value that rounds the other way changes all that follows, so no two runtimes agree. Each
+    must be about as near to the model before quantizing as ONNX Runtime is."""
+    inputs = dict(np.load(contest.folder / "inputs.npz"))
+    right = ort.InferenceSession(work.unquantized()).run(None, inputs)[0]
     errors = {name: np.linalg.norm(contest.result(name) - right) for name in contest.contestants}
     for name, error in errors.items():
-        if not error <= errors["ort"]:
-            require_close(contest.result(name), right, f"{model.parent.name}: {name}")
+        if not error <= 1.1 * errors["ort"]:
+            sys.exit(f"{work.title}: {name} is off by {error}, and ONNX Runtime by {errors['ort']}")
 
 
 def prepared(name: str) -> Path:
@@ -128,7 +127,7 @@ def run_models(names: list[str], threads: int, all_peers: bool, chart: Path) -> 
             if work.optimizer:
                 check_training(name, model.parent)
             elif isinstance(work, Quantized):
-                check_quantized(contest, model)
+                check_quantized(contest, work)
             else:
                 contest.check(contest.result("ort"))
             timed = contest.contestants

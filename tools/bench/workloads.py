@@ -164,6 +164,9 @@ class Quantized(Workload):
     repository: str = ""
     file: str = "onnx/model_quantized.onnx"
 
+    def unquantized(self) -> str:
+        return str(hf_hub_download(self.repository, "onnx/model.onnx"))
+
     def export(self, path: Path, *, drops: bool = True) -> dict[str, Any]:
         model = onnx.load(hf_hub_download(self.repository, self.file))
         result = model.graph.output[0]

@@ -143,26 +143,30 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
                         : hn::Zero(kFloats);
   }
   V sums[kRows][kVectors];
-  const float* a[kRows];
+  // Two pointers and a stride reach all rows. With a pointer for each, the sums would spill.
+  constexpr int kHalf = 3;
+  const int64_t a_stride = kStep == kStripRows ? 1 : strip.a_row_stride;
+  const float* a[] = {strip.a, strip.a + (kRows > kHalf ? kHalf * a_stride : 0)};
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i) {
-    a[i] = strip.a + i * (kStep == kStripRows ? 1 : strip.a_row_stride);
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) sums[i][j] = start[j];
   }
   const float* b = strip.b + column * strip.depth;
   const int64_t step = kStep != 0 ? kStep : strip.a_depth_stride;
-  const auto take = [&](int64_t k) HWY_ATTR {
+  const auto take = [&]() HWY_ATTR {
     V row[kVectors];
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) row[j] = hn::LoadU(kFloats, b + j * kLanes);
     HWY_UNROLL(6)
     for (int i = 0; i < kRows; ++i) {
-      const V factor = hn::Set(kFloats, a[i][k]);
+      const V factor = hn::Set(kFloats, a[i / kHalf][i % kHalf * a_stride]);
       HWY_UNROLL(4)
       for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, row[j], sums[i][j]);
     }
     b += kPanelWidth;
+    a[0] += step;
+    a[1] += step;
   };
   const int64_t end = strip.depth * step;
   int64_t k = 0;
@@ -179,10 +183,10 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
       for (int i = 0; b_step != 0 && i < kLine / 4; ++i, next_b += b_step) prefetch_to_l2(next_b);
       // Unrolled, GCC would interleave the steps and spill the sums.
       HWY_UNROLL(1)
-      for (const int64_t stop = k + kLine * kStep; k < stop; k += kStep) take(k);
+      for (const int64_t stop = k + kLine * kStep; k < stop; k += kStep) take();
     }
   }
-  for (; k < end; k += step) take(k);
+  for (; k < end; k += step) take();
 
   const bool accumulate = strip.accumulate;
   float* c = strip.c + column;
