@@ -79,6 +79,29 @@ def test_no_grad_an_unused_parameter_and_one_tensor_given_twice():
     assert_follows_pytorch(module, batches, lambda m, b: m(**b)["loss"])
 
 
+def test_losses_keep_pytorchs_slopes_where_they_saturate():
+    def loss(_, y):
+        target = (y.detach() > 0).float().roll(1, 0)
+        plain = functional.binary_cross_entropy(y.sigmoid(), target)
+        with_logits = functional.binary_cross_entropy_with_logits(y, target)
+        return plain + with_logits - functional.logsigmoid(y).mean()
+
+    [(x,)] = sequences((3, 2))
+    assert_follows_pytorch(Net(loss), [(x,), (x * 1000,), (x,)], called, SGD | {"lr": 1e-3})
+
+
+def test_a_batch_norm_that_is_called_twice_and_an_edited_buffer():
+    module = Net(lambda self, y: (self.norm(y) - self.norm(y.exp())).square().mean())
+    module.norm = nn.BatchNorm1d(2)
+    batches = sequences((2, 2), (3, 2))
+    trainer = assert_follows_pytorch(module, batches, called, SGD)
+    right = copy.deepcopy(module).eval()(*batches[0]).item()
+    assert trainer.evaluate(batches[0]).loss == pytest.approx(right, rel=1e-5)
+    module.norm.running_mean.data += 1
+    with pytest.raises(solder.Error, match="have changed"):
+        trainer.step(batches[0])
+
+
 def test_dropout_stays_on_in_training_and_off_in_evaluation():
     def loss(self, y):
         return functional.dropout1d(y.exp(), 0.5, self.training).mean()
@@ -132,7 +155,8 @@ def remembering(self, y):
         (lambda _, y: y.mean() if y.sum() > 0 else y.max(), r"depends on the data.*y\.sum\(\) > 0"),
         (lambda _, y: y.sum() / int(y.shape[1]), r"froze axis 1 of batch\[0\] at 6"),
         (lambda _, y: y.sum() / len(y), r"froze axis 0 of batch\[0\] at 2"),
-        (lambda _, y: Reversed.apply(y).mean(), "gradient of 'fc.weight'.*custom backward"),
+        (lambda _, y: Reversed.apply(y).mean(), "custom backward.*Reversed"),
+        (lambda _, y: (y.register_hook(torch.tanh), y.mean())[1], "gives a tensor a hook"),
         (lambda _, y: (y * torch.rand_like(y)).mean(), "draws random numbers"),
         (remembering, "updates.*'seen'"),
         (lambda _, y: y, "no scalar loss"),

@@ -49,6 +49,7 @@ def test_a_llama_with_lora_and_a_tied_head():
     module.get_input_embeddings().requires_grad_(True)
     module.gradient_checkpointing_enable()
     batches = [tokens(*size) for size in SIZES]
+    batches[1] = {name: x.flip(1) for name, x in batches[1].items()}  # Padded on the left.
     for batch in batches:
         batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     trainer = assert_follows_pytorch(module, batches, own_loss)

@@ -44,11 +44,22 @@ Expr unbiased(const Node& norm, Expr next) {
   return next + (next - kept) * cast(gain, next->dtype());
 }
 
+/// A norm's later calls read statistics that were made unbiased from the running ones.
+Value* running_statistic(const Graph& graph, Value* read) {
+  Value* source = read;
+  while (source->producer() && source->producer()->is("Add")) source = source->producer()->input(0);
+  const auto entry = graph.header().state.find(source->name());
+  const bool is_statistic = !source->producer() && entry != graph.header().state.end() &&
+                            entry->second.role == StateRole::statistic;
+  return is_statistic ? source : read;
+}
+
 void put_in_evaluation_mode(Graph& graph, bool with_batch_norms) {
   for (Node* node : graph.nodes()) {
     if (!with_batch_norms && uses_batch_statistics(*node)) continue;
     std::optional<NodeSpec> spec = in_evaluation_mode(*node);
     if (!spec) continue;
+    if (uses_batch_statistics(*node)) spec->inputs[4] = running_statistic(graph, spec->inputs[4]);
     Node* idle = graph.add_node(std::move(*spec));
     graph.place_at(idle, *node);
     for (Value* old : node->outputs()) {

@@ -65,16 +65,19 @@ class Holders {
   /// Whether the model holds something that was made from it, and cannot be made again.
   bool is_folded(const std::string& name) const { return folded_.contains(name); }
   bool is_of_module(const std::string& name) const { return module_.named(name) != nullptr; }
-  /// That of a tensor of those sizes which `given` has under no name. Empty if there is none.
-  std::string name_of_missing(const Tensors& given, const Ints& sizes) const {
-    std::unordered_set<const Value*> replaced;
+  /// The parameters that `given` has under none of their names.
+  std::vector<std::string> missing_from(const Tensors& given) const {
+    std::unordered_set<const Value*> seen;
     for (const auto& [name, held] : by_name_) {
-      if (given.contains(name)) replaced.insert(held[0].value);
+      if (given.contains(name)) seen.insert(held[0].value);
     }
+    std::vector<std::string> names;
     for (const auto& [name, held] : by_name_) {
-      if (!replaced.contains(held[0].value) && held[0].sizes_in_module() == sizes) return name;
+      const ModuleTensor* tensor = module_.named(name);
+      if (tensor && tensor->is_parameter && seen.insert(held[0].value).second)
+        names.push_back(name);
     }
-    return "";
+    return names;
   }
 
  private:
@@ -132,6 +135,31 @@ class Holders {
   std::unordered_set<std::string> folded_;
 };
 
+/// A file has a tied parameter under one name, and an export may have it under another. So one
+/// that the model lacks is the one of its sizes that an otherwise whole file lacks.
+Tensors with_models_names(Tensors weights, const Holders& holders) {
+  const std::vector<std::string> missing = holders.missing_from(weights);
+  std::vector<std::string> spare;
+  for (const auto& [name, weight] : weights) {
+    if (holders.is_of_module(name) && !holders.by_name().contains(name) && !holders.is_folded(name))
+      spare.push_back(name);
+  }
+  Tensors renamed;
+  for (const std::string& name : missing) {
+    std::vector<std::string> alike = spare;
+    std::erase_if(alike, [&](const std::string& other) {
+      return weights.at(other).sizes() != holders.by_name().at(name)[0].sizes_in_module();
+    });
+    if (alike.empty()) continue;
+    if (alike.size() > 1 || missing.size() > 1)
+      fail("the model has no '{}', which may be tied to '{}'; give that too, or neither", alike[0],
+           name);
+    renamed[name] = weights.extract(alike[0]).mapped();
+  }
+  weights.merge(renamed);
+  return weights;
+}
+
 Tensor fitted_to(const Holder& holder, const std::string& name, const Tensor& given) {
   const Tensor& old = *holder.value->stored();
   const Ints sizes = holder.sizes_in_module();
@@ -151,11 +179,12 @@ Tensor fitted_to(const Holder& holder, const std::string& name, const Tensor& gi
 }  // namespace
 }  // namespace passes
 
-std::vector<std::string> store_module_weights(Graph& graph, const Tensors& weights) {
+std::vector<std::string> store_module_weights(Graph& graph, const Tensors& given) {
   using namespace passes;
   Graph result = graph;
   restore_weights(result);
   const Holders holders(result);
+  const Tensors weights = with_models_names(given, holders);
   const Findings found = examine_export(result, false);
   const auto is_held = [&](const auto& named) { return holders.by_name().contains(named.first); };
   if (std::ranges::none_of(weights, is_held)) {
@@ -188,10 +217,6 @@ std::vector<std::string> store_module_weights(Graph& graph, const Tensors& weigh
       if (!holders.is_of_module(name))
         fail("the model has no place for '{}'; leave it out if it is not used, or {}", name,
              kDynamoAdvice);
-      if (const std::string other = holders.name_of_missing(weights, weight.sizes());
-          !other.empty())
-        fail("the model has no '{}', which may be tied to '{}'; give that too, or neither", name,
-             other);
       unused.push_back(name);
     }
   }

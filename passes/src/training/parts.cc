@@ -104,8 +104,8 @@ Divisor divisor_of(const Graph& graph, const std::string& loss) {
   if (divisors.size() != 1 || found.loss.is_irregular ||
       (!divisors[0] && found.loss.has_shared_term))
     fail(
-        "the loss '{}' is neither one sum nor one mean over a batch, so a training graph cannot "
-        "join its parts; train the model itself",
+        "the loss '{}' is neither one sum nor one mean over a batch, so its parts cannot be joined "
+        "one by one; train the model itself on data with a batch size, or take each batch whole",
         loss);
   if (!divisors[0]) return {};
   Node* source = divisors[0]->producer();

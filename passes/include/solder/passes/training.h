@@ -101,7 +101,7 @@ void store_tied_copy(Graph& graph, const TiedWeight& tie);
 
 /// Replaces weights by those of a module's state, which has the module's names and layouts. Returns
 /// the names that the model does not use. Throws, changing nothing, if one cannot be put in.
-std::vector<std::string> store_module_weights(Graph& graph, const Tensors& weights);
+std::vector<std::string> store_module_weights(Graph& graph, const Tensors& given);
 /// Those stored values, as the module has them. Throws if the model does not tell that.
 Tensors module_weights(const Graph& graph, const std::vector<std::string>& names);
 

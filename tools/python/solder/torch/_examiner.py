@@ -131,7 +131,7 @@ class Examiner:
         elif right.is_random:
             cause = "the module draws random numbers, other than for plain dropout"
         else:
-            cause = "a custom backward, a hook, or state outside its buffers may be the cause"
+            cause = "the exporter has changed a call, or the module has state outside its buffers"
         raise _core.Error(f"the export is not faithful to the module: {fault}; {cause}")
 
     def _fault(self, outputs: Mapping[str, Any], right: Results, tensors: Tensors) -> str:

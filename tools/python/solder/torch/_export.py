@@ -15,7 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .._core import Error
-from ._modes import Explicit
+from ._explicit import Explicit
 from ._objective import Objective, Tensors
 
 _OPSET = 20  # From 23 on, attention loses its dropout.

@@ -1,6 +1,5 @@
-"""Ways to run a module that change single calls of PyTorch's."""
+"""Running a module with a part of what it does switched off."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,10 +18,15 @@ _RATIOS = {
 
 
 class WithoutDropout(TorchFunctionMode):  # type: ignore[misc]
+    """It also notes whether a tensor is given a hook."""
+
+    has_seen_hook = False
+
     def __torch_function__(
         self, call: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
+        self.has_seen_hook |= call is torch.Tensor.register_hook
         if call in _RATIOS:
             place, name = _RATIOS[call]
             if place < len(args):
@@ -30,34 +34,6 @@ class WithoutDropout(TorchFunctionMode):  # type: ignore[misc]
             else:
                 kwargs[name] = 0.0
         return call(*args, **kwargs)
-
-
-class Explicit(TorchFunctionMode):  # type: ignore[misc]
-    """Spells out what an export would lose: `no_grad`, and dropout of whole channels."""
-
-    def __torch_function__(
-        self, call: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if call in _CHANNEL_DROPOUTS:
-            given = inspect.signature(call).bind(*args, **(kwargs or {}))
-            given.apply_defaults()
-            x, ratio, is_training, _ = given.args
-            places = _CHANNEL_DROPOUTS.index(call) + 1
-            channels = x.shape[: max(x.dim() - places, 2 if places == 2 else 1)]
-            kept = x.new_ones(*channels, *[1] * (x.dim() - len(channels)))
-            return x * functional.dropout(kept, ratio, is_training)
-        result = call(*args, **(kwargs or {}))
-        if torch.is_grad_enabled():
-            return result
-        if type(result) in (tuple, list):
-            return type(result)(_detached(x, args) for x in result)
-        return _detached(result, args)
-
-
-def _detached(result: Any, args: Any) -> Any:
-    """One that was changed in place stays itself."""
-    is_new = isinstance(result, torch.Tensor) and not any(result is x for x in args)
-    return result.detach() if is_new and result.is_floating_point() else result
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import _trainer
+from .._arguments import FilePath
 from .._core import Error
 from .._job import Evaluation, Job
 from ._examiner import Examiner
@@ -81,15 +82,15 @@ class Trainer(Job):
         )
         self._read_counters(updated)
         self._batches_counted = 0
-        self._has_checked_evaluation = False
+        self._has_checked_evaluation = self._is_written_back = False
         self._condition = self._condition_now()
 
     def step(self, batch: Any) -> float:
         """Returns the batch's loss. With `accumulate`, so many calls make one update."""
-        if self._condition != self._condition_now():
+        if self._condition != self._condition_now() or self._was_edited():
             raise Error(
                 "the module's weights, mode or requires_grad have changed since it was exported; "
-                "put them back, or make a new Trainer"
+                "undo that, or make a new Trainer"
             )
         inputs = self._inputs(self._objective.tensors_in(batch))
         with self._working():
@@ -116,6 +117,20 @@ class Trainer(Job):
                 self._tensor(name).add_(count * (self._job.batches_done() - self._batches_counted))
         self._batches_counted = self._job.batches_done()
         self._condition = self._condition[0], self._condition_now()[1]
+        self._is_written_back = True
+
+    def resume(self, path: FilePath) -> None:
+        super().resume(path)
+        self._is_written_back = False
+
+    def _was_edited(self) -> bool:
+        """Since `write_back`, and by way of `.data`, which leaves no other sign."""
+        if self._is_written_back:
+            weights = self._weights().items()
+            if not all(torch.equal(self._tensor(name).cpu(), x) for name, x in weights):
+                return True
+        self._is_written_back = False
+        return False
 
     def _exported(self, tensors: Tensors, dynamic: bool) -> Export:
         path = Path(self._folder.name, "module.onnx")
@@ -160,7 +175,7 @@ class Trainer(Job):
         """What the export has taken from the module: its flags, and its weights."""
         parameters = list(self._module.parameters())
         flags = [x.requires_grad for x in parameters] + [x.training for x in self._module.modules()]
-        return flags, [(id(x), x._version) for x in parameters]
+        return flags, [(id(x), x._version) for x in (*parameters, *self._module.buffers())]
 
     def _named(self, tensors: Tensors) -> dict[str, Any]:
         return dict(zip(self._objective.names, tensors, strict=True))

@@ -67,13 +67,15 @@ class Witness:
     def results(self, tensors: Tensors, *, shaken: bool = False) -> Results:
         """If `shaken`, with each parameter off by about one rounding."""
         trained = {name: x for name, x in self._module.named_parameters() if x.requires_grad}
+        state = self._buffers()
         if shaken:
-            trained = {name: _shaken(x) for name, x in trained.items()}
-        state = self._buffers() | trained
+            state |= {name: _shaken(x) for name, x in self._module.named_parameters()}
+            trained = {name: state[name] for name in trained}
         with torch.enable_grad():
             loss, is_random = self._run(tensors, state)
         if not loss.requires_grad:
             raise _core.Error("the loss depends on no parameter that requires a gradient")
+        _refuse_own_gradients(loss, trained)
         gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
         return Results(
             loss.item(),
@@ -94,10 +96,12 @@ class Witness:
         device = next(self._module.parameters()).device
         inputs = tuple(tensor.to(device, copy=True) for tensor in tensors)
         named = {Objective.PREFIX + name: tensor for name, tensor in state.items()}
-        with self._apart(), WithoutDropout():
+        with self._apart(), WithoutDropout() as mode:
             seed = torch.get_rng_state()
             loss = torch.func.functional_call(self._objective, named, inputs)
             is_random = not torch.equal(seed, torch.get_rng_state())
+        if mode.has_seen_hook:
+            raise _core.Error("the module gives a tensor a hook, which an export cannot hold")
         state |= {name.removeprefix(Objective.PREFIX): x for name, x in named.items()}
         return loss, is_random
 
@@ -110,7 +114,28 @@ class Witness:
             yield
 
 
+def _refuse_own_gradients(loss: Any, parameters: Mapping[str, Any]) -> None:
+    """No comparison would do: they may change nothing until some later step."""
+    for name, parameter in parameters.items():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise _core.Error(f"'{name}' has a hook on its gradient, which an export cannot hold")
+    pending: list[Any] = [loss.grad_fn]
+    seen: set[Any] = {None}
+    while pending:
+        if (step := pending.pop()) in seen:
+            continue
+        seen.add(step)
+        if isinstance(step, torch.autograd.function.BackwardCFunction):
+            raise _core.Error(
+                f"the module has a custom backward or a backward hook ({step.name()}), which an "
+                "export cannot hold; write it with plain ops and detach()"
+            )
+        pending += [earlier for earlier, _ in step.next_functions]
+
+
 def _shaken(parameter: Any) -> Any:
+    if not parameter.is_floating_point():
+        return parameter
     signs = torch.randint(2, parameter.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     factors = 1 + signs * torch.finfo(parameter.dtype).eps
-    return (parameter.detach() * factors.to(parameter)).requires_grad_()
+    return (parameter.detach() * factors.to(parameter)).requires_grad_(parameter.requires_grad)
