@@ -150,6 +150,18 @@ def test_a_branch_whose_rank_no_reader_takes_is_dropped(reader, left):
     assert optimized().startswith(left)
 
 
+def test_a_rank_that_fails_only_behind_a_second_branch_is_dropped():
+    """As PyTorch exports a squeeze before an LSTM cell."""
+    squeeze = branches("t = Squeeze(x, last)", "e = Identity(x)", "float[]")
+    batch = branches("t = Unsqueeze(z, last)", "e = Identity(z)", "float[]")
+    nodes = f"""s = Shape(x) n = Gather(s, last) c = Equal(n, one) z = If(c) {squeeze}
+        sizes = Shape(z) rank = Size(sizes) same = Equal(rank, two) other = Not(same)
+        flag = Cast<to = 9>(other) h = If(flag) {batch} y = Gemm(h, w)"""
+    constants = "int64[1] one = {1}, int64[1] last = {-1}, int64 two = {2}"
+    write("float[N,4,T] x", nodes, constants, outputs="float[?,?] y", weights=LAYER[:1])
+    assert optimized() == "Squeeze Linear"
+
+
 def test_one_inlined_branch_decides_the_next():
     nodes, x = "", "x"
     for i in range(20):

@@ -58,6 +58,10 @@ Dim equal_entries(const Shape& x) {
   return differ ? Dim(0) : Dim::unknown();
 }
 
+Dim negated_entry(const Shape& x) {
+  return x[0].is_static() ? Dim(x[0] == 0 ? 1 : 0) : Dim::unknown();
+}
+
 /// The two kinds of Mod agree where nothing is negative.
 Dim remainder_entry(const Shape& x) {
   const bool is_plain =
@@ -77,7 +81,8 @@ Types cast_type(const Signature& call, DType to) {
       is_float(call[0].dtype) ? call.value(0)->scalar() : std::nullopt;
   if (number && std::abs(*number) <= INT32_MAX && *number == std::trunc(*number))
     contents = Shape{static_cast<int64_t>(*number)};
-  return {with_contents({to, call[0].shape}, to == DType::boolean ? std::nullopt : contents)};
+  if (to == DType::boolean && call[0].dtype != to) contents.reset();
+  return {with_contents({to, call[0].shape}, contents)};
 }
 
 Types infer_bit_cast(const Signature& call) {
@@ -169,10 +174,12 @@ void register_unary(Registry& registry) {
   unary("Floor", Scalar::floor, {}, level);
   unary("Ceil", Scalar::ceil, {}, level);
   unary("Round", Scalar::round, {}, level);
-  for (const auto& [name, scalar] :
-       {std::pair("Not", Scalar::logical_not), {"IsNaN", Scalar::is_nan}})
+  const auto test = [&](const char* name, Scalar scalar, EntryRule rule = nullptr) {
     register_op(registry,
-                {.name = name, .infer = predicate(), .kind = OpKind::map, .scalar = scalar});
+                {.name = name, .infer = predicate(rule), .kind = OpKind::map, .scalar = scalar});
+  };
+  test("Not", Scalar::logical_not, negated_entry);
+  test("IsNaN", Scalar::is_nan);
 }
 
 void register_arithmetic(Registry& registry) {
