@@ -54,7 +54,7 @@ def batches_of(words: slice, templates: slice, size: int) -> list[Batch]:
 
 
 def train_in_solder(module: Any, loader: list[Batch]) -> list[float]:
-    schedule = {"warmup": WARMUP, "decay": "linear", "steps": len(loader)}
+    schedule: dict[str, Any] = {"warmup": WARMUP, "decay": "linear", "steps": len(loader)}
     trainer = solder.torch.Trainer(
         module, loader[0], optimizer="adamw", lr=RATE, clip_norm=CLIP, **schedule
     )

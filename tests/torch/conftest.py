@@ -1,4 +1,4 @@
-"""These run where PyTorch is, against the abi3 wheel. tools/library/test_packages.py starts them."""
+"""These run where PyTorch is, on the abi3 wheel. tools/library/test_packages.py starts them."""
 
 import copy
 import subprocess

@@ -1,4 +1,4 @@
-"""Train a PyTorch module. This needs `torch` and `onnxscript`, which the rest of Solder does not."""
+"""Train a PyTorch module. Unlike the rest of Solder, this needs `torch` and `onnxscript`."""
 
 from ._trainer import Trainer
 
