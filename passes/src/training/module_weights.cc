@@ -197,9 +197,7 @@ std::vector<std::string> store_module_weights(Graph& graph, const Tensors& given
   std::vector<std::string> unused;
   std::unordered_set<const Value*> stored;
   for (const auto& [name, weight] : weights) {
-    const auto has_lost_it = [&](const Obstacle& x) {
-      return std::ranges::count(x.lost, name) > 0;
-    };
+    const auto has_lost_it = [&](const auto& x) { return std::ranges::count(x.lost, name) > 0; };
     const auto is_twin = [&](const auto& other) {
       return is_held(other) && other.second == weight;
     };
