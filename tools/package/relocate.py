@@ -49,18 +49,24 @@ def add_licences(top: Path, libraries: Iterable[Path]) -> None:
     )
 
 
+def extent_of(file: Path, section: str) -> tuple[int, int]:
+    """Where it starts and ends. Both are 0 if the file has no such section."""
+    row = re.search(
+        rf"{re.escape(section)} +\w+ +\w+ (\w+) (\w+)", output_of("readelf", "-SW", file)
+    )
+    start, size = (int(number, 16) for number in row.groups()) if row else (0, 0)
+    return start, start + size
+
+
 def unshare_symbols(file: Path) -> None:
     """The loader keeps one of each "unique" symbol in a process, even across unrelated libraries.
 
     Two copies of libstdc++ or Protobuf crash if they share those, so this makes them weak.
     """
     unique, weak, entry_size, binding_offset = 10, 2, 24, 4
-    table = re.search(r"DYNSYM +\w+ (\w+) (\w+)", output_of("readelf", "-SW", file))
-    if not table:
-        return
-    start, size = (int(number, 16) for number in table.groups())
+    start, end = extent_of(file, ".dynsym")
     data = bytearray(file.read_bytes())
-    for at in range(start + binding_offset, start + size, entry_size):
+    for at in range(start + binding_offset, end, entry_size):
         if data[at] >> 4 == unique:
             data[at] = weak << 4 | data[at] & 0xF
     file.write_bytes(data)
@@ -71,13 +77,10 @@ def rename_runtime_versions(file: Path) -> None:
 
     Under their usual version names, some would come from a copy that PyTorch has loaded.
     """
-    table = re.search(r"\.dynstr +STRTAB +\w+ (\w+) (\w+)", output_of("readelf", "-SW", file))
-    if not table:
-        return
-    start, size = (int(number, 16) for number in table.groups())
+    start, end = extent_of(file, ".dynstr")
     data = bytearray(file.read_bytes())
-    names = bytes(data[start : start + size])
-    data[start : start + size] = re.sub(rb"\0(GLIBCXX|CXXABI|GCC)_", lambda x: x[0].lower(), names)
+    names = bytes(data[start:end])
+    data[start:end] = re.sub(rb"\0(GLIBCXX|CXXABI|GCC)_", lambda x: x[0].lower(), names)
     file.write_bytes(data)
 
 

@@ -3,6 +3,7 @@
 
 #include "builtin.h"
 #include "solder/ir/bodies.h"
+#include "solder/ir/recurrence.h"
 
 namespace solder::passes {
 namespace {
@@ -57,7 +58,7 @@ bool chooses_a_rank(const Node& node) {
 bool has_impossible_rank(const Node* node) {
   if (!node->def() || !node->input(0) || !node->input(0)->type().shape) return false;
   const int64_t rank = node->input(0)->type().rank();
-  if (node->is("LSTM") || node->is("GRU") || node->is("RNN")) return rank != 3;
+  if (is_recurrent(*node)) return rank != 3;
   if (node->is("Gemm")) return rank != 2;
   if (node->is("Transpose") && node->attributes().has("perm"))
     return rank != std::ssize(node->attributes().get_or("perm", Ints()));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "solder/ir/recurrence.h"
+
 namespace solder {
 namespace {
 
@@ -13,14 +15,13 @@ bool trusts_its_indices(const Node* node) {
          std::ranges::any_of(node->foreign().bodies, has_one);
 }
 
-constexpr size_t kLengthsSlot = 4;
 constexpr std::string_view kLengths = "solder lengths ";
 
 }  // namespace
 
 BoundsGuard::BoundsGuard(const Graph& graph, uint64_t seed) {
   const auto has_lengths = [](const Node* node) {
-    return node->is("RNN") && node->input(kLengthsSlot);
+    return node->is("RNN") && node->input(RecurrentInput::lengths);
   };
   const std::vector<Node*> all = graph.nodes();
   if (std::ranges::none_of(all, trusts_its_indices) && std::ranges::none_of(all, has_lengths))
@@ -30,7 +31,7 @@ BoundsGuard::BoundsGuard(const Graph& graph, uint64_t seed) {
   for (const Node* node : probe.nodes()) {
     const size_t count = probe.outputs().size();
     if (has_lengths(node))
-      probe.add_output(str("{}{}", kLengths, count), node->input(kLengthsSlot));
+      probe.add_output(str("{}{}", kLengths, count), node->input(RecurrentInput::lengths));
     if (trusts_its_indices(node) && node->output())
       probe.add_output(str("solder result {}", count), node->output());
   }

@@ -65,7 +65,7 @@ class Trainer(Job):
 
         self._folder = TemporaryDirectory(prefix="solder-")
         export = self._exported(tensors, dynamic)
-        stored_as = {name: self._stored_name(name, export) for name in trained}
+        stored_as = self._stored_names(trained, export)
         place = {
             key: settings[key] for key in ("device", "device_id", "threads") if settings.get(key)
         }
@@ -140,22 +140,25 @@ class Trainer(Job):
         gc.collect()  # The exporter's graphs are large, and full of cycles.
         return export
 
-    def _stored_name(self, name: str, export: Export) -> str:
+    def _stored_names(self, names: list[str], export: Export) -> dict[str, str]:
         """A tied parameter has several names, of which the export keeps one."""
-        parameter = self._module.get_parameter(name)
-        for alias, other in self._module.named_parameters(remove_duplicate=False):
-            if other is parameter and alias in export.weights:
-                return str(alias)
-        raise Error(f"the export is not faithful to the module: it has lost '{name}'")
+        kept: dict[int, str] = {}
+        for alias, parameter in self._module.named_parameters(remove_duplicate=False):
+            if alias in export.weights:
+                kept.setdefault(id(parameter), alias)
+        for name in names:
+            if id(self._tensor(name)) not in kept:
+                raise Error(f"the export is not faithful to the module: it has lost '{name}'")
+        return {name: kept[id(self._tensor(name))] for name in names}
 
     def _read_counters(self, updated: dict[str, Any]) -> None:
         """Solder keeps a batch norm's statistics. How far a batch moves its counter is known."""
-        kept = [self._tensor(name) for name in self._job.weight_names()]
+        kept = {id(self._tensor(name)) for name in self._job.weight_names()}
         self._counters = {}
         for name, value in updated.items():
             if name.rpartition(".")[2] == _COUNTER:
                 self._counters[name] = int(value - self._tensor(name))
-            elif not any(self._tensor(name) is tensor for tensor in kept):
+            elif id(self._tensor(name)) not in kept:
                 raise Error(f"the module updates its buffer '{name}', and the export does not")
 
     def _tensor(self, name: str) -> Any:
