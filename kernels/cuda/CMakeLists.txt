@@ -7,7 +7,8 @@ file(READ src/codegen/prelude.cuh prelude)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/codegen/prelude.cuh)
 configure_file(src/codegen/prelude.cc.in prelude.cc @ONLY)
 
-file(GLOB sources CONFIGURE_DEPENDS module.cc src/*.cc src/codegen/*.cc src/convolution/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS module.cc src/*.cc src/codegen/*.cc src/convolution/*.cc
+  src/nccl/*.cc)
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 if(CUDNN_INCLUDE_DIR)
   target_include_directories(solder_cuda_headers SYSTEM INTERFACE ${CUDNN_INCLUDE_DIR})

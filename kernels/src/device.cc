@@ -9,6 +9,7 @@
 
 #include "solder/ir/limits.h"
 #include "solder/kernels/layout.h"
+#include "solder/kernels/link.h"
 
 namespace solder {
 
@@ -26,6 +27,10 @@ Memory allocate_on_host(size_t bytes) {
   if (is_huge) madvise(address, bytes, MADV_HUGEPAGE);
 #endif
   return {address, std::free};
+}
+
+std::unique_ptr<Link> Device::link(std::shared_ptr<Collective> collective) {
+  return link_on_host(std::move(collective));
 }
 
 Memory Device::constant(const Tensor& tensor) {

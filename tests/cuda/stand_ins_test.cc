@@ -5,6 +5,8 @@
 
 #include "emulator/emulator.h"
 #include "emulator/simt.h"
+#include "nccl/nccl.h"
+#include "side_stream.h"
 #include "status.h"
 #include "support/support.h"
 
@@ -153,6 +155,35 @@ TEST_F(StandIns, Fp8ProductsHaveMore) {
   }
   const ScopedVariable older("SOLDER_EMULATED_CAPABILITY", "80");
   EXPECT_EQ(multiply(kFine), CUBLAS_STATUS_NOT_SUPPORTED);
+}
+
+TEST_F(StandIns, NcclRefusesABufferThatIsUsedBeforeItsEvent) {
+  const cuda::Nccl nccl;
+  cuda::Nccl::Id id{};
+  nccl.get_unique_id(&id);
+  cuda::SideStream side(stream.get());
+  Fill args{memory.get(), 1};
+  for (const bool waits : {true, false}) {
+    void* team = nullptr;
+    ASSERT_EQ(nccl.init_rank(&team, 1, id, 0), 0);
+    const Link::Transfer transfer = side.beside([&](cudaStream_t other) {
+      nccl.all_reduce(args.to, args.to, 1, nccl.kFloat32, nccl.kSum, team, other);
+    });
+    cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal);
+    transfer.start();
+    if (waits) transfer.finish();
+    launch(args);
+    side.join();
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    ASSERT_EQ(cudaStreamEndCapture(stream.get(), &graph), cudaSuccess);
+    cudaGraphInstantiate(&executable, graph, 0);
+    cudaGraphLaunch(executable, stream.get());
+    EXPECT_EQ(cudaStreamSynchronize(stream.get()), waits ? cudaSuccess : cudaErrorIllegalAddress);
+    cudaGraphExecDestroy(executable);
+    cudaGraphDestroy(graph);
+    nccl.abort(team);
+  }
 }
 
 }  // namespace

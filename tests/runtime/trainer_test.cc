@@ -205,6 +205,9 @@ TEST(Trainer, MemoryStaysFlat) {
   EXPECT_LE(heap_bytes_in_use(), before + 4096);
 }
 
+/// How many sums of more than a loss and its weight this thread has taken part in.
+thread_local size_t large_sums = 0;
+
 class ThreadWorld final : public Collective {
  public:
   struct Shared {
@@ -218,6 +221,7 @@ class ThreadWorld final : public Collective {
   int size() const override { return static_cast<int>(shared_.numbers.size()); }
   bool any(bool answer) override { return answer; }
   void sum(std::span<float> numbers) override {
+    large_sums += numbers.size() > 64 ? 1 : 0;
     shared_.numbers[rank_] = numbers;
     shared_.all.arrive_and_wait();
     std::vector<float> total(numbers.size());
@@ -233,7 +237,8 @@ class ThreadWorld final : public Collective {
 };
 
 /// The losses that each of three processes sees, and then that on the whole data.
-std::vector<std::vector<double>> train_together(const Graph& model, const TrainOptions& common) {
+std::vector<std::vector<double>> train_together(const Graph& model, const TrainOptions& common,
+const std::function<void(const Trainer&, int rank)>& look = {}) {
   ThreadWorld::Shared shared(3);
   std::vector<std::vector<double>> losses(3);
   std::vector<std::jthread> threads;
@@ -244,6 +249,7 @@ std::vector<std::vector<double>> train_together(const Graph& model, const TrainO
       Trainer trainer(model, examples(), options);
       losses[rank] = train(trainer, 7);
       losses[rank].push_back(trainer.evaluate(examples()).loss);
+      if (look) look(trainer, rank);
     });
   }
   threads.clear();
@@ -265,6 +271,50 @@ TEST(DataParallel, MatchesOneProcessWithDropoutUnevenShardsAndIgnoredLabels) {
     EXPECT_EQ(losses[1], losses[0]);
     EXPECT_EQ(losses[2], losses[0]);
   }
+}
+
+TEST(DataParallel, AShardedOptimizerTakesTheSameSteps) {
+  for (const double momentum : {0.0, 0.9}) {
+    TrainOptions options = usual(5);
+    if (momentum > 0) options.optimizer = {.learning_rate = 0.1, .momentum = momentum};
+    options.accumulate = momentum > 0 ? 2 : 1;
+    options.optimizer->clip_norm = 1;
+    const std::vector<double> expected = train_together(classifier(0.3), options)[0];
+    options.shards_optimizer = true;
+    for (const auto& losses : train_together(classifier(0.3), options))
+      expect_close(expected, losses);
+  }
+}
+
+TEST(DataParallel, AllProcessesScaleFp8Alike) {
+  for (const bool float16_master : {false, true}) {
+    TrainOptions options = usual(5);
+    options.conversions = precision_passes("fp8", {.float16_master = float16_master});
+    options.shards_optimizer = float16_master;
+    std::vector<Tensor> scalings(3);
+    const auto losses = train_together(classifier(), options, [&](const Trainer& trainer, int rank) {
+      scalings[rank] = trainer.state("u.fp8.input").value_or(Tensor());
+    });
+    Trainer alone(classifier(), examples(), options);
+    const std::vector<double> expected = train(alone, 7);
+    for (size_t i = 0; i < expected.size(); ++i)
+      EXPECT_NEAR(losses[0][i], expected[i], expected[i] / 8) << "step " << i + 1;
+    EXPECT_GT(scalings[0].size(), 1);
+    EXPECT_EQ(scalings[1], scalings[0]);
+    EXPECT_EQ(scalings[2], scalings[0]);
+  }
+}
+
+TEST(DataParallel, OnlyTheLastBatchOfAStepReducesGradients) {
+  std::vector<size_t> summed;
+  for (const int accumulate : {1, 3}) {
+    TrainOptions options = usual(3);
+    options.accumulate = accumulate;
+    train_together(classifier(), options, [&](const Trainer&, int rank) {
+      if (rank == 0) summed.push_back(std::exchange(large_sums, 0));
+    });
+  }
+  EXPECT_EQ(summed, std::vector<size_t>(2, 7));
 }
 
 TEST(DataParallel, ComposesWithFusionInEitherOrder) {

@@ -41,7 +41,6 @@ class ForwardingDevice : public Device {
   }
   Kernel compile(KernelContext& context) override { return real_->compile(context); }
   Kernel fall_back(KernelContext& context) override { return real_->fall_back(context); }
-  Kernel on_host(Kernel kernel) override { return real_->on_host(std::move(kernel)); }
   Memory allocate(size_t bytes) override { return real_->allocate(bytes); }
   Memory constant(const Tensor& tensor) override { return real_->constant(tensor); }
   void upload(void* to, const void* from, size_t bytes) override { real_->upload(to, from, bytes); }

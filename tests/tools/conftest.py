@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime as ort
 import pytest
 
@@ -36,6 +37,24 @@ def device(request, monkeypatch):
         pytest.skip("built without the CUDA toolkit")
     monkeypatch.setenv("SOLDER_CUDA_BACKEND", str(EMULATED))
     return request.param
+
+
+@pytest.fixture
+def job(in_scratch_folder):
+    """The model and the data that `jobs.JOB` trains."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[N,6] x) => (float[N,3] logits) <float r = {0.2}, bool on = {1}> {
+          ["/body/0/MatMul"] z = MatMul(x, "onnx::MatMul_7") h = Relu(z) d = Dropout(h, r, on)
+          logits = MatMul(d, "head.weight") }""")
+    random = np.random.default_rng(0)
+    for name, shape in [("onnx::MatMul_7", (6, 9)), ("head.weight", (9, 3))]:
+        weight = random.normal(0, 0.3, shape).astype("f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, "m.onnx")
+    Path("data").mkdir()
+    x = random.normal(size=(31, 6))
+    np.save("data/x.npy", x.astype("f"))
+    np.save("data/labels.npy", x[:, :3].argmax(1))
 
 
 def solder(*args, status=0):

@@ -16,60 +16,11 @@ import onnx
 import onnx.parser
 import pytest
 from conftest import BINARY, ROOT, run_onnxruntime, solder, solder_json
+from jobs import JOB, start, step_in, wait_for_a_step
 
 BERT = ROOT / "models/bert-tiny-mlm/model.onnx"
-MPIRUN = shutil.which("mpirun", path=f"{sys.prefix}/bin")
 EMULATED = BINARY.parents[1] / "lib/libsolder_cuda_emulated.so"
-JOB = [
-    "train",
-    "m.onnx",
-    "--data",
-    "data",
-    "--loss",
-    "cross-entropy",
-    "--batch-size",
-    5,
-    "--optimizer",
-    "adamw",
-    "--lr",
-    0.05,
-]
-needs_mpi = pytest.mark.skipif(
-    not MPIRUN or not (BINARY.parents[1] / "lib/libsolder_mpi.so").exists(),
-    reason="built without MPI",
-)
-
-
-@pytest.fixture(autouse=True)
-def job(in_scratch_folder):
-    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
-        g (float[N,6] x) => (float[N,3] logits) <float r = {0.2}, bool on = {1}> {
-          ["/body/0/MatMul"] z = MatMul(x, "onnx::MatMul_7") h = Relu(z) d = Dropout(h, r, on)
-          logits = MatMul(d, "head.weight") }""")
-    random = np.random.default_rng(0)
-    for name, shape in [("onnx::MatMul_7", (6, 9)), ("head.weight", (9, 3))]:
-        weight = random.normal(0, 0.3, shape).astype("f")
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
-    onnx.save(model, "m.onnx")
-    Path("data").mkdir()
-    x = random.normal(size=(31, 6))
-    np.save("data/x.npy", x.astype("f"))
-    np.save("data/labels.npy", x[:, :3].argmax(1))
-
-
-def start(*args, launcher=()):
-    command = [*launcher, BINARY, *args]
-    return subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def wait_for_a_step(process):
-    assert any(line.startswith("step 3:") for line in process.stdout)
-
-
-def step_in(checkpoint):
-    return int(np.load(checkpoint)["steps"])
+pytestmark = pytest.mark.usefixtures("job")
 
 
 def test_an_inference_model_is_trained_and_written_back():
@@ -254,7 +205,8 @@ def test_mistakes_are_named_before_the_first_step():
         (["--freeze", "*"], "nothing to train"),
         (["--momentum", 0.9], "momentum is for SGD"),
         (["--checkpoint-every", 1], "needs --checkpoint"),
-        (["--accumulate", 2, "--precision", "fp16"], "use bfloat16"),
+        (["--memory-limit", "2kB"], "a step needs"),
+        (["--timeout", 0], "above 0"),
     ]:
         done = solder(*JOB, "--steps", 1, *flags, status=2)
         assert words in done.stderr
@@ -264,110 +216,3 @@ def test_mistakes_are_named_before_the_first_step():
         assert f"has {label} in row 29" in solder(*JOB, "--steps", 1, status=2).stderr
     np.save("data/labels.npy", np.zeros(30, int))
     assert "30 rows" in solder(*JOB, "--steps", 1, status=2).stderr
-
-
-def ranks(count):
-    shared_memory = ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
-    return [MPIRUN, "--allow-run-as-root", "--oversubscribe", *shared_memory, "-n", count]
-
-
-def together(*args):
-    with start(*args, "--threads", 1, "--json", launcher=ranks(2)) as process:
-        out, errors = process.communicate(timeout=120)
-    assert process.returncode == 0, errors
-    return json.loads(out)
-
-
-@needs_mpi
-def test_two_ranks_train_as_one_does():
-    alone = solder_json(*JOB, "--steps", 9, "--eval", "data", "-o", "one.onnx")
-    told = together(*JOB, "--steps", 9, "--eval", "data", "-o", "two.onnx")
-    assert told["losses"] == pytest.approx(alone["losses"], rel=2e-5)
-    assert told["evaluations"][1] == pytest.approx(alone["evaluations"][1], rel=2e-5)
-    solder("verify", "one.onnx", "two.onnx")
-    together(*JOB, "--steps", 4, "--checkpoint", "c")
-    assert together(*JOB, "--steps", 9, "--resume", "c")["losses"] == told["losses"][4:]
-
-
-@needs_mpi
-def test_a_signal_to_mpirun_saves_a_checkpoint():
-    forever = [*JOB, "--threads", 1, "--steps", 10**9, "--checkpoint", "c"]
-    with start(*forever, launcher=ranks(2)) as process:
-        try:
-            wait_for_a_step(process)
-            process.send_signal(signal.SIGUSR1)
-            process.communicate(timeout=120)
-        finally:
-            process.terminate()
-    assert process.returncode == 130
-    assert step_in("c") >= 3
-
-
-@needs_mpi
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
-def test_a_step_that_mpirun_cuts_short_leaves_the_one_before(stop):
-    forever = [*JOB, "--threads", 1, "--steps", 10**9]
-    other = ["sh", "-c", 'echo $$ > pid; exec "$@"', "sh", BINARY, *forever]
-    with start(*forever, ":", "-n", 1, *other, launcher=ranks(1)) as process:
-        try:
-            wait_for_a_step(process)
-            os.kill(int(Path("pid").read_text()), signal.SIGSTOP)  # So the step cannot end.
-            process.send_signal(signal.Signals[stop])
-            process.communicate(timeout=120)
-        finally:
-            process.terminate()
-    assert step_in("m.checkpoint.npz") >= 3
-
-
-@needs_mpi
-def test_a_launcher_whose_processes_do_not_meet_is_an_error(monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    said = solder(*JOB, "--steps", 1, "-o", "t.onnx", status=2).stderr
-    assert "has 2 processes, but MPI has joined 1" in said
-    assert not Path("t.onnx").exists()
-
-
-@needs_mpi
-def test_two_ranks_weigh_a_models_own_loss_by_its_labels():
-    ids = np.random.default_rng(0).integers(1, 50, (5, 6))
-    labels = np.where(ids % 3 == 0, ids, -100)
-    labels[3:] = -100
-    ones = np.ones_like(ids)
-    np.savez("d.npz", input_ids=ids, attention_mask=ones, token_type_ids=0 * ones, labels=labels)
-    job = ["train", BERT, "--data", "d.npz", "--steps", 4, "--lr", 0.1]
-    assert together(*job)["losses"] == pytest.approx(solder_json(*job)["losses"], rel=2e-5)
-
-
-@needs_mpi
-@pytest.mark.skipif(not EMULATED.exists(), reason="built without the CUDA toolkit")
-def test_two_ranks_on_emulated_cuda(monkeypatch):
-    monkeypatch.setenv("SOLDER_CUDA_BACKEND", str(EMULATED))
-    told = together(*JOB, "--steps", 8, "--device", "cuda")
-    assert told["losses"] == pytest.approx(solder_json(*JOB, "--steps", 8)["losses"], rel=2e-5)
-
-
-@needs_mpi
-@pytest.mark.parametrize("how", ["killed", "refused", "done early"])
-def test_a_rank_that_ends_ends_the_job(how):
-    forever = [*JOB, "--threads", 1, "--steps", 10**9]
-    other = {
-        "killed": ["sh", "-c", 'echo $$ > pid; exec "$@"', "sh", BINARY, *forever],
-        "refused": [BINARY, *forever, "--resume", "missing"],
-        "done early": [BINARY, *forever[:-1], 5],
-    }[how]
-    with start(*forever, ":", "-n", 1, *other, launcher=ranks(1)) as process:
-        try:
-            if how == "killed":
-                wait_for_a_step(process)
-                os.kill(int(Path("pid").read_text()), signal.SIGKILL)
-            process.communicate(timeout=120)
-        finally:
-            process.terminate()
-    assert process.returncode > 0
-
-
-def test_one_process_does_not_load_mpi(monkeypatch):
-    monkeypatch.setenv("LD_DEBUG", "files")
-    loaded = solder(*JOB, "--steps", 1).stderr
-    assert "libsolder.so" in loaded
-    assert "libmpi" not in loaded

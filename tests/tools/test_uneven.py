@@ -23,7 +23,7 @@ def save_model(body=MASKED, length="T"):
             f"""<ir_version: 10, opset_import: ["" : 18]>
             g (int64[B,{length}] ids{mask}) => (float[B,{length},2] y)
             <float[5,2] w = {{1, 2, 3, -1, 0.5, 1, -2, 1, 7, 9}}, int64[1] last = {{-1}},
-             int64[1] along = {{1}}, int64 four = {{4}}>
+             int64[1] along = {{1}}, int64 three = {{3}}, int64 four = {{4}}>
             {{ {body} c = ReduceMean(h, along) y = Add(h, c) }}"""
         ),
         "m.onnx",
@@ -72,6 +72,16 @@ def test_each_batch_is_padded_to_its_own_longest(body, pad_id):
     right = [loss_padded(ROWS[:2], 3, pad_id), loss_padded(ROWS[2:], 4, pad_id)]
     assert train("d.jsonl", "--batch-size", 2) == right
     assert train("d.jsonl") == [loss_padded(ROWS, 4, pad_id)]
+
+
+def test_held_out_examples_are_padded_as_those_that_it_trains_on():
+    save_model(KNOWN_ID.replace("q = Not(p)", "r = Equal(ids, three) o = Or(p, r) q = Not(o)"))
+    write_lines([{"ids": [2], "labels": [1]}, {"ids": [1, 2], "labels": [0, 1]}])
+    Path("d.jsonl").rename("held.jsonl")  # It has neither of the ids that the model compares with.
+    write_lines(examples())
+    job = ["train", "m.onnx", "--data", "d.jsonl", "--loss", "cross-entropy", "--steps", 1]
+    told = solder_json(*job, "--eval", "held.jsonl")["evaluations"]
+    assert told == solder_json(*job, "--eval", "held.jsonl", "--pad", "ids=4")["evaluations"]
 
 
 def test_a_fixed_length_is_filled_and_never_cut():

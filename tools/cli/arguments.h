@@ -45,6 +45,7 @@ struct Arguments : Settings {
   bool profile = false;
   std::string trace;
   std::optional<std::string> gpu;
+  int ranks = 1;
   bool verifies_plan = false;
   bool text = false;
   bool dot = false;

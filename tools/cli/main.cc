@@ -126,6 +126,14 @@ class Grammar {
     option("--fp8-master", a_.fp8_master, "NAME", "Weights in fp32 (default) or scaled fp16")
         ->check(CLI::IsMember({"fp32", "fp16"}).description(""));
   }
+  void memory() {
+    flag("--shard-optimizer", a_.shard_optimizer,
+         "Give each process only its part of the optimizer's state");
+    flag("--recompute", a_.recompute, "Keep few activations, and compute the rest again");
+    option("--memory-limit", a_.memory_limit, "SIZE",
+           "Recompute as little as fits a step into this, such as 40GiB")
+        ->transform(CLI::AsSizeValue(true).description(""));
+  }
   void tolerances() {
     option("--rtol", a_.rtol, "R",
            "Tolerance relative to the largest expected value (default: 1e-4; 2e-2 in 16 bits; 0.25 "
@@ -231,6 +239,9 @@ class Grammar {
     flag("--training-mode", a_.training_mode, "Write it in the mode that it trained in")
         ->excludes(eval_mode);
     flag("--no-optimize", a_.optimize, "Train the graph unfused", false);
+    option("--timeout", a_.timeout, "SECONDS",
+           "How long a process waits for the others before it ends the job (default: 600)");
+    memory();
     passes();
     device();
   }
@@ -265,6 +276,9 @@ class Grammar {
     flag("--verify", a_.verifies_plan, "Run the graph before and after those passes, and compare");
     option("--report", a_.report, "FILE.html", "Write a page that draws the time and the memory");
     flag("--no-optimize", a_.optimize, "Plan the graph unfused", false);
+    gradient("Plan a step of training with this optimizer, as if grad had written the graph");
+    count("--ranks", a_.ranks, 1, "Plan for one of so many processes, with the sizes that it gets");
+    memory();
     passes();
     shapes();
     device();

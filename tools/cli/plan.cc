@@ -24,6 +24,7 @@ Json describe(const PlannedLaunch& planned) {
           {"blocks", unless_library(launch.blocks)},
           {"threads", unless_library(launch.threads)},
           {"stream", planned.stream},
+          {"start_ms", 1e3 * planned.start},
           {"estimated_ms", 1e3 * planned.seconds},
           {"live_bytes", planned.live_bytes}};
 }
@@ -66,6 +67,18 @@ void report_time(Console& console, const StepPlan& plan) {
   console["estimated_ms"] = 1e3 * plan.estimated_seconds();
 }
 
+void report_collectives(Console& console, const StepPlan& plan, int ranks) {
+  const double all = plan.collective_seconds();
+  const double hidden = plan.overlapped_seconds();
+  console["ranks"] = ranks;
+  console["collective_ms"] = 1e3 * all;
+  console["overlapped_ms"] = 1e3 * hidden;
+  console.say(
+      "on one of {} ranks, {:.3f} of the collectives' {:.3f} ms overlap other work, so a step takes "
+      "an estimated {:.3f} ms",
+      ranks, 1e3 * hidden, 1e3 * all, 1e3 * plan.estimated_seconds());
+}
+
 void report_memory(Console& console, const StepPlan& plan, size_t capacity) {
   console.say("{:<30}{:>12}", "memory", "MiB");
   for (const auto& [name, bytes] : {std::pair("weights", plan.weight_bytes),
@@ -97,9 +110,13 @@ Exit plan_command(const Arguments& arguments) {
   Graph graph = load_model(arguments.model);
   spare_weights(graph, arguments.report);
   prepare(graph, arguments);
+  if (arguments.chosen_optimizer() || arguments.loss) make_training_graph(graph, arguments);
   const PlanOptions options{.sizes = sizes_of(arguments),
                             .inputs = data_of(arguments, graph),
-                            .skipped = arguments.skipped_in_plans()};
+                            .skipped = arguments.skipped_in_plans(),
+.recomputing = arguments.recomputing(),
+.ranks = arguments.ranks,
+.shards_optimizer = arguments.shard_optimizer.value_or(false)};
   const StepPlan plan = optimize_and_plan(graph, options_of(arguments), *device, options);
 
   console["device"] = device->name();
@@ -115,6 +132,7 @@ Exit plan_command(const Arguments& arguments) {
     console.say("{}: {}", name, type);
   }
   report_time(console, plan);
+  if (options.ranks > 1) report_collectives(console, plan, options.ranks);
   console.say("");
   report_memory(console, plan, device->traits().memory_bytes);
   Json& launches = console["launches"] = Json::array();

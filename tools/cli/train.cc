@@ -151,9 +151,15 @@ Exit train_command(const Arguments& arguments) {
   std::ios::sync_with_stdio(false);
   if (!arguments.steps && !arguments.epochs && arguments.resume.empty())
     fail("--steps or --epochs is required");
-  const Graph model = load_model(arguments.model);
-  spare_weights(model, arguments.report);
-  return Training(arguments, model).run();
+  const std::shared_ptr<Collective> world = mpi_world();
+  try {
+    const Graph model = load_model(arguments.model);
+    spare_weights(model, arguments.report);
+    return Training(arguments, model).run();
+  } catch (const Error& error) {
+    if (!world) throw;
+    fail("on rank {}: {}", world->rank(), error.what());
+  }
 }
 
 }  // namespace solder::cli

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -147,6 +148,20 @@ class Run:
             raise Failed("they were skipped: the CUDA device cannot be used")
         return "ok", f"{passed[1]} passed"
 
+    def nccl(self) -> tuple[str, str]:
+        """A process for each GPU. Their collectives are nodes of the captured step."""
+        count = 1 if self.emulated else len(self.call("nvidia-smi", "-L").splitlines())
+        meeting = self.scratch / "meeting"
+        meeting.write_bytes(b"")
+        job = ("env", f"SOLDER_TEST_MEETING={meeting}", f"SOLDER_TEST_RANKS={count}")
+
+        def take_part(rank: int) -> tuple[str, str]:
+            return self.tests("*/Ranks.*/cuda", *job, f"SOLDER_TEST_RANK={rank}")
+
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(take_part, range(count)))
+        return "emulated" if self.emulated else "ok", f"{count} GPU{'s' * (count > 1)}"
+
     def sanitizer(self, tool: str) -> tuple[str, str]:
         if self.emulated or not shutil.which("compute-sanitizer", path=self.env["PATH"]):
             return "skipped", "needs a GPU and compute-sanitizer"
@@ -263,6 +278,7 @@ class Run:
     def checks(self) -> None:
         """The most telling first, in case time runs out."""
         self.attempt("device tests", partial(self.tests, "*/cuda"))
+        self.attempt("NCCL in a captured graph", self.nccl)
         self.attempt("regression test, small", partial(self.tests, "Small*/cuda*"))
         if not self.emulated:
             self.attempt("regression test, full size", partial(self.tests, "FullSize*/cuda*"))

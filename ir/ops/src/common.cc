@@ -14,6 +14,7 @@ void register_builtin_ops(Registry& registry) {
   ops::register_neural(registry);
   ops::register_fused(registry);
   ops::register_optimizers(registry);
+  ops::register_exchanges(registry);
   ops::register_rearranging(registry);
   ops::register_ranking(registry);
   ops::register_einsum(registry);

@@ -16,6 +16,7 @@ void register_linear(Registry& registry);
 void register_neural(Registry& registry);
 void register_fused(Registry& registry);
 void register_optimizers(Registry& registry);
+void register_exchanges(Registry& registry);
 void register_rearranging(Registry& registry);
 void register_ranking(Registry& registry);
 void register_einsum(Registry& registry);

@@ -41,32 +41,9 @@ Exprs decompose_adamw(const Call& c) {
           updated(c, 3, v)};
 }
 
-Types infer_all_reduce(const Signature& call) {
-  require_type(call, 0, {DType::float32, Shape{}});
-  const std::string& reduction = call.attributes.as<attr::AllReduce>().reduction;
-  if (reduction != "mean" && reduction != "sum") fail("there is no reduction '{}'", reduction);
-  Types types;
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    require_type(call, i, {DType::float32});
-    types.push_back(call[i].without_contents());
-  }
-  return types;
-}
-
 }  // namespace
 
 void register_optimizers(Registry& registry) {
-  // Over all processes, it sums input 0, a weight, and gives the weighted mean or sum of each other
-  // input. A process of weight 0 has no say. The decomposition is for one process of weight 1.
-  register_op(registry, {.name = "AllReduce",
-                         .since = OpDef::kNotStandard,
-                         .inputs = {"x..."},
-                         .outputs = {"y..."},
-                         .defaults = Attributes::defaults<attr::AllReduce>(),
-                         .infer = infer_all_reduce,
-                         .decompose = [](const Call& c) { return c.x; },
-                         .differentiable = false,
-                         .folds = false});
   register_op(
       registry,
       {.name = "SGD",

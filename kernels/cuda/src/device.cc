@@ -43,6 +43,7 @@ class StagedOnHost {
   }
 
   void run(const Gpu& gpu) {
+    gpu.wait();  // A copy to the host would block, with no deadline.
     for (auto& [host, from, to] : operands_) {
       if (from) gpu.copy(host.mutable_data(), from.get(), host.byte_size(), cudaMemcpyDeviceToHost);
     }
@@ -114,16 +115,9 @@ class CudaDevice final : public Device {
       warn_(str("{} has no CUDA kernel, so it runs on the CPU", what));
     return on_host(staged);
   }
-  Kernel on_host(Kernel kernel) override {
-    return [this, kernel = std::move(kernel)] {
-      if (std::vector<Launch>* listing = gpu_.stream().listing) {
-        listing->push_back({.kernel = "host", .kind = Launch::Kind::host});
-      } else if (is_capturing_) {
-        met_host_kernel_ = true;
-      } else {
-        kernel();
-      }
-    };
+  std::unique_ptr<Link> link(std::shared_ptr<Collective> collective) override {
+    gpu_.select();
+    return make_nccl_link(gpu_, std::move(collective));
   }
 
   Memory allocate(size_t bytes) override {
@@ -213,6 +207,19 @@ class CudaDevice final : public Device {
   size_t workspace_bytes() const override { return gpu_.workspace_bytes() + sizeof(Fault); }
 
  private:
+  /// `kernel`, which computes on the host between downloads and uploads, as a part of a step.
+  Kernel on_host(Kernel kernel) {
+    return [this, kernel = std::move(kernel)] {
+      if (std::vector<Launch>* listing = gpu_.stream().listing) {
+        listing->push_back({.kernel = "host", .kind = Launch::Kind::host});
+      } else if (is_capturing_) {
+        met_host_kernel_ = true;
+      } else {
+        kernel();
+      }
+    };
+  }
+
   Kernel capture(const Kernel& work) {
     cudaStream_t stream = gpu_.stream().handle;
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal),
@@ -225,7 +232,9 @@ class CudaDevice final : public Device {
     };
     try {
       work();
+      gpu_.side_stream().join();
     } catch (...) {
+      gpu_.side_stream().forget();
       if (cudaGraph_t graph = nullptr; end(&graph) == cudaSuccess) cudaGraphDestroy(graph);
       throw;
     }

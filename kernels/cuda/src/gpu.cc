@@ -5,7 +5,8 @@
 namespace solder::cuda {
 namespace {
 
-cudaDeviceProp find_gpu(int id) {
+int choose_gpu(const DeviceOptions& options) {
+  const int id = options.id;
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaErrorInsufficientDriver) {
@@ -16,6 +17,10 @@ cudaDeviceProp find_gpu(int id) {
   check(status, "cudaGetDeviceCount");
   if (id < 0 || id >= count)
     fail("cannot use CUDA: there is no GPU {}; the driver finds {}", id, count);
+  return (id + options.local_rank) % count;
+}
+
+cudaDeviceProp find_gpu(int id) {
   check(cudaSetDevice(id), "cudaSetDevice");
   cudaDeviceProp gpu{};
   check(cudaGetDeviceProperties(&gpu, id), "cudaGetDeviceProperties");
@@ -39,12 +44,13 @@ void check(cublasStatus_t status, const char* call) {
 }
 
 Gpu::Gpu(const DeviceOptions& options)
-    : id_(options.id),
+    : id_(choose_gpu(options)),
       allow_tf32_(options.allow_tf32),
       tunes_(options.tunes),
       model_(GpuModel::of(find_gpu(id_))),
       stream_(make_owned("cudaStreamCreateWithFlags", cudaStreamDestroy, cudaStreamCreateWithFlags,
                          cudaStreamNonBlocking)),
+      side_stream_(std::make_unique<SideStream>(stream_.get())),
       blas_(make_owned("cublasLtCreate", cublasLtDestroy, cublasLtCreate)),
       programs_(std::make_unique<Programs>(model_.capability)),
       workspace_(allocate(workspace_bytes())),
@@ -101,7 +107,10 @@ void Gpu::zero(void* address, size_t bytes) const {
   check(cudaMemsetAsync(address, 0, bytes, stream_.get()), "cudaMemsetAsync");
 }
 
-void Gpu::wait() const { check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize"); }
+void Gpu::wait() const {
+  if (before_each_wait) before_each_wait();
+  check(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
+}
 
 FaultSite Gpu::fault_site(const Node& node) {
   const auto site = sites_.try_emplace(to_string(node), sites_.size() + 1).first;

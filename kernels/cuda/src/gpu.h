@@ -7,6 +7,7 @@
 
 #include "codegen/programs.h"
 #include "models.h"
+#include "side_stream.h"
 #include "solder/kernels/block_steps.h"
 #include "solder/kernels/device.h"
 #include "solder/kernels/tape.h"
@@ -14,7 +15,7 @@
 
 namespace solder::cuda {
 
-/// A GPU, with the one stream that all work goes through.
+/// A GPU, with the stream that all its computing goes through.
 class Gpu {
  public:
   /// Throws, saying why, if there is no GPU that the kernels can run on.
@@ -22,6 +23,7 @@ class Gpu {
   /// On paper. It calls nothing of CUDA's, and its work can only be listed.
   Gpu(GpuModel model, bool allow_tf32) : allow_tf32_(allow_tf32), model_(std::move(model)) {}
 
+  int id() const { return id_; }
   const GpuModel& model() const { return model_; }
   bool is_on_paper() const { return !stream_; }
   /// What `kernel` would give the stream.
@@ -34,6 +36,7 @@ class Gpu {
   cublasLtHandle_t blas() const { return blas_.get(); }
   /// Not on paper.
   Programs& programs() const { return *programs_; }
+  SideStream& side_stream() const { return *side_stream_; }
   bool allows_tf32() const { return allow_tf32_; }
   bool tunes() const { return tunes_; }
   /// Throws if this GPU has no FP8 products.
@@ -58,12 +61,16 @@ class Gpu {
     return [this, make] { launch(stream(), make()); };
   }
 
+  /// Set while the work may depend on other GPUs. It waits for that, under a deadline.
+  std::function<void()> before_each_wait;
+
  private:
   int id_ = 0;
   bool allow_tf32_;
   bool tunes_ = false;
   GpuModel model_;
   Owned<cudaStream_t> stream_;
+  std::unique_ptr<SideStream> side_stream_;
   Owned<cublasLtHandle_t> blas_;
   std::unique_ptr<Programs> programs_;
   Memory workspace_;
@@ -133,6 +140,7 @@ Kernel launch_tapes(const Gpu& gpu, KernelContext& context, const std::vector<Ta
 /// For a Fusion or a single node. Empty if no tapes compute it.
 Kernel generated_kernel(const Gpu& gpu, KernelContext& context);
 
+std::unique_ptr<Link> make_nccl_link(Gpu& gpu, std::shared_ptr<Collective> collective);
 std::shared_ptr<BlockSteps> make_block_steps(const Gpu& gpu);
 void add_attention_kernels(const Kernels& kernels, const Gpu& gpu,
                            std::function<void(const std::string&)> warn);

@@ -16,7 +16,8 @@ GpuModel GpuModel::named(std::string_view name) {
                  .half_flops = 650e12,
                  .attention_flops = 350e12,
                  .float_flops = 50e12,
-                 .bytes_per_second = 2.6e12};
+                 .bytes_per_second = 2.6e12,
+.link_bytes_per_second = 350e9};
   if (name == "h100") return model;
   if (name == "h200") {
     model.memory_bytes = size_t{140} << 30;
@@ -32,7 +33,8 @@ GpuModel GpuModel::named(std::string_view name) {
           .half_flops = 205e12,
           .attention_flops = 110e12,
           .float_flops = 14.5e12,
-          .bytes_per_second = 1.6e12};
+          .bytes_per_second = 1.6e12,
+.link_bytes_per_second = 190e9};
 }
 
 GpuModel GpuModel::of(const cudaDeviceProp& gpu) {
@@ -48,6 +50,10 @@ GpuModel GpuModel::of(const cudaDeviceProp& gpu) {
 
 double GpuModel::seconds_for(const Launch& launch, bool allows_tf32) const {
   constexpr double kLaunchSeconds = 2e-6;
+  if (launch.kind == Launch::Kind::collective) {
+    return kLaunchSeconds * static_cast<double>(launch.processes) +
+           static_cast<double>(launch.sent_bytes) / link_bytes_per_second;
+  }
   const bool is_library = launch.threads == 0;
   double rate = float_flops;
   if (is_float8(launch.operands)) {

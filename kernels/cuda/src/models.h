@@ -18,6 +18,7 @@ struct GpuModel {
   int shared_bytes = 0;  ///< The most that a block can have.
   /// What good kernels reach in a second, which is less than the data sheet's peak.
   double half_flops = 0, attention_flops = 0, float_flops = 0, bytes_per_second = 0;
+  double link_bytes_per_second = 0;  ///< That each GPU sends in a collective.
 
   /// Throws, with the names that there are, if there is no such one.
   static GpuModel named(std::string_view name);

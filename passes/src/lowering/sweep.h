@@ -35,6 +35,8 @@ Pass lowering_pass_with(LoweringRule rule, const LoweringTarget& target) {
   return pass;
 }
 
+/// It cannot be skipped, since each process would then train alone.
+Pass order_exchanges(const LoweringTarget& target);
 Pass tile_attention(const LoweringTarget& target);
 LoweringRule widen(const LoweringTarget& target);
 Pass channels_last(const LoweringTarget& target);

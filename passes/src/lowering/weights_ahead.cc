@@ -13,7 +13,8 @@ class Former {
  public:
   Former(Graph& graph, const LoweringTarget& target) : graph_(graph), builder_(graph) {
     for (size_t i = 0; i < target.next_outputs.size(); ++i) {
-      if (const std::optional<size_t> output = target.next_outputs[i])
+      const std::optional<size_t> output = target.next_outputs[i];
+      if (output && graph.outputs()[*output].value != graph.inputs()[i])
         next_[graph.inputs()[i]] = graph.outputs()[*output].value;
     }
   }

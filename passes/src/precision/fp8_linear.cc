@@ -8,6 +8,7 @@
 #include "solder/ir/gradient.h"
 #include "solder/ir/text.h"
 #include "solder/passes/precision.h"
+#include "training/data_parallel.h"
 #include "training/state.h"
 
 namespace solder {
@@ -70,6 +71,7 @@ class Fp8Conversion {
       if (weight->dtype() == DType::float32 && is_graphs_own(weight) && !is_exempt(weight))
         store_scaled(weight);
     }
+    passes::share_fp8_scales(graph_);
     remove_dead_code(graph_);
   }
 

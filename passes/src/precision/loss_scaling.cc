@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "solder/ir/gradient.h"
@@ -52,16 +53,29 @@ Values scale_gradients(Graph& graph, const std::vector<Node*>& nodes, Expr scale
   return scaled;
 }
 
-void adapt(Expr scale, Expr is_finite) {
-  Builder& builder = scale.builder();
-  const Expr good = new_state(builder, StateRole::good_steps, Tensor(DType::int64, {}));
-  const Expr skipped = new_state(builder, StateRole::skipped_steps, Tensor(DType::int64, {}));
+/// Gives the scale and its counts their next values. Any overflow shows in the sum of `gradients`.
+void adapt(Builder& builder, const Exprs& gradients) {
+  Graph& graph = builder.graph();
+  const auto state = [&](StateRole role) { return builder(find_state(graph, role)); };
+  const Expr scale = state(StateRole::loss_scale);
+  const Expr good = state(StateRole::good_steps);
+  const Expr skipped = state(StateRole::skipped_steps);
+  const Expr ends = state(StateRole::ends_step);
+  const auto set = [&](Expr x, Expr next) {
+    if (ends) next = where(ends, next, x);
+    if (Value* old = next_of(graph, *x.value())) return graph.replace_all_uses(old, next.value());
+    add_next(x, next);
+  };
+  Exprs totals = {scale.scalar(0)};
+  for (const Expr& g : gradients)
+    totals.push_back(emit("ReduceSum", {cast(g, DType::float32)}, {{"keepdims", 0}}));
+  const Expr is_finite = emit("Less", {emit("Abs", {emit("Sum", totals)}), scale.scalar(HUGE_VAL)});
   const Expr run = where(is_finite, good + 1, good.scalar(0));
   const Expr grows = emit("GreaterOrEqual", {run, run.scalar(kStepsToDouble)});
   const Expr next = where(grows, scale * 2, where(is_finite, scale, scale / 2));
-  add_next(scale, emit("Clip", {next, scale.scalar(kLeastScale), scale.scalar(kMostScale)}));
-  add_next(good, where(grows, run.scalar(0), run));
-  add_next(skipped, where(is_finite, skipped, skipped + 1));
+  set(scale, emit("Clip", {next, scale.scalar(kLeastScale), scale.scalar(kMostScale)}));
+  set(good, where(grows, run.scalar(0), run));
+  set(skipped, where(is_finite, skipped, skipped + 1));
 }
 
 }  // namespace
@@ -72,10 +86,6 @@ void scale_loss(Graph& graph) {
       std::ranges::any_of(nodes, [](const Node* node) { return is_grad(*node); });
   if (find_state(graph, StateRole::loss_scale) || (!has_grad_ops && !is_training_graph(graph)))
     return;
-  if (find_state(graph, StateRole::ends_step) || find_state(graph, StateRole::share))
-    fail(
-        "float16 gradients may overflow, so they cannot add up over batches or processes; use "
-        "bfloat16");
   if (!has_grad_ops)
     fail(
         "this training graph has no grad ops, so its gradients cannot be scaled for float16; "
@@ -83,18 +93,39 @@ void scale_loss(Graph& graph) {
   Builder builder(graph);
   const Expr scale =
       new_state(builder, StateRole::loss_scale, Tensor::scalar(DType::float32, kFirstScale));
+  for (const StateRole count : {StateRole::good_steps, StateRole::skipped_steps})
+    new_state(builder, count, Tensor(DType::int64, {}));
   const Expr inverse = 1 / scale;
-  Exprs totals = {scale.scalar(0)};
+  Exprs unscaled;
   for (Value* gradient : scale_gradients(graph, nodes, scale)) {
     std::vector<Use> exits;
     std::ranges::remove_copy_if(gradient->uses(), std::back_inserter(exits), is_linear);
     if (exits.empty()) continue;
     const Expr plain = builder(gradient) * cast(inverse, gradient->dtype());
     for (const Use& use : exits) redirect(graph, use, plain);
-    totals.push_back(emit("ReduceSum", {cast(plain, DType::float32)}, {{"keepdims", 0}}));
+    unscaled.push_back(plain);
   }
-  adapt(scale, emit("Less", {emit("Abs", {emit("Sum", totals)}), scale.scalar(HUGE_VAL)}));
+  adapt(builder, unscaled);
+  watch_whole_gradients(graph);
   skip_overflowing_steps(graph);
+}
+
+void watch_whole_gradients(Graph& graph) {
+  if (!find_state(graph, StateRole::loss_scale) ||
+      (!find_state(graph, StateRole::ends_step) && !find_state(graph, StateRole::share)))
+    return;
+  Builder builder(graph);
+  Exprs gradients;
+  for (const StateRow& row : state_rows(graph)) {
+    if (row.gradient) gradients.push_back(builder(graph.outputs()[*row.gradient].value));
+  }
+  for (const Node* node : graph.nodes()) {
+    // With momentum, one update takes the result of another.
+    const Node* source = is_update(*node) ? node->input(1)->producer() : nullptr;
+    if (source && !is_update(*source)) gradients.push_back(builder(node->input(1)));
+  }
+  adapt(builder, gradients);
+  remove_dead_code(graph);
 }
 
 void skip_overflowing_steps(Graph& graph) {
@@ -102,12 +133,15 @@ void skip_overflowing_steps(Graph& graph) {
   const Expr skipped = builder(find_state(graph, StateRole::skipped_steps));
   if (!skipped) return;
   const Expr applies = emit("Equal", {skipped, builder(next_of(graph, *skipped.value()))});
+  std::unordered_map<const Value*, Expr> guards = {{nullptr, applies}};  // By an update's old one.
   for (Node* node : graph.nodes()) {
-    if ((!node->is("SGD") && !node->is("AdamW")) ||
-        node->inputs().size() == node->def()->inputs.size())
-      continue;
+    if (!is_update(*node)) continue;
     NodeSpec spec = node->spec();
-    spec.inputs.push_back(applies.value());
+    spec.inputs.resize(node->def()->inputs.size());
+    Value*& guard = spec.inputs.back();
+    Expr& both = guards[guard];
+    if (!both) both = emit("And", {builder(guard), applies});
+    guard = both.value();
     const Node* guarded = graph.add_node(std::move(spec));
     for (Value* y : node->outputs()) {
       if (y) graph.replace_all_uses(y, guarded->output(y->slot()));

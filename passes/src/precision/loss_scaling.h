@@ -9,6 +9,10 @@ namespace solder::passes {
 /// ops.
 void scale_loss(Graph& graph);
 
+/// Where gradients add up over batches or processes, makes a loss scale follow the sums, so that
+/// all of those agree on an overflow.
+void watch_whole_gradients(Graph& graph);
+
 /// If the graph has a loss scale, makes its optimizer leave out each step that overflows.
 void skip_overflowing_steps(Graph& graph);
 

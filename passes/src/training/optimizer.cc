@@ -5,6 +5,7 @@
 #include "solder/ir/builder.h"
 #include "solder/ir/scaling.h"
 #include "solder/passes/training.h"
+#include "training/data_parallel.h"
 #include "training/state.h"
 
 namespace solder {
@@ -41,31 +42,33 @@ void keep_in_float32(Builder& builder, Value* parameter) {
 }
 
 /// Makes each gradient that of all steps since the last that ended. Returns whether this one does.
+/// Each process adds up its own, so only that last step has to reduce them.
 Expr accumulate(Builder& builder, const std::string& loss, const Values& parameters,
                 Exprs& gradients) {
   using namespace passes;
-  if (find_state(builder.graph(), StateRole::loss_scale))
-    fail("an overflow of float16 would spoil the gradients that add up; use bfloat16");
   const Expr ends = new_state(builder, StateRole::ends_step, Tensor::scalar(DType::boolean, 1));
   const auto add_up = [&](Expr state, Expr term) {
     const Expr sum = state + term;
     add_next(state, where(ends, sum.scalar(0), sum));
     return sum;
   };
-  const Expr weight = builder(add_loss_divisor(builder.graph(), loss));
+  const std::optional<Reductions> reductions = Reductions::undo(gradients);
+  const Expr weight =
+      reductions ? reductions->weight : builder(add_loss_divisor(builder.graph(), loss));
   const Expr counts = weight ? emit("Greater", {weight, weight.scalar(0)}) : Expr();
-  Expr share;
-  if (weight) {
-    const Expr all = add_up(
-        new_state(builder, StateRole::accumulated_weight, Tensor(DType::float32, {})), weight);
+  Expr all, share;
+  if (reductions ? reductions->is_mean : static_cast<bool>(weight)) {
+    all = add_up(new_state(builder, StateRole::accumulated_weight, Tensor(DType::float32, {})),
+                 weight);
     share = where(emit("Greater", {all, all.scalar(0)}), 1 / all, all.scalar(0));
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     Expr& g = gradients[i];
     if (weight) g = where(counts, g * cast(weight, g->dtype()), g.scalar(0));
     g = add_up(zeros_for(builder, *parameters[i], StateRole::accumulator, g->dtype()), g);
-    if (weight) g = g * cast(share, g->dtype());
+    if (share) g = g * cast(share, g->dtype());
   }
+  if (reductions) reductions->redo(gradients, all ? all : weight.scalar(1));
   return ends;
 }
 
@@ -137,6 +140,7 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer) {
     }
   }
   remove_gradients(graph);
+  watch_whole_gradients(graph);
   skip_overflowing_steps(graph);
   graph.verify();
 }

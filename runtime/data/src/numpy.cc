@@ -158,7 +158,7 @@ std::string npy_header(const Tensor& tensor) {
 
 Tensors parse_npz(std::string_view bytes,
                   const std::function<bool(const std::string&)>& may_be_spare,
-                  const std::function<void()>& after_each) {
+                  const ArrayTaker& take) {
   refuse_lookalikes(bytes);
   const Source source(zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr));
   const Archive archive = open_archive(source);
@@ -175,26 +175,29 @@ Tensors parse_npz(std::string_view bytes,
       zip_stat_index(archive.get(), i, 0, &claimed);
       if (claimed.size > limits::memory() / 2 - total)
         fail("unpacked, the archive takes more than half of the memory");
-      total += claimed.size;
-      const Tensor tensor = parse_npy(read_all([&](char* to, size_t count) {
+      Tensor tensor = parse_npy(read_all([&](char* to, size_t count) {
         const zip_int64_t got = zip_fread(file.get(), to, count);
         if (got < 0 || std::cmp_greater(got, claimed.size)) return zip_int64_t{-1};
         claimed.size -= got;
         return got;
       }));
+      if (take) take(name, tensor);
+      total += tensor.data() ? tensor.byte_size() : 0;
       if (!tensors.emplace(name, tensor).second) fail("it is there twice");
     } catch (const Error& error) {
       if (!dynamic_cast<const NotNumbers*>(&error) || !may_be_spare || !may_be_spare(name))
         fail("array '{}': {}", name, error.what());
       tensors.emplace(name, Tensor());
     }
-    if (after_each) after_each();
   }
   return tensors;
 }
 
-Tensors read_npz(const MappedFile& file) {
-  return parse_npz({file.bytes.get(), file.size}, {}, [&] { file.forget(0, file.size); });
+Tensors read_npz(const MappedFile& file, const ArrayTaker& take) {
+  return parse_npz({file.bytes.get(), file.size}, {}, [&](const std::string& name, Tensor& array) {
+    file.forget(0, file.size);
+    take(name, array);
+  });
 }
 
 }  // namespace solder

@@ -30,12 +30,14 @@ struct NpyHeader {
 Tensor parse_npy(std::string_view bytes);
 /// All of an `.npy` file that comes before the elements.
 std::string npy_header(const Tensor& tensor);
+/// Sees each array as it is read, and may put one that takes less memory in its place.
+using ArrayTaker = std::function<void(const std::string& name, Tensor& array)>;
 /// An array that holds no numbers is an error, or if it `may_be_spare`, a tensor with no type.
 Tensors parse_npz(std::string_view bytes,
                   const std::function<bool(const std::string&)>& may_be_spare = {},
-                  const std::function<void()>& after_each = {});
+                  const ArrayTaker& take = {});
 /// It lets go of the file's memory as it reads.
-Tensors read_npz(const MappedFile& file);
+Tensors read_npz(const MappedFile& file, const ArrayTaker& take);
 
 /// Copies `count` bytes of the elements of the array of that name, from `offset` on.
 using ElementReader =

@@ -1,61 +1,25 @@
 #include "bound_step.h"
 
 #include <algorithm>
-#include <unordered_set>
+#include <array>
+#include <atomic>
 
-#include "solder/ir/op.h"
+#include "solder/kernels/link.h"
 
 namespace solder {
-namespace {
 
-std::vector<Carry> carries_of(const Schedule& schedule,
-                              const std::vector<std::optional<size_t>>& next) {
-  std::vector<Carry> carries;
-  for (size_t i = 0; i < next.size(); ++i) {
-    const std::optional<size_t> output = next[i];
-    if (!output) continue;
-    const Value* state = schedule.inputs[i];
-    const auto& [value, location] = schedule.outputs[*output];
-    if (!provably_same(state->type(), value->type()))
-      fail("the next value of {} is {}, so it cannot be carried over", *state, value->type());
-    carries.push_back({state, location});
-  }
-  return carries;
-}
-
-/// A task as one launch, by its operands.
-Launch launch_of(const Task& task) {
-  const Node& node = task.context->node();
-  // A Fusion has flops only if its body starts with a convolution.
-  const OpKind kind = node.is("Fusion") ? OpKind::window : node.def()->going_forward().kind;
-  Launch launch{.flops = task.context->flops()};
-  for (const auto* accesses : {&task.reads, &task.writes}) {
-    for (const Task::Access& access : *accesses)
-      launch.bytes += static_cast<int64_t>(access.binding->bytes);
-  }
-  if (launch.flops == 0) return launch;
-  switch (kind) {
-    case OpKind::attention: launch.kind = Launch::Kind::attention; break;
-    case OpKind::window: launch.kind = Launch::Kind::convolution; break;
-    default: launch.kind = Launch::Kind::product;
-  }
-  return launch;
-}
-
-}  // namespace
-
-BoundStep::BoundStep(std::unique_ptr<Schedule> schedule,
-                     const std::vector<std::optional<size_t>>& next, const Memories& memories,
-                     Device& device, const std::function<void()>& before_update)
+BoundStep::BoundStep(std::unique_ptr<Schedule> schedule, const Memories& memories, Device& device,
+                     Link* link, const std::function<void()>& before_update)
     : device_(device),
+      link_(std::ranges::any_of(schedule->tasks, &Task::is_exchange) ? link : nullptr),
       schedule_(std::move(schedule)),
-      buffers_(*schedule_, carries_of(*schedule_, next)) {
+      buffers_(*schedule_, schedule_->tasks, device),
+      constant_bytes_(schedule_->constant_bytes()) {
   bind(memories);
   gather_kernels(before_update ? before_update : [] {});
   summary_ = {.kernels = schedule_->tasks.size(),
               .arena_bytes = buffers_.arena_bytes,
-              .peak_bytes = buffers_.arena_bytes + constant_bytes_};
-  for (const Value* input : schedule_->inputs) summary_.peak_bytes += bytes_of(input);
+              .peak_bytes = buffers_.arena_bytes + constant_bytes_ + schedule_->input_bytes()};
   for (const Task& task : schedule_->tasks) summary_.flops += task.context->flops();
 }
 
@@ -64,48 +28,30 @@ void BoundStep::bind(const Memories& memories) {
   for (size_t i = 0; i < memories.inputs.size(); ++i)
     addresses_[schedule_->inputs[i]] = memories.inputs[i];
   // A larger arena replaces other plans, so their constants are taken over first.
-  bind_constants(memories);
-  auto* arena =
-      static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
-  for (const auto& [storage, offset] : buffers_.results) addresses_[storage] = arena + offset;
+  for (const Value* constant : schedule_->constants())
+    addresses_[constant] = memory_.emplace_back(memories.constant(*constant->constant())).get();
+  arena_ = static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
+  for (const auto& [storage, offset] : buffers_.results) addresses_[storage] = arena_ + offset;
   for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
 
   const auto provide = [&](const Value* storage) {
     // A kernel need not ask for an output that is empty.
-    if (bytes_of(storage) == 0) addresses_.try_emplace(storage, arena);
+    if (bytes_of(storage) == 0) addresses_.try_emplace(storage, arena_);
     if (!addresses_.contains(storage)) fail("no kernel writes {}", *storage);
   };
   for (const auto& [value, location] : schedule_->outputs) provide(location.storage);
-  for (const Task& task : schedule_->tasks) {
-    for (const Task::Access& read : task.reads) provide(read.location.storage);
-    for (const auto& [location, binding] : task.writes) binding->address = address_of(location);
-  }
-  for (const auto& [binding, offset] : buffers_.scratch) binding->address = arena + offset;
-  for (const auto& [binding, location] : buffers_.successors)
-    binding->address = address_of(location);
-  bind_reads();
-}
-
-void BoundStep::bind_constants(const Memories& memories) {
-  std::unordered_set<const void*> counted;
-  const auto provide = [&](const Value* storage) {
-    const Tensor* constant = storage->constant();
-    if (!constant || bytes_of(storage) == 0 || addresses_.contains(storage) ||
-        buffers_.results.contains(storage) || buffers_.in_place.contains(storage))
-      return;
-    if (counted.insert(constant->data()).second) constant_bytes_ += constant->byte_size();
-    addresses_[storage] = memory_.emplace_back(memories.constant(*constant)).get();
-  };
-  for (const auto& [value, location] : schedule_->outputs) provide(location.storage);
-  for (const Task& task : schedule_->tasks) {
-    for (const Task::Access& read : task.reads) provide(read.location.storage);
+  for (size_t i = 0; i < schedule_->tasks.size(); ++i) {
+    for (const Task::Access& read : schedule_->tasks[i].reads) provide(read.location.storage);
+    bind_task(i);
   }
 }
 
-void BoundStep::bind_reads() {
-  for (const Task& task : schedule_->tasks) {
-    for (const auto& [location, binding] : task.reads) binding->address = address_of(location);
+void BoundStep::bind_task(size_t i) const {
+  for (const auto* accesses : {&schedule_->tasks[i].reads, &schedule_->tasks[i].writes}) {
+    for (const auto& [location, binding] : *accesses) binding->address = address_of(location);
   }
+  for (const auto& [binding, place] : buffers_.scratch[i])
+    binding->address = place.storage ? address_of(place) : arena_ + place.offset;
 }
 
 void* BoundStep::address_of(Location location) const {
@@ -113,11 +59,13 @@ void* BoundStep::address_of(Location location) const {
 }
 
 void BoundStep::gather_kernels(const std::function<void()>& before_update) {
-  for (const Task& task : schedule_->tasks) {
-    const bool updates_first = kernels_.size() == buffers_.first_update;
-    kernels_.emplace_back([&task, announce = updates_first ? before_update : nullptr] {
+  const std::vector<Task>& tasks = schedule_->tasks;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    kernels_.emplace_back([this, i, &task = tasks[i], runs_twice = tasks[i].context.use_count() > 1,
+                           announce = i == buffers_.first_update ? before_update : nullptr] {
       try {
         if (announce) announce();
+        if (runs_twice) bind_task(i);
         task.kernel();
       } catch (const DeviceFailure&) {
         throw;
@@ -133,19 +81,36 @@ void BoundStep::gather_kernels(const std::function<void()>& before_update) {
       device.copy(to, from, bytes);
     });
   }
+  // Waiting for one exchange is waiting for all before it. A step's end waits for any that is left.
+  size_t served = kernels_.size();
+  for (size_t i = tasks.size(); i-- > 0;) {
+    if (!tasks[i].finish || buffers_.waiters[i] >= served) continue;
+    served = buffers_.waiters[i];
+    kernels_[served] = in_sequence({tasks[i].finish, kernels_[served]});
+  }
 }
 
 void BoundStep::record(const std::vector<void*>& inputs) {
+  static std::atomic<uint64_t> names_given = 0;
   bool has_moved = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i])
       has_moved |= std::exchange(addresses_.at(schedule_->inputs[i]), inputs[i]) != inputs[i];
   }
-  if (!has_moved && recorded_) return;
-  recorded_ = nullptr;  // In case recording fails.
-  bind_reads();
-  if (!schedule_->ahead.empty()) warm_ = device_.record(kernels_for(Start::warm));
-  recorded_ = device_.record(kernels_);
+  if (!has_moved && name_ != 0) return;
+  name_ = 0;  // In case recording fails.
+  for (size_t i = 0; has_moved && i < schedule_->tasks.size(); ++i) bind_task(i);
+  if (!link_) {
+    if (!schedule_->ahead.empty()) warm_ = device_.record(kernels_for(Start::warm));
+    recorded_ = device_.record(kernels_);
+  }
+  name_ = names_given += 2;
+}
+
+void BoundStep::run(Start start) const {
+  const bool is_warm = start == Start::warm && !schedule_->ahead.empty();
+  if (!link_) return (is_warm ? warm_ : recorded_)();
+  link_->run(name_ + (is_warm ? 1 : 0), [&] { return device_.record(kernels_for(start)); });
 }
 
 std::vector<size_t> BoundStep::places_for(Start start) const {
@@ -168,7 +133,7 @@ std::vector<PlannedLaunch> BoundStep::launches_of(size_t i) const {
   const std::vector<Task>& tasks = schedule_->tasks;
   PlannedLaunch each{.op = "Copy", .live_bytes = buffers_.live_bytes[std::min(i, tasks.size())]};
   if (i < tasks.size()) {
-    each.launch = launch_of(tasks[i]);
+    each.launch = tasks[i].launch();
     each.op = tasks[i].op;
     if (const Node* source = tasks[i].origin.node) each.nodes = {label_of(*source)};
     for (const Node* source : tasks[i].origin.others) each.nodes.push_back(label_of(*source));
@@ -178,19 +143,29 @@ std::vector<PlannedLaunch> BoundStep::launches_of(size_t i) const {
     each.launch.bytes = 2 * static_cast<int64_t>(bytes_of(state));
   }
   std::vector<PlannedLaunch> all;
-  for (const Launch& launch : device_.launches_of(kernels_[i], each.launch)) {
+  for (const Launch& launch : each.launch.kind == Launch::Kind::collective
+                                  ? std::vector{each.launch}
+                                  : device_.launches_of(kernels_[i], each.launch)) {
     PlannedLaunch& planned = all.emplace_back(each);
     planned.launch = launch;
     planned.seconds = device_.estimate_seconds(launch);
-    if (each.op == "AllReduce") planned.launch.kind = Launch::Kind::collective;
   }
   return all;
 }
 
 std::vector<PlannedLaunch> BoundStep::launches() const {
   std::vector<PlannedLaunch> all;
-  for (const size_t i : places_for(Start::warm))
-    std::ranges::move(launches_of(i), std::back_inserter(all));
+  std::array<double, 2> clocks{};                    // When each stream is free.
+  std::vector<double> awaited(kernels_.size() + 1);  // When what each waits for is done.
+  for (const size_t i : places_for(Start::warm)) {
+    clocks[0] = std::max(clocks[0], awaited[i]);
+    for (PlannedLaunch& launch : launches_of(i)) {
+      launch.start = std::max(clocks[0], clocks[launch.stream]);
+      clocks[launch.stream] = launch.start + launch.seconds;
+      if (launch.stream == 1) awaited[buffers_.waiters[i]] = clocks[1];
+      all.push_back(std::move(launch));
+    }
+  }
   return all;
 }
 

@@ -20,16 +20,15 @@ class BoundStep {
   /// A warm step follows one of the same plan, which has left it the values of its `Ahead` nodes.
   enum class Start : uint8_t { cold, warm };
 
-  /// `next` has, for each input that is carried state, the output that replaces it.
-  BoundStep(std::unique_ptr<Schedule> schedule, const std::vector<std::optional<size_t>>& next,
-            const Memories& memories, Device& device,
-            const std::function<void()>& before_update = {});
+  /// `link` may be null, and so must be on paper.
+  BoundStep(std::unique_ptr<Schedule> schedule, const Memories& memories, Device& device,
+            Link* link = nullptr, const std::function<void()>& before_update = {});
 
   /// Records the step, unless it is recorded with these addresses. They are for inputs that are not
   /// carried state, and a null one leaves that input where it is.
   void record(const std::vector<void*>& inputs);
 
-  void run(Start start) const { (start == Start::warm && warm_ ? warm_ : recorded_)(); }
+  void run(Start start) const;
   std::vector<KernelTime> run_timed(Start start) const;
   /// Of a warm step.
   std::vector<PlannedLaunch> launches() const;
@@ -44,8 +43,7 @@ class BoundStep {
 
  private:
   void bind(const Memories& memories);
-  void bind_constants(const Memories& memories);
-  void bind_reads();
+  void bind_task(size_t i) const;
   void* address_of(Location location) const;
   void gather_kernels(const std::function<void()>& before_update);
   /// The places in `kernels_` of those that such a step runs.
@@ -55,9 +53,12 @@ class BoundStep {
   std::vector<PlannedLaunch> launches_of(size_t i) const;
 
   Device& device_;
+  Link* link_;  // It records and runs a step that has exchanges. Null for any other.
+  uint64_t name_ = 0;  // New whenever an address changes.
   std::unique_ptr<Schedule> schedule_;
   Buffers buffers_;
   std::unordered_map<const Value*, void*> addresses_;  // By storage.
+  std::byte* arena_ = nullptr;
   std::vector<Memory> memory_;
   PlanSummary summary_;
   size_t constant_bytes_ = 0;

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "arena.h"
+#include "streams.h"
 
 namespace solder {
 namespace {
@@ -12,45 +13,10 @@ namespace {
 using Binding = KernelContext::Binding;
 using Role = KernelContext::Role;
 
-using Storages = std::unordered_set<const Value*>;
-
-/// For each task, whether the outputs or `needed` depend on it, other than by way of `given`.
-Slots needed_tasks(const Schedule& schedule, Storages needed, const Storages& given) {
-  for (const auto& [value, location] : schedule.outputs) needed.insert(location.storage);
-  const auto is_needed = [&](const Task::Access& x) { return needed.contains(x.location.storage); };
-  Slots result(schedule.tasks.size());
-  for (size_t i = result.size(); i-- > 0;) {
-    if (std::ranges::none_of(schedule.tasks[i].writes, is_needed)) continue;
-    result[i] = true;
-    for (const Task::Access& read : schedule.tasks[i].reads) {
-      if (!given.contains(read.location.storage)) needed.insert(read.location.storage);
-    }
-  }
-  return result;
-}
-
-void drop_unneeded_tasks(Schedule& schedule, std::vector<Carry>& carries) {
-  const auto draws = [](const Task::Access& x) { return x.binding->role == Role::random; };
-  const auto has_draws = [&](const Task& task) { return std::ranges::any_of(task.reads, draws); };
-  Storages needed;
-  if (std::ranges::any_of(schedule.tasks, has_draws)) {
-    carries.push_back({schedule.random, {schedule.next_random}});
-    needed.insert(schedule.next_random);
-  }
-  Storages ahead;
-  for (const Carry& carry : schedule.ahead) ahead.insert(carry.state);
-  const Slots when_cold = needed_tasks(schedule, needed, {});
-  const Slots when_warm = ahead.empty() ? when_cold : needed_tasks(schedule, needed, ahead);
-  for (size_t i = 0; i < schedule.tasks.size(); ++i) {
-    if (!when_cold[i]) schedule.tasks[i].kernel = nullptr;
-    schedule.tasks[i].is_only_for_cold_starts = !when_warm[i];
-  }
-  std::erase_if(schedule.tasks, [](const Task& task) { return !task.kernel; });
-}
-
 class Placer {
  public:
-  Placer(Schedule& schedule, Buffers& buffers) : tasks_(schedule.tasks), buffers_(buffers) {
+  Placer(const Schedule& schedule, const std::vector<Task>& tasks, Buffers& buffers)
+      : tasks_(tasks), buffers_(buffers) {
     for (size_t i = 0; i < tasks_.size(); ++i) {
       for (const Task::Access& read : tasks_[i].reads) last_use_[read.location.storage] = i;
       for (const Task::Access& write : tasks_[i].writes) {
@@ -63,24 +29,27 @@ class Placer {
     last_use_[schedule.next_random] = tasks_.size();
   }
 
-  /// A state is overwritten by the task that computes its next value, if that is its last reader.
+  /// A state is overwritten by the task that computes its next value, if that is its last reader,
+  /// or is an exchange that comes after it.
   bool updates_in_place(const Carry& carry) {
     const Value* next = carry.next.storage;
     const auto last = last_use_.find(carry.state);
-    if (last == last_use_.end() || buffers_.in_place.contains(next) ||
-        bytes_of(next) != bytes_of(carry.state))
+    const auto writer = first_write_.find(next);
+    if (last == last_use_.end() || writer == first_write_.end() ||
+        buffers_.in_place.contains(next) || bytes_of(next) != bytes_of(carry.state))
       return false;
-    const Task& task = tasks_[last->second];
+    const Task& task = tasks_[writer->second];
     const Task::Access* read = only_read(task, carry.state);
     const auto allows = [&](const std::pair<size_t, size_t>& slots) {
       return task.context->node().output(slots.first) == next &&
              read->binding->slot == slots.second;
     };
-    if (!read || read->binding->bytes != bytes_of(next) ||
-        std::ranges::none_of(task.context->in_place(), allows))
-      return false;
+    const bool replaces = last->second == writer->second && read &&
+                          read->binding->bytes == bytes_of(next) &&
+                          std::ranges::any_of(task.context->in_place(), allows);
+    if (!replaces && !(task.is_exchange() && last->second < writer->second)) return false;
     buffers_.in_place[next] = carry.state;
-    buffers_.first_update = std::min(buffers_.first_update, last->second);
+    buffers_.first_update = std::min(buffers_.first_update, writer->second);
     return true;
   }
 
@@ -113,24 +82,29 @@ class Placer {
           if (buffers_.in_place.contains(storage) || !buffers_.results.try_emplace(storage).second)
             continue;
           if (const Value* input =
-                  storage == binding.value ? overwritten_input(i, binding) : nullptr) {
+                  bytes_of(storage) == binding.bytes ? overwritten_input(i, binding) : nullptr) {
             lifetimes[places[storage] = places.at(input)].last = last_use_.at(storage);
             continue;
           }
           places[storage] = lifetimes.size();
           lifetimes.push_back({bytes_of(storage), i, last_use_.at(storage)});
         } else if (const Task::Access* input = dying_input(i, binding)) {
-          buffers_.successors.emplace_back(&binding, input->location);
+          buffers_.scratch[i].push_back({&binding, input->location});
         } else if (binding.is_scratch()) {
-          buffers_.scratch.emplace_back(&binding, lifetimes.size());
+          buffers_.scratch[i].push_back({&binding, {nullptr, std::ssize(lifetimes)}});
           lifetimes.push_back({binding.bytes, i, i});
         }
       }
     }
+    outlast_exchanges(lifetimes);
     const ArenaLayout layout = lay_out_arena(lifetimes, Device::kAlignment);
     buffers_.arena_bytes = layout.bytes;
     for (auto& [storage, place] : places) place = layout.offsets[place];
-    for (auto& [binding, place] : buffers_.scratch) place = layout.offsets[place];
+    for (std::vector<Buffers::Scratch>& of_task : buffers_.scratch) {
+      for (auto& [binding, place] : of_task) {
+        if (!place.storage) place.offset = static_cast<int64_t>(layout.offsets[place.offset]);
+      }
+    }
     count_live_bytes(lifetimes);
   }
 
@@ -172,6 +146,21 @@ class Placer {
     return nullptr;
   }
 
+  /// The memory of a task on the second stream is in use until the first has waited for it.
+  void outlast_exchanges(std::vector<Lifetime>& lifetimes) const {
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      if (tasks_[i].stream == 0) continue;
+      for (const auto* accesses : {&tasks_[i].reads, &tasks_[i].writes}) {
+        for (const Task::Access& access : *accesses) {
+          const auto place = buffers_.results.find(access.location.storage);
+          if (place == buffers_.results.end()) continue;
+          size_t& last = lifetimes[place->second].last;
+          last = std::max(last, buffers_.waiters[i] - 1);
+        }
+      }
+    }
+  }
+
   void count_live_bytes(const std::vector<Lifetime>& lifetimes) {
     std::vector<size_t>& live = buffers_.live_bytes;
     live.resize(tasks_.size() + 2);
@@ -183,7 +172,7 @@ class Placer {
     live.pop_back();
   }
 
-  std::vector<Task>& tasks_;
+  const std::vector<Task>& tasks_;
   Buffers& buffers_;
   std::unordered_map<const Value*, size_t> last_use_, first_write_;  // By storage.
   std::vector<const Value*> kept_;
@@ -192,9 +181,9 @@ class Placer {
 
 }  // namespace
 
-Buffers::Buffers(Schedule& schedule, std::vector<Carry> carries) : copies(std::move(carries)) {
-  drop_unneeded_tasks(schedule, copies);
-  Placer placer(schedule, *this);
+Buffers::Buffers(const Schedule& schedule, const std::vector<Task>& tasks, const Device& device)
+    : copies(schedule.carries), scratch(tasks.size()), waiters(find_waiters(tasks, device)) {
+  Placer placer(schedule, tasks, *this);
   std::erase_if(copies, [&](const Carry& carry) { return placer.updates_in_place(carry); });
   for (const Carry& carry : schedule.ahead) placer.keep(carry);
   placer.place();

@@ -6,21 +6,27 @@
 namespace solder {
 
 struct Buffers {
-  /// Drops the tasks whose results nothing reads. `carries` are the inputs that an output replaces
-  /// after each step.
-  Buffers(Schedule& schedule, std::vector<Carry> carries);
+  struct Scratch {
+    KernelContext::Binding* binding;
+    /// An input which is not read again. Without a storage, the offset is in the arena.
+    Location place;
+  };
+
+  /// `tasks` are those of `schedule`, or others that give its results.
+  Buffers(const Schedule& schedule, const std::vector<Task>& tasks, const Device& device);
 
   size_t arena_bytes = 0;
-  /// Offsets in the arena, of what tasks compute and of their scratch memory.
+  /// Offsets in the arena, of what tasks compute.
   std::unordered_map<const Value*, size_t> results;
-  std::vector<std::pair<KernelContext::Binding*, size_t>> scratch;
-  /// Scratch memory that takes the place of an input which is not read again.
-  std::vector<std::pair<KernelContext::Binding*, Location>> successors;
   /// Next values that are written over their states.
   std::unordered_map<const Value*, const Value*> in_place;
   std::vector<Carry> copies;       ///< The others, which are copied when the tasks are done.
   size_t first_update = SIZE_MAX;  ///< The first task that overwrites a state.
-  std::vector<size_t> live_bytes;  ///< Of the arena, during each task.
+
+  // For each task.
+  std::vector<std::vector<Scratch>> scratch;
+  std::vector<size_t> waiters;     ///< See `find_waiters`.
+  std::vector<size_t> live_bytes;  ///< Of the arena.
 };
 
 }  // namespace solder

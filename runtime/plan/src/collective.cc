@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "modules.h"
-#include "solder/ir/op_attributes.h"
 #include "solder/kernels/module.h"
 
 namespace solder {
@@ -28,37 +27,6 @@ std::optional<Job> launch_with_peers() {
 }
 
 }  // namespace
-
-Kernel Collective::all_reduce(Device& device, KernelContext& context) {
-  struct Part {
-    Buffer<const void> x;
-    Buffer<void> y;
-    size_t first, count;
-  };
-  std::vector<Part> parts;
-  size_t total = 0;
-  for (size_t slot = 0; slot < context.node().inputs().size(); ++slot) {
-    const auto count = static_cast<size_t>(element_count(context.input_sizes(slot)));
-    if (count > 0) parts.push_back({context.input(slot), context.output(slot), total, count});
-    total += count;
-  }
-  return device.on_host([this, &device, parts, bucket = std::make_shared<std::vector<float>>(total),
-                         is_mean = context.attributes().as<attr::AllReduce>().reduction == "mean"] {
-    float* const weight = bucket->data();
-    const std::span values = std::span(*bucket).subspan(1);
-    const auto scale = [&](float factor, bool counts) {
-      for (float& value : values) value = counts ? value * factor : 0;
-    };
-    for (const Part& part : parts)
-      device.download(weight + part.first, part.x.get(), part.count * sizeof(float));
-    scale(*weight, *weight > 0);
-    sum(*bucket);
-    if (is_mean) scale(1 / *weight, *weight > 0);
-    for (const Part& part : parts) {
-      if (part.y) device.upload(part.y.get(), weight + part.first, part.count * sizeof(float));
-    }
-  });
-}
 
 std::shared_ptr<Collective> mpi_world() {
   static const auto kWorld = []() -> std::shared_ptr<Collective> {

@@ -6,6 +6,7 @@
 #include "lacks.h"
 #include "segment.h"
 #include "solder/ir/state.h"
+#include "solder/kernels/link.h"
 
 namespace solder {
 namespace {
@@ -26,6 +27,7 @@ class Executor::State {
   State(Graph graph, std::shared_ptr<Device> device, ExecutorOptions options)
       : device_(std::move(device)),
         options_(std::move(options)),
+        link_(options_.collective ? device_->link(options_.collective) : nullptr),
         pool_(device_, options_.initial_pool_bytes, options_.memory_limit_bytes) {
     segments_.push_back(new_segment(to_be_run(std::move(graph), options_)));
     for (const Value* input : first().graph().inputs())
@@ -86,7 +88,7 @@ class Executor::State {
 
  private:
   std::unique_ptr<Segment> new_segment(Graph graph) {
-    auto segment = std::make_unique<Segment>(std::move(graph), device_, pool_, options_);
+    auto segment = std::make_unique<Segment>(std::move(graph), device_, pool_, link_.get(), options_);
     segment->set_shard(shard_);
     return segment;
   }
@@ -158,6 +160,7 @@ class Executor::State {
 
   std::shared_ptr<Device> device_;
   ExecutorOptions options_;  // For a segment that is made now.
+  std::unique_ptr<Link> link_;
   Pool pool_;
   Shard shard_;
   std::vector<std::unique_ptr<Segment>> segments_;

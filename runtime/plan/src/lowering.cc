@@ -52,6 +52,15 @@ InputsNeeded inputs_behind(const Graph& graph, const Value* value) {
   return needed;
 }
 
+/// Whether the plan is for a batch that only adds to the gradients. The optimizer, and so the
+/// reducing of the gradients, then fall away.
+bool is_within_a_step(const Graph& source, const Arguments& assumed) {
+  const auto ends = std::ranges::find(source.inputs(), find_state(source, StateRole::ends_step));
+  if (ends == source.inputs().end()) return false;
+  const std::optional<Tensor>& value = assumed[ends - source.inputs().begin()].value;
+  return value && value->at(0) == 0;
+}
+
 /// Where the sizes are symbols, they may be all that is missing.
 template <class Stage>
 void asking_for_inputs(const Lowering& lowering, Stage stage,
@@ -74,13 +83,11 @@ void refuse_unless_inputs_decide(const InputsNeeded& needed) {
 }
 
 Kernel PlanTarget::kernel_for(KernelContext& context) const {
-  if (collective && context.node().is("AllReduce")) return collective->all_reduce(device, context);
   const Kernel own = own_kernel(*this, context);
   return own ? own : device.compile(context);
 }
 
 bool PlanTarget::has_kernel(const Node& node) const {
-  if (collective && node.is("AllReduce")) return true;
   KernelContext context(node);
   try {
     return own_kernel(*this, context) || device.on_paper().compile(context);
@@ -117,6 +124,12 @@ Lowering::Lowering(const Graph& source, Arguments assumed, const PlanTarget& tar
       *this, [&] { items = inline_flat(*builder, source, items, target.most_trips, turn_to); },
       current);
   turn_to(nullptr);
+  if (is_within_a_step(source, this->assumed)) {
+    for (const StateRow& row : state_rows(source)) {
+      if (row.next && waits_for_last_batch(row.role))
+        items[*row.next] = {(*builder)(graph.find_source(row.input->name()))};
+    }
+  }
   for (size_t i = 0; i < items.size(); ++i) {
     // An output that is an input has its name, which the input's value cannot take.
     const Graph::Output& output = source.outputs()[i];
@@ -151,7 +164,9 @@ std::vector<Pass> passes_for(const Arguments& arguments, const PlanTarget& targe
        .channels_last = traits.channels_last,
        .attention = traits.attention,
        .input_types = types_of(arguments),
-       .next_outputs = target.next_outputs});
+       .next_outputs = target.next_outputs,
+       .processes = target.processes,
+       .saves_memory = target.saves_memory});
 }
 
 void Lowering::run_passes(const Arguments& arguments, const PlanTarget& target) {

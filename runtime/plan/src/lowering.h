@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "solder/passes/lowering.h"
-#include "solder/runtime/collective.h"
+#include "solder/runtime/recomputing.h"
 
 namespace solder {
 
@@ -35,11 +35,14 @@ struct PlanTarget {
   Device& device;
   const Registry& registry;
   int64_t most_trips = 0;
-  Collective* collective = nullptr;  ///< May be null.
+  int processes = 0;     ///< That run the graph together, or 0 if this one is on its own.
+  Link* link = nullptr;  ///< To those. Null on paper.
   std::vector<std::string> skipped;
   std::vector<std::optional<size_t>> next_outputs;  ///< For each input, if it is carried state.
+  Recomputing recomputing;
+  bool saves_memory = false;  ///< See `LoweringTarget`.
 
-  /// The user's own kernel, the collective's, or the device's. Empty if there is none.
+  /// The user's own kernel, or the device's. Empty if there is none.
   Kernel kernel_for(KernelContext& context) const;
   /// Whether that would give one. It allocates nothing.
   bool has_kernel(const Node& node) const;

@@ -10,6 +10,7 @@
 #include "lacks.h"
 #include "planner.h"
 #include "solder/ir/state.h"
+#include "solder/passes/training.h"
 
 namespace solder {
 namespace {
@@ -31,12 +32,14 @@ void check_size(const Value& input, const Type& type) {
 class Sketch {
  public:
   Sketch(Graph graph, Device& device, const PlanOptions& options)
-      : source(without_dead_code(std::move(graph))),
+      : source(for_first_rank(std::move(graph), options)),
         planner(source, {.device = device.on_paper(),
                          .registry = source.registry(),
                          .most_trips = limits::kTrips,
+                         .processes = options.ranks > 1 ? options.ranks : 0,
                          .skipped = options.skipped,
-                         .next_outputs = next_outputs(source)}) {
+                         .next_outputs = next_outputs(source),
+                         .recomputing = options.recomputing}) {
     const InputSizes sizes =
         choose_sizes(source, options.sizes, options.inputs, AxisSizes().choices);
     for (const Value* input : source.inputs()) {
@@ -55,8 +58,12 @@ class Sketch {
   Planner::Result result;
 
  private:
-  static Graph without_dead_code(Graph graph) {
+  static Graph for_first_rank(Graph graph, const PlanOptions& options) {
     remove_dead_code(graph);
+    if (options.ranks < 1) fail("{} ranks cannot run a graph", options.ranks);
+    if (options.ranks > 1 && !find_state(graph, StateRole::share))
+      fail("only a data-parallel graph runs on several ranks");
+    if (options.ranks > 1 && options.shards_optimizer) shard_optimizer(graph, {0, options.ranks});
     return graph;
   }
 
@@ -109,8 +116,24 @@ void count_inputs(const Sketch& sketch, StepPlan& plan) {
 }  // namespace
 
 double StepPlan::estimated_seconds() const {
-  return std::transform_reduce(launches.begin(), launches.end(), 0.0, std::plus(),
-                               std::mem_fn(&PlannedLaunch::seconds));
+  double end = 0;
+  for (const PlannedLaunch& launch : launches) end = std::max(end, launch.start + launch.seconds);
+  return end;
+}
+
+double StepPlan::collective_seconds() const {
+  double seconds = 0;
+  for (const PlannedLaunch& planned : launches)
+    seconds += planned.launch.kind == Launch::Kind::collective ? planned.seconds : 0;
+  return seconds;
+}
+
+double StepPlan::overlapped_seconds() const {
+  const double one_by_one = std::transform_reduce(launches.begin(), launches.end(), 0.0,
+                                                  std::plus(), std::mem_fn(&PlannedLaunch::seconds));
+  return std::ranges::count(launches, 1, &PlannedLaunch::stream) == 0
+             ? 0
+             : std::max(0.0, one_by_one - estimated_seconds());
 }
 
 std::string to_string(const StepPlan& plan) {
@@ -130,7 +153,7 @@ StepPlan plan_step(const Graph& graph, Device& device, const PlanOptions& option
   const auto made_up = [&](const auto&) { return Memory(Memory(), addresses.next()); };
   std::vector<void*> inputs(sketch.arguments.size());
   std::ranges::generate(inputs, [&] { return addresses.next(); });
-  const BoundStep step(std::move(sketch.result.schedule), sketch.planner.target().next_outputs,
+  const BoundStep step(std::move(sketch.result.schedule),
                        {.arena = made_up,
                         .constant = made_up,
                         .inputs = std::move(inputs),

@@ -25,10 +25,12 @@ class Planner {
  private:
   struct Kept {
     Arguments assumed;
+    bool saves_memory;
     std::shared_ptr<const Lowering> lowering;  ///< Null if it takes exact sizes.
   };
 
   std::shared_ptr<const Lowering> lower(Arguments assumed, const Arguments& arguments) const;
+  Result plan_as_it_comes(const Arguments& arguments, Shard shard);
   std::optional<Result> plan_with_symbols(const Arguments& arguments, Shard shard);
 
   const Graph& source_;

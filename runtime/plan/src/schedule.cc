@@ -8,12 +8,31 @@
 
 #include "solder/ir/fusion.h"
 #include "solder/ir/op_attributes.h"
+#include "solder/kernels/link.h"
 #include "solder/kernels/views.h"
 #include "solder/kernels/widening.h"
 
 namespace solder {
+namespace {
 
-size_t bytes_of(const Value* value) { return byte_size(value->dtype(), value->type().sizes()); }
+using Storages = std::unordered_set<const Value*>;
+
+/// For each task, whether the outputs or `needed` depend on it, other than by way of `given`.
+Slots needed_tasks(const Schedule& schedule, Storages needed, const Storages& given) {
+  for (const auto& [value, location] : schedule.outputs) needed.insert(location.storage);
+  const auto is_needed = [&](const Task::Access& x) { return needed.contains(x.location.storage); };
+  Slots result(schedule.tasks.size());
+  for (size_t i = result.size(); i-- > 0;) {
+    if (std::ranges::none_of(schedule.tasks[i].writes, is_needed)) continue;
+    result[i] = true;
+    for (const Task::Access& read : schedule.tasks[i].reads) {
+      if (!given.contains(read.location.storage)) needed.insert(read.location.storage);
+    }
+  }
+  return result;
+}
+
+}  // namespace
 
 class Schedule::Scheduler {
  public:
@@ -47,8 +66,9 @@ class Schedule::Scheduler {
     for (const Node* node : nodes) add(*node, origins[node]);
     if (!lacks_.empty()) refuse();
     add(*schedule_.next_random->producer(), {});
-    for (Value* result : results) schedule_.outputs.emplace_back(result, as_output(result));
+    add_outputs(results);
     move_parts_into_wholes();
+    add_carries();
     for (const auto& [now, output] : ahead_)
       schedule_.ahead.push_back({now, schedule_.outputs[output].second});
   }
@@ -92,6 +112,7 @@ class Schedule::Scheduler {
           traits_.takes_views && node.input(0) && bits(node.input(0)->dtype()) >= 8;
       if (node.def()->is_view) return add_reshape(node, origin);
       if (node.is("Ahead")) return add_ahead(node, origin);
+      if (node.is("Exchange")) return add_exchange(node, origin);
       if (has_views && is_strided_view(node)) return add_views(node, origin);
       if (has_views && node.is("Concat")) return add_concat(node, origin);
       add_kernel(node, origin);
@@ -193,6 +214,28 @@ class Schedule::Scheduler {
     return copies_.at(value);
   }
 
+  void add_outputs(const Values& results) {
+    Slots stays(results.size());
+    for (size_t i = 0; i < target_.next_outputs.size(); ++i) {
+      if (const std::optional<size_t> output = target_.next_outputs[i])
+        stays[*output] = results[*output] == schedule_.inputs[i];
+    }
+    for (size_t i = 0; i < results.size(); ++i)
+      schedule_.outputs.emplace_back(results[i], stays[i] ? Location{results[i]} : as_output(results[i]));
+  }
+
+  void add_carries() {
+    for (size_t i = 0; i < target_.next_outputs.size(); ++i) {
+      const std::optional<size_t> output = target_.next_outputs[i];
+      if (!output) continue;
+      const Value* state = schedule_.inputs[i];
+      const auto& [value, location] = schedule_.outputs[*output];
+      if (!provably_same(state->type(), value->type()))
+        fail("the next value of {} is {}, so it cannot be carried over", *state, value->type());
+      if (value != state) schedule_.carries.push_back({state, location});
+    }
+  }
+
   // Carried state may be overwritten before the caller reads the outputs.
   Location as_output(const Value* result) {
     const Value* dense = plain(result);
@@ -217,14 +260,27 @@ class Schedule::Scheduler {
     finish(std::move(task));
   }
 
+  void add_exchange(const Node& node, const NodeOrigin& origin) {
+    const Exchange exchange = Exchange::of(node);
+    if (exchange.processes != target_.processes)
+      fail("it is for {} processes, and there are {}", exchange.processes, std::max(target_.processes, 1));
+    Task task{exchange.name(), origin, context_for(node), [] {}, traits_.computes_on_host ? 0 : 1};
+    const ExchangeBuffers buffers = ExchangeBuffers::of(*task.context);
+    if (target_.link) {
+      const Link::Transfer transfer = target_.link->transfer(buffers);
+      std::tie(task.kernel, task.finish) = std::pair(transfer.start, transfer.finish);
+    }
+    finish(std::move(task));
+  }
+
   [[noreturn]] void refuse() const {
     std::vector<std::string> all;
     for (const auto& [kind, first] : lacks_) all.push_back(first);
     throw Error(join(all, "; "));
   }
 
-  std::unique_ptr<KernelContext> context_for(const Node& node) const {
-    return std::make_unique<KernelContext>(node, shard_, &schedule_.views_);
+  std::shared_ptr<KernelContext> context_for(const Node& node) const {
+    return std::make_shared<KernelContext>(node, shard_, &schedule_.views_);
   }
 
   // What a task reads is what its kernel asked for, which may be less than its node's inputs.
@@ -270,6 +326,60 @@ Schedule::Schedule(const Lowering& lowering, const Arguments& arguments, const P
                    Shard shard)
     : sized_(lowering.graph, types_of(arguments)) {
   Scheduler(*this, lowering, target, shard).run();
+  drop_unneeded_tasks();
+}
+
+void Schedule::drop_unneeded_tasks() {
+  const auto draws = [](const Task::Access& x) {
+    return x.binding->role == KernelContext::Role::random;
+  };
+  const auto has_draws = [&](const Task& task) { return std::ranges::any_of(task.reads, draws); };
+  Storages needed;
+  if (std::ranges::any_of(tasks, has_draws)) {
+    carries.push_back({random, {next_random}});
+    needed.insert(next_random);
+  }
+  Storages given;
+  for (const Carry& carry : ahead) given.insert(carry.state);
+  const Slots when_cold = needed_tasks(*this, needed, {});
+  const Slots when_warm = given.empty() ? when_cold : needed_tasks(*this, needed, given);
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    if (!when_cold[i]) tasks[i].kernel = nullptr;
+    tasks[i].is_only_for_cold_starts = !when_warm[i];
+  }
+  std::erase_if(tasks, [](const Task& task) { return !task.kernel; });
+}
+
+std::vector<const Value*> Schedule::constants() const {
+  std::vector<const Value*> found;
+  Storages seen;
+  const auto note = [&](const Value* storage) {
+    if (storage->constant() && bytes_of(storage) > 0 && seen.insert(storage).second)
+      found.push_back(storage);
+  };
+  for (const auto& [value, location] : outputs) note(location.storage);
+  for (const Task& task : tasks) {
+    for (const Task::Access& read : task.reads) note(read.location.storage);
+  }
+  return found;
+}
+
+size_t Schedule::constant_bytes() const {
+  size_t bytes = 0;
+  std::unordered_set<const void*> counted;
+  for (const Value* value : constants())
+    bytes += counted.insert(value->constant()->data()).second ? bytes_of(value) : 0;
+  return bytes;
+}
+
+size_t Schedule::input_bytes() const {
+  size_t bytes = 0;
+  for (const Value* input : inputs) bytes += bytes_of(input);
+  return bytes;
+}
+
+const Value* Schedule::twin_of(const Value* storage) {
+  return sized_.graph().add_node({"Identity", {const_cast<Value*>(storage)}})->output();
 }
 
 }  // namespace solder

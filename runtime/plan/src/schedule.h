@@ -1,34 +1,10 @@
 // The third stage of a plan: an order of tasks, for one set of sizes.
 #pragma once
 
-#include <memory>
-
-#include "lowering.h"
 #include "solder/passes/folding.h"
+#include "task.h"
 
 namespace solder {
-
-/// Where a value's first element is: in the memory of `storage`, which is no view.
-struct Location {
-  const Value* storage = nullptr;
-  int64_t offset = 0;  ///< In bytes.
-};
-
-struct Task {
-  struct Access {
-    Location location;
-    KernelContext::Binding* binding;
-  };
-
-  std::string op;
-  NodeOrigin origin;
-  std::unique_ptr<KernelContext> context;
-  Kernel kernel;
-  int stream = 0;  ///< The tasks of one stream run in order. Only the first is in use.
-  std::vector<Access> reads, writes;
-  bool is_fallback = false;
-  bool is_only_for_cold_starts = false;  ///< All that it does is for `Schedule::ahead`.
-};
 
 /// A state, and where its next value is.
 struct Carry {
@@ -46,22 +22,33 @@ class Schedule {
 
   /// For each input of the source.
   Values inputs;
-  /// For each output of the source. Each is dense, and shares no bytes with an input.
+  /// For each output of the source. Each is dense. It shares no bytes with an input, unless it
+  /// is the next value of a state that the step leaves as it is.
   std::vector<std::pair<const Value*, Location>> outputs;
   /// The `RandomState` before and after a step.
   const Value* random = nullptr;
   const Value* next_random = nullptr;
+  /// The states that a step replaces.
+  std::vector<Carry> carries;
   /// Results that a step leaves for the next, which then need not compute them.
   std::vector<Carry> ahead;
+  /// Only those whose results something reads.
   std::vector<Task> tasks;
+
+  /// Those that the tasks or the outputs take, each once.
+  std::vector<const Value*> constants() const;
+  size_t constant_bytes() const;
+  size_t input_bytes() const;
+  /// Another storage of that size.
+  const Value* twin_of(const Value* storage);
 
  private:
   class Scheduler;
 
+  void drop_unneeded_tasks();
+
   Specialization sized_;
   Views views_;
 };
-
-size_t bytes_of(const Value* value);
 
 }  // namespace solder

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "inputs.h"
+#include "solder/ir/state.h"
 
 namespace solder {
 namespace {
@@ -14,23 +15,27 @@ Tensor in_place(const Type& type, void* address, const Memory& owner = {}) {
 
 }  // namespace
 
-Segment::Segment(Graph graph, std::shared_ptr<Device> device, Pool& pool,
+Segment::Segment(Graph graph, std::shared_ptr<Device> device, Pool& pool, Link* link,
                  const ExecutorOptions& options)
     : graph_(std::move(graph)),
       next_(options.carry_state ? next_outputs(graph_) : decltype(next_)(graph_.inputs().size())),
       device_(std::move(device)),
       pool_(pool),
-      collective_(options.collective),
       planner_(graph_, {.device = *device_,
                         .registry = graph_.registry(),
                         .most_trips = options.most_trips,
-                        .collective = collective_.get(),
+                        .processes = link ? options.collective->size() : 0,
+.link = link,
                         .skipped = options.skipped,
-                        .next_outputs = next_}),
+                        .next_outputs = next_,
+.recomputing = options.recomputing}),
       before_update_(options.before_update),
       inputs_(graph_.inputs().size()) {
+  // A batch that does not end a step then has a plan of its own, which reduces no gradient.
+  const Value* ends_step = link ? find_state(graph_, StateRole::ends_step) : nullptr;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (next_[i]) carried_[graph_.inputs()[i]->name()] = i;
+    inputs_[i].decides_plan = graph_.inputs()[i] == ends_step;
   }
   const RandomState random{options.seed, options.first_step};
   random_ = device_->allocate(sizeof random);
@@ -231,8 +236,8 @@ void Segment::try_to_plan() {
   }
   try {
     kept_.push_front({inputs_, shard_,
-                      std::make_unique<BoundStep>(planner_.plan(arguments, shard_).schedule, next_,
-                                                  memories, *device_, before_update_)});
+                      std::make_unique<BoundStep>(planner_.plan(arguments, shard_).schedule,
+                                                  memories, *device_, planner_.target().link, before_update_)});
   } catch (const Pool::Exhausted&) {
     if (kept_.empty()) throw;
     drop_plans();

@@ -11,7 +11,9 @@ namespace solder {
 /// A graph that runs as one recorded step: its inputs on the device, and its last few plans.
 class Segment {
  public:
-  Segment(Graph graph, std::shared_ptr<Device> device, Pool& pool, const ExecutorOptions& options);
+  /// `link` is null unless the options have a collective.
+  Segment(Graph graph, std::shared_ptr<Device> device, Pool& pool, Link* link,
+          const ExecutorOptions& options);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
 
@@ -67,7 +69,6 @@ class Segment {
   std::vector<std::optional<size_t>> next_;  // For each input that is carried, an output.
   std::shared_ptr<Device> device_;
   Pool& pool_;
-  std::shared_ptr<Collective> collective_;
   Planner planner_;
   Shard shard_;
   std::function<void()> before_update_;

@@ -110,7 +110,7 @@ void Dataset::count_rows(const std::string& name, int64_t rows) {
 }
 
 void Dataset::prepare(const Graph& forward, const std::string& loss,
-                      const std::map<std::string, double>& paddings) {
+                      const std::map<std::string, double>& paddings, const Dataset* earlier) {
   if (const auto labels = labels_of(forward, loss)) check(*labels);
   for (const auto& [name, value] : paddings) {
     const Value& input = input_named(forward, name);
@@ -121,9 +121,15 @@ void Dataset::prepare(const Graph& forward, const std::string& loss,
   const bool is_masked = std::ranges::any_of(std::views::keys(uneven_), is_mask);
   std::vector<std::string> chosen;
   for (auto& [name, array] : uneven_) {
-    array.padding = paddings.contains(name)
-                        ? paddings.at(name)
-                        : padding_for(input_named(forward, name), array.elements(), is_masked);
+    if (paddings.contains(name)) {
+      array.padding = paddings.at(name);
+    } else if (earlier && earlier->uneven_.contains(name)) {
+      array.padding = earlier->uneven_.at(name).padding;
+    } else {
+      const bool is_known = earlier && earlier->arrays_.contains(name);
+      array.padding = padding_for(input_named(forward, name), array.elements(), is_masked,
+                                  is_known ? &earlier->arrays_.at(name) : nullptr);
+    }
     chosen.push_back(str("'{}' with {}", name, array.padding));
   }
   if (!chosen.empty()) notes_.push_back("each batch is padded: " + join(chosen));
@@ -174,6 +180,15 @@ Tensors Dataset::batch(std::span<const int64_t> rows, Shard part, const Graph& g
                                input_named(graph, name));
   }
   return batch;
+}
+
+Tensors Dataset::largest_part(int sharers, const Graph& graph) const {
+  Ints rows(batch_size_);
+  for (const auto& [name, array] : uneven_) {
+    rows.push_back(std::ranges::max(std::views::iota(int64_t{0}, array.rows()), {},
+                                    [&](int64_t row) { return array.padded_length({&row, 1}); }));
+  }
+  return batch(rows, shard_of(batch_size_, 0, sharers), graph);
 }
 
 Ints shuffled_rows(int64_t count, uint64_t seed, int64_t epoch) {

@@ -27,9 +27,9 @@ class Dataset {
           const Tensors& on_device = {});
 
   /// Checks the labels, and chooses each padding that is not given. `forward` has the loss, and its
-  /// parameters are marked.
+  /// parameters are marked. What was chosen for `earlier`, which may be null, holds here too.
   void prepare(const Graph& forward, const std::string& loss,
-               const std::map<std::string, double>& paddings);
+               const std::map<std::string, double>& paddings, const Dataset* earlier = nullptr);
 
   int64_t rows() const { return rows_; }
   /// Of each batch but the last.
@@ -46,6 +46,8 @@ class Dataset {
   Tensors batch(std::span<const int64_t> rows, const Graph& graph) const {
     return batch(rows, {0, std::ssize(rows)}, graph);
   }
+  /// As large as any that one of so many processes gets.
+  Tensors largest_part(int sharers, const Graph& graph) const;
 
  private:
   void take_uneven(const Graph& graph);

@@ -70,12 +70,6 @@ Settings settings_of_version_1(const Checkpoint& saved, const Graph& model) {
   return settings;
 }
 
-void copy_out(void* host, const Tensor& tensor, size_t offset, size_t count, Device* device) {
-  const char* from = static_cast<const char*>(tensor.data()) + offset;
-  if (count == 0) return;
-  device ? device->download(host, from, count) : static_cast<void>(std::memcpy(host, from, count));
-}
-
 bool is_all_finite(const Tensor& block, int64_t count) {
   if (block.dtype() == DType::float32) {
     const std::span numbers(static_cast<const float*>(block.data()), count);
@@ -83,6 +77,20 @@ bool is_all_finite(const Tensor& block, int64_t count) {
   }
   return std::ranges::all_of(std::views::iota(int64_t{0}, count),
                              [&](int64_t i) { return std::isfinite(block.at(i)); });
+}
+
+void require_finite_by(const ElementReader& read, const Tensors& state, int64_t step) {
+  constexpr int64_t kBlock = 1 << 18;
+  for (const auto& [name, tensor] : state) {
+    if (!is_float(tensor.dtype())) continue;
+    Tensor block(tensor.dtype(), {std::min(kBlock, tensor.size())});
+    const size_t width = byte_size(tensor.dtype(), {});
+    for (int64_t first = 0; first < tensor.size(); first += kBlock) {
+      const int64_t count = std::min(kBlock, tensor.size() - first);
+      read(name, block.mutable_data(), first * width, count * width);
+      if (!is_all_finite(block, count)) fail("'{}' is not finite after step {}", name, step);
+    }
+  }
 }
 
 }  // namespace
@@ -99,7 +107,9 @@ bool LossLevels::accept(double loss) {
 Checkpoint Checkpoint::load(const std::filesystem::path& path, const Graph& model) {
   const MappedFile file = MappedFile::open(path);
   try {
-    const Tensors arrays = read_npz(file);
+    const Tensors arrays = read_npz(file, [](const std::string& name, Tensor& array) {
+      if (name.starts_with(kStatePrefix)) array = without_elements(array.dtype(), array.sizes());
+    });
     const auto number = [&](const char* name) {
       const auto found = arrays.find(name);
       if (found == arrays.end() || found->second.dtype() != DType::int64 ||
@@ -120,7 +130,8 @@ Checkpoint Checkpoint::load(const std::filesystem::path& path, const Graph& mode
                      .seed = static_cast<uint64_t>(number("seed")),
                      .rows = count("rows"),
                      .shuffles = number("shuffles") != 0,
-                     .progress = {count("steps"), count("batches"), count("epoch"), count("row")}};
+                     .progress = {count("steps"), count("batches"), count("epoch"), count("row")},
+.file = file};
     if (saved.progress.row >= saved.rows) fail("its 'row' is out of range");
     for (const auto& [name, tensor] : arrays) {
       if (name.starts_with(kStatePrefix)) saved.state[name.substr(kStatePrefix.size())] = tensor;
@@ -138,9 +149,17 @@ Checkpoint Checkpoint::load(const std::filesystem::path& path, const Graph& mode
   }
 }
 
+void Checkpoint::for_each_state(
+    const std::function<void(const std::string&, const Tensor&)>& visit) const {
+  read_npz(file, [&](const std::string& name, Tensor& array) {
+    if (name.starts_with(kStatePrefix)) visit(name.substr(kStatePrefix.size()), array);
+    array = {};
+  });
+}
+
 void Checkpoint::save(const std::filesystem::path& path,
                       const std::vector<std::string>& sources) const {
-  require_finite(state, device, progress.steps);
+  require_finite();
   Tensors arrays;
   for (const auto& [name, number] :
        {std::pair<const char*, int64_t>("solder_checkpoint", kCheckpointVersion),
@@ -167,12 +186,31 @@ void Checkpoint::save(const std::filesystem::path& path,
     }
   });
   for (const auto& [name, tensor] : state) arrays[std::string(kStatePrefix) + name] = tensor;
-  PendingFile file(path, sources);
-  write_npz(file, arrays, [&](const std::string& name, void* host, size_t offset, size_t count) {
-    copy_out(host, arrays.at(name), offset, count,
-             name.starts_with(kStatePrefix) ? device : nullptr);
+  PendingFile pending(path, sources);
+  write_npz(pending, arrays, [&](const std::string& name, void* host, size_t offset, size_t count) {
+    if (!name.starts_with(kStatePrefix)) return copy_out(host, arrays.at(name), offset, count, nullptr);
+    read(name.substr(kStatePrefix.size()), host, offset, count);
   });
-  file.commit();
+  pending.commit();
+}
+
+void Checkpoint::require_finite() const {
+  require_finite_by(std::bind_front(&Checkpoint::read, this), state, progress.steps);
+}
+
+void Checkpoint::read(const std::string& name, void* host, size_t offset, size_t count) const {
+  if (shards && shards->sizes_of(name)) return shards->read(name, host, offset, count);
+  copy_out(host, state.at(name), offset, count, device);
+}
+
+Tensor without_elements(DType dtype, const Ints& sizes) {
+  return {dtype, sizes, std::shared_ptr<char>(), byte_size(dtype, sizes)};
+}
+
+void copy_out(void* host, const Tensor& tensor, size_t offset, size_t count, Device* device) {
+  const char* from = static_cast<const char*>(tensor.data()) + offset;
+  if (count == 0) return;
+  device ? device->download(host, from, count) : static_cast<void>(std::memcpy(host, from, count));
 }
 
 Tensor downloaded(const Tensor& tensor, Device* device) {
@@ -182,17 +220,10 @@ Tensor downloaded(const Tensor& tensor, Device* device) {
 }
 
 void require_finite(const Tensors& state, Device* device, int64_t step) {
-  constexpr int64_t kBlock = 1 << 18;
-  for (const auto& [name, tensor] : state) {
-    if (!is_float(tensor.dtype())) continue;
-    Tensor block(tensor.dtype(), {std::min(kBlock, tensor.size())});
-    const size_t width = byte_size(tensor.dtype(), {});
-    for (int64_t first = 0; first < tensor.size(); first += kBlock) {
-      const int64_t count = std::min(kBlock, tensor.size() - first);
-      copy_out(block.mutable_data(), tensor, first * width, count * width, device);
-      if (!is_all_finite(block, count)) fail("'{}' is not finite after step {}", name, step);
-    }
-  }
+  const auto read = [&](const std::string& name, void* host, size_t offset, size_t count) {
+    copy_out(host, state.at(name), offset, count, device);
+  };
+  require_finite_by(read, state, step);
 }
 
 // A sum, so that no order matters.

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "numpy.h"
+#include "shards.h"
 #include "solder/runtime/settings.h"
 
 namespace solder {
@@ -37,17 +37,32 @@ struct Checkpoint {
   Tensors state;
   /// Whose memory the state's elements are in. With null, they are in the host's.
   Device* device = nullptr;
+  /// If not null, it has the elements of the states that are in parts.
+  Shards* shards = nullptr;
+  MappedFile file;  ///< That it was loaded from.
 
   /// For one of version 1, which has no settings, it tells those that it can from `model`.
+  /// It checks all of the file, but of each state it keeps only the type.
   static Checkpoint load(const std::filesystem::path& path, const Graph& model);
+  /// Of one that was loaded. Only one is in memory at a time.
+  void for_each_state(const std::function<void(const std::string&, const Tensor&)>& visit) const;
   /// It needs no second copy of the state. A new file is no more open than `sources` are. Throws,
   /// leaving the file, if a weight is not finite.
   void save(const std::filesystem::path& path, const std::vector<std::string>& sources) const;
+  /// Throws, naming one, if a state holds a number that is not finite.
+  void require_finite() const;
+
+ private:
+  void read(const std::string& name, void* host, size_t offset, size_t count) const;
 };
 
-/// A copy on the host of a tensor whose elements are in the memory of `device`, which may be null.
+/// A tensor whose elements are elsewhere.
+Tensor without_elements(DType dtype, const Ints& sizes);
+/// Copies bytes of a tensor whose elements are in the memory of `device`, which may be null.
+void copy_out(void* host, const Tensor& tensor, size_t offset, size_t count, Device* device);
+/// A copy on the host of such a tensor.
 Tensor downloaded(const Tensor& tensor, Device* device);
-/// Throws, naming one, if such tensors hold a number that is not finite.
+/// As a checkpoint does, for such tensors.
 void require_finite(const Tensors& state, Device* device, int64_t step);
 
 /// Of a model's ops, and its weights but for `ignored`. Checkpoints hold it, so it must never

@@ -33,7 +33,7 @@ Evaluation Evaluator::evaluate(const Tensors& arrays, const Tensors& on_device,
   Collective* const collective = options_.collective.get();
   if (collective) collective->any(false);
   Dataset data(arrays, graphs_.forward, batching_, on_device);
-  data.prepare(graphs_.forward, graphs_.loss, options_.paddings);
+  data.prepare(graphs_.forward, graphs_.loss, options_.paddings, &trained_on_);
   if (const std::pair kind(data.shard_sizes(1), data.rows() > data.batch_size());
       !optimized_ || kind != optimized_for_) {
     optimized_ = graphs_.for_evaluation(options_, data);

@@ -46,8 +46,7 @@ void refuse_split_norms(const Graph& graph) {
   }
 }
 
-void share_among_processes(TrainingGraphs& graphs, const TrainOptions& options,
-                           const Dataset& data) {
+void share_among_processes(TrainingGraphs& graphs, const Dataset& data) {
   Graph& step = graphs.step.graph;
   if (const Node* node = dropout_across_rows(step, data.batched_in(step))) {
     graphs.notes.push_back(
@@ -55,8 +54,6 @@ void share_among_processes(TrainingGraphs& graphs, const TrainOptions& options,
             *node));
   }
   if (!find_state(step, StateRole::share)) PassManager({data_parallel(graphs.loss)}).apply(step);
-  if (std::ranges::count(options.conversions, "fp8_linear", &Pass::name) > 0)
-    fail("each process would scale FP8 in its own way; use bfloat16");
 }
 
 void add_chosen_optimizer(Graph& graph, const std::string& loss, const TrainOptions& options) {
@@ -101,12 +98,14 @@ TrainingGraphs TrainingGraphs::of(Graph with_loss, const TrainOptions& options, 
     differentiate(step, {loss});
   }
   for (Graph* graph : {&step, &forward}) track_batch_statistics(*graph, chosen.as_exported);
-  if (processes > 1) share_among_processes(graphs, options, data);
+  if (processes > 1) share_among_processes(graphs, data);
   if (!graphs.has_own_optimizer) add_chosen_optimizer(step, loss, options);
   optimize(step, {.passes = options.passes,
                   .conversions = options.conversions,
                   .skipped = options.skipped,
                   .device = nullptr});
+  if (processes > 1 && options.shards_optimizer)
+    graphs.sharded = shard_optimizer(step, {options.collective->rank(), processes});
   return graphs;
 }
 

@@ -21,6 +21,7 @@ struct TrainingGraphs {
   PartGraph step;  ///< Optimized.
   std::string loss;
   std::vector<std::string> parameters, notes;
+  ShardedState sharded;
   bool has_own_optimizer = false;  ///< Whether the model came with one, which fixes the rate.
 
   static TrainingGraphs of(Graph with_loss, const TrainOptions& options, const Dataset& data,

@@ -80,12 +80,13 @@ double padding_of_mask(const Value& input, const Tensor& elements) {
 
 /// A model knows its padding id by comparing with it, and no example holds that id.
 double padding_of_ids(const Value& input, const Tensor& elements, const Reading& reading,
-                      bool is_masked) {
+                      bool is_masked, const Tensor* others) {
   std::vector<double> absent;
   for (const double id : reading.special) {
     if (id >= 0 && !holds(elements, [&](double x) { return x == id; })) absent.push_back(id);
   }
-  if (absent.size() == 1) return absent[0];
+  if (absent.size() == 1 && !(others && holds(*others, [&](double x) { return x == absent[0]; })))
+    return absent[0];
   if (!absent.empty() || reading.special.contains(0))
     ask_for_padding(input, "the model treats some of its values apart");
   if (!is_masked) ask_for_padding(input, "no mask hides the padding");
@@ -96,7 +97,7 @@ double padding_of_ids(const Value& input, const Tensor& elements, const Reading&
 
 bool is_mask(std::string_view input_name) { return input_name.find("mask") != std::string::npos; }
 
-double padding_for(const Value& input, const Tensor& elements, bool is_masked) {
+double padding_for(const Value& input, const Tensor& elements, bool is_masked, const Tensor* others) {
   const Reading reading = reading_of(input);
   if (!reading.ignored.empty()) {
     const std::optional<int64_t> ignored = *reading.ignored.begin();
@@ -107,7 +108,7 @@ double padding_for(const Value& input, const Tensor& elements, bool is_masked) {
     return static_cast<double>(*ignored);
   }
   if (is_mask(input.name())) return padding_of_mask(input, elements);
-  if (reading.looks_up) return padding_of_ids(input, elements, reading, is_masked);
+  if (reading.looks_up) return padding_of_ids(input, elements, reading, is_masked, others);
   const bool is_target = std::ranges::any_of(std::array{"label", "target"}, [&](const char* word) {
     return input.name().find(word) != std::string::npos;
   });

@@ -108,6 +108,11 @@ std::vector<Pass> Settings::conversions() const {
              .float16_master = fp8_master == "fp16"});
 }
 
+Recomputing Settings::recomputing() const {
+  if (memory_limit.value_or(1) < 1) fail("--memory-limit is a number of bytes above 0");
+  return {recompute.value_or(false), static_cast<size_t>(memory_limit.value_or(0))};
+}
+
 std::shared_ptr<Device> Settings::chosen_device(DeviceOptions options) const {
   options.allow_tf32 = tf32.value_or(false);
   if (options.allow_tf32 && device != "cuda") fail("--tf32 needs --device cuda");
@@ -132,6 +137,9 @@ Settings Settings::of(const TrainOptions& options) {
                     .shuffle = options.shuffles,
                     .split_statistics = options.splits_statistics,
                     .skip = options.skipped};
+  if (options.shards_optimizer) settings.shard_optimizer = true;
+  if (options.recomputing.always) settings.recompute = true;
+  if (const size_t limit = options.recomputing.memory_limit) settings.memory_limit = limit;
   for (const auto& [name, row] : gradient.padding_rows)
     settings.padding_row.push_back(str("{}={}", name, row ? std::to_string(*row) : "none"));
   for (const auto& [name, value] : options.paddings)

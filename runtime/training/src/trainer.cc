@@ -46,7 +46,8 @@ const std::vector<std::string>& Trainer::parameters() const { return state_->gra
 const std::vector<std::string>& Trainer::notes() const { return state_->graphs().notes; }
 
 void Trainer::save_checkpoint(const std::filesystem::path& path) const {
-  state_->checkpoint().save(path, state_->model().header().files);
+  const auto save = [&] { state_->checkpoint().save(path, state_->model().header().files); };
+  state_->shards ? state_->shards->on_first(save) : save();
 }
 
 void Trainer::resume(const std::filesystem::path& path) {

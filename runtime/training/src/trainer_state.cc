@@ -6,6 +6,7 @@
 
 #include "solder/ir/scaling.h"
 #include "solder/runtime/data.h"
+#include "solder/runtime/plan.h"
 
 namespace solder {
 namespace {
@@ -74,7 +75,7 @@ Trainer::State::State(Graph model, Tensors data, TrainOptions given)
       batching_(batching_of(with_loss_, options)),
       data_(std::move(data), with_loss_, batching_),
       graphs_(TrainingGraphs::of(with_loss_, options, data_, batching_.processes)),
-      evaluator_(graphs_, options, batching_),
+      evaluator_(graphs_, options, data_, batching_),
       rows_of_state_(state_rows(graphs_.step.graph)) {
   std::erase_if(rows_of_state_,
                 [](const StateRow& row) { return !row.next || is_accumulating(row.role); });
@@ -82,6 +83,22 @@ Trainer::State::State(Graph model, Tensors data, TrainOptions given)
   graphs_.notes.insert(graphs_.notes.end(), data_.notes().begin(), data_.notes().end());
   if (graphs_.step.counting) totals_.emplace(*graphs_.step.counting, options.device);
   set_schedule(options.schedule);
+  if (options.recomputing.memory_limit > 0) require_room();
+  if (graphs_.sharded.empty()) return;
+  shards = std::make_unique<Shards>(
+      *options.collective, graphs_.sharded, graphs_.step.graph,
+      [this](const std::string& name, void* host, size_t offset, size_t count) {
+        copy_out(host, own_state(*graphs_.step.graph.find_source(name)), offset, count, holder());
+      });
+}
+
+void Trainer::State::require_room() const {
+  const Graph& graph = graphs_.step.graph;
+  plan_step(graph, *options.device,
+            {.inputs = data_.largest_part(batching_.processes, graph),
+             .skipped = options.skipped_in_plans(),
+             .recomputing = options.recomputing,
+             .ranks = batching_.processes});
 }
 
 void Trainer::State::set_schedule(const Schedule& schedule) {
@@ -100,13 +117,15 @@ void Trainer::State::start_executor() {
     Unlocked::end_early(interlock);
     has_begun_update_ = true;
   };
+  if (options.collective) options.collective->any(false);
   executor_.emplace(graphs_.step.graph, options.device,
                     ExecutorOptions{.seed = options.seed,
                                     .carry_state = true,
                                     .first_step = static_cast<uint64_t>(progress.batches),
                                     .collective = options.collective,
                                     .before_update = before_update,
-                                    .skipped = options.skipped_in_plans()});
+                                    .skipped = options.skipped_in_plans(),
+.recomputing = options.recomputing});
 }
 
 double Trainer::State::step() {
@@ -154,7 +173,7 @@ double Trainer::State::step(const Tensors& batch, const Tensors& on_device) {
   Batching whole = batching_;
   whole.size = 0;
   Dataset data(batch, graphs_.forward, whole, on_device);
-  data.prepare(graphs_.forward, graphs_.loss, options.paddings);
+  data.prepare(graphs_.forward, graphs_.loss, options.paddings, &data_);
   if (!executor_) start_executor();
   Ints rows(data.rows());
   std::iota(rows.begin(), rows.end(), 0);
@@ -272,11 +291,17 @@ Device* Trainer::State::holder() const {
 Tensors Trainer::State::whole_state() const {
   require_health();
   Tensors all;
-  for (const StateRow& row : rows_of_state_) {
-    const std::string& name = row.input->name();
-    all[name] = executor_ ? executor_->state_in_place(name) : *row.input->stored();
-  }
+  for (const StateRow& row : rows_of_state_) all[row.input->name()] = own_state(*row.input);
   return all;
+}
+
+Tensor Trainer::State::own_state(const Value& input) const {
+  return executor_ ? executor_->state_in_place(input.name()) : *input.stored();
+}
+
+const Ints& Trainer::State::whole_sizes_of(const Value& state) const {
+  const Ints* sizes = shards ? shards->sizes_of(state.name()) : nullptr;
+  return sizes ? *sizes : state.stored()->sizes();
 }
 
 std::optional<Tensor> Trainer::State::state_named(const std::string& name) const {
@@ -350,7 +375,10 @@ Checkpoint Trainer::State::checkpoint() const {
                         .levels = levels_,
                         .settings = options.settings ? *options.settings : Settings::of(options),
                         .state = whole_state(),
-                        .device = holder()};
+                        .device = holder(),
+.shards = shards.get()};
+  for (const auto& [name, sizes] : graphs_.sharded) 
+    checkpoint.state[name] = without_elements(checkpoint.state[name].dtype(), sizes);
   for (const auto& [name, tensor] : statistics_before_) checkpoint.state[name] = tensor;
   return checkpoint;
 }
@@ -379,13 +407,13 @@ void Trainer::State::require_fit(const Checkpoint& saved) const {
     const Tensor& tensor = saved.state.at(input.name());
     // Version 1 kept 16-bit weights, and their moments, in 16 bits.
     const bool widens = saved.version == 1 && is_half(tensor.dtype());
-    if (tensor.sizes() != input.stored()->sizes() || (tensor.dtype() != input.dtype() && !widens))
-      fail("its state {} is {}, not {}: {}", input, Type::of(tensor), input.type(), why);
+    if (const Type whole{input.dtype(), to_shape(whole_sizes_of(input))}; tensor.sizes() != whole.sizes() || (tensor.dtype() != whole.dtype && !widens))
+      fail("its state {} is {}, not {}: {}", input, Type::of(tensor), whole, why);
   }
   if (!unused.empty()) fail("it has state '{}' to spare: {}", unused.begin()->first, why);
 }
 
-void Trainer::State::resume(Checkpoint saved, const std::filesystem::path& path) {
+void Trainer::State::resume(const Checkpoint& saved, const std::filesystem::path& path) {
   try {
     require_fit(saved);
   } catch (const Error& error) {
@@ -397,10 +425,10 @@ void Trainer::State::resume(Checkpoint saved, const std::filesystem::path& path)
   statistics_before_.clear();
   failure_ = "resuming failed";
   start_executor();
-  for (const StateRow& row : rows_of_state_) {
-    const std::string& name = row.input->name();
-    executor_->set_state(name, saved.state.extract(name).mapped().as(row.input->dtype()));
-  }
+  saved.for_each_state([&](const std::string& name, const Tensor& whole) {
+    const Tensor own = graphs_.sharded.contains(name) ? shards->rank().part_of(whole) : whole;
+    executor_->set_state(name, own.as(graphs_.step.graph.find_source(name)->dtype()));
+  });
   failure_.clear();
 }
 

@@ -47,14 +47,16 @@ class Trainer::State {
   /// The input that has that role, by name. Empty if there is none.
   std::string name_of(StateRole role) const;
 
-  /// Its state is where the executor has it, so it is of use until the next update.
+  /// Its state is where the executor has it, so it is of use until the next update. With `shards`,
+  /// it is of use only within their `on_first`.
   Checkpoint checkpoint() const;
-  void resume(Checkpoint saved, const std::filesystem::path& path);
+  void resume(const Checkpoint& saved, const std::filesystem::path& path);
   const Graph& model() const { return model_; }
   const TrainingGraphs& graphs() const { return graphs_; }
 
   TrainOptions options;
   Progress progress;
+  std::unique_ptr<Shards> shards;  ///< Null unless some state is in parts.
   /// Whether the last loss had not risen, so that the weights which gave it were sound.
   bool was_level = true;
   /// If set, the caller of `step` holds it. On a device that computes in the host's memory, the
@@ -64,6 +66,7 @@ class Trainer::State {
  private:
   bool shuffles() const { return options.shuffles && options.batch_size > 0; }
   int64_t steps_for(int64_t rows) const;
+  void require_room() const;
   void start_executor();
   Shard own_part(std::span<const int64_t> rows) const;
   Tensors totals_for(const Dataset& data, const std::vector<std::span<const int64_t>>& batches);
@@ -76,6 +79,8 @@ class Trainer::State {
   void require_fit(const Checkpoint& saved) const;
   /// In the device's memory once an executor has it, and before that in the host's.
   Tensors whole_state() const;
+  Tensor own_state(const Value& input) const;
+  const Ints& whole_sizes_of(const Value& state) const;
   Device* holder() const;
   /// Gives `graph` the weights so far. Returns those of its inputs' that it may read in place, if
   /// it `borrows`.

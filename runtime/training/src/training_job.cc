@@ -23,6 +23,7 @@ constexpr std::chrono::minutes kRetryInterval{1};
 
 void check_counts(const Settings& settings) {
   if (settings.steps && settings.epochs) fail("give --steps or --epochs, not both");
+  if (!(settings.timeout.value_or(1) > 0)) fail("--timeout is a number of seconds above 0");
   for (const auto& [name, count] : {std::pair("steps", settings.steps),
                                     {"epochs", settings.epochs},
                                     {"checkpoint-every", settings.checkpoint_every},
@@ -96,8 +97,7 @@ class TrainingJob::State {
     const double loss = trainer.step(arguments...);
     if (trainer.steps_done() == before) return loss;
     for (Keeper& keeper : keepers_) keeper.judge(before, inner().was_level);
-    if (is_multiple(before + 1, settings.checkpoint_every) || Clock::now() >= next_save_)
-      save_or_warn();
+    if (is_multiple(before + 1, settings.checkpoint_every) || is_time_to_save()) save_or_warn();
     return loss;
   }
 
@@ -113,10 +113,11 @@ class TrainingJob::State {
       is_done = take_steps(held_out);
     } catch (const Error& error) {
       const int64_t done = trainer.steps_done();
+      if (!leads()) throw;
       fail("{}; {} step{} done, and {}", error.what(), done, done == 1 ? "" : "s",
            keeper_ ? keeper_->holdings() : "nothing was written");
     }
-    if (leads()) is_done ? finish() : save_for_later();
+    on_first([&] { is_done ? finish() : save_for_later(); });
     return is_done;
   }
 
@@ -125,15 +126,17 @@ class TrainingJob::State {
   }
 
   void save_checkpoint(const fs::path& path) {
-    if (!leads()) return;
-    Keeper& keeper = keeper_of(path);
-    std::error_code none;
-    if (!fs::exists(path, none)) keeper = Keeper(path, model_.header().files);
-    keeper.save(inner().checkpoint());
-    last_keeper_ = &keeper;
+    on_first([&] {
+      Keeper& keeper = keeper_of(path);
+      std::error_code none;
+      if (!fs::exists(path, none)) keeper = Keeper(path, model_.header().files);
+      keeper.save(inner().checkpoint());
+      last_keeper_ = &keeper;
+    });
   }
 
   void resume(const fs::path& path) {
+    if (options_.collective) options_.collective->any(false);  // The first may be writing it.
     trainer = resumed_from(path);
     if (!keeper_) keeper_ = last_keeper_;
   }
@@ -151,6 +154,17 @@ class TrainingJob::State {
   bool leads() const { return !options_.collective || options_.collective->rank() == 0; }
   Trainer::State& inner() const { return *trainer.state_; }
 
+  /// For what may take a checkpoint, which needs the others if they have parts of the state.
+  void on_first(const std::function<void()>& work) const {
+    if (inner().shards) return inner().shards->on_first(work);
+    if (leads()) work();
+  }
+
+  bool is_time_to_save() const {
+    const bool is_time = leads() && keeper_ && Clock::now() >= next_save_;
+    return inner().shards ? options_.collective->any(is_time) : is_time;
+  }
+
   Trainer start() {
     if (!options_.weights.empty()) notes_of_weights_ = load_weights(model_, options_.weights);
     if (!options_.resume.empty()) return resumed_from(options_.resume);
@@ -160,14 +174,13 @@ class TrainingJob::State {
   }
 
   Trainer resumed_from(const fs::path& path) {
-    Checkpoint saved = Checkpoint::load(path, model_);
-    const int64_t version = saved.version;
+    const Checkpoint saved = Checkpoint::load(path, model_);
     Settings merged = given_;
     merged.inherit(saved.settings);
     Trainer resumed = trainer_for(merged);
-    resumed.state_->resume(std::move(saved), path);
+    resumed.state_->resume(saved, path);
     adopt(resumed, merged);
-    if (version == 1) {
+    if (saved.version == 1) {
       notes.push_back(
           str("{} is of version 1, which holds no settings, so give those of its run "
               "again; it goes on with the model as exported",
@@ -184,6 +197,11 @@ class TrainingJob::State {
     Graph model = model_;
     if (s.freeze_weights == true) freeze_defaults(model);
     keep_nodes(model, s.keep);
+    DeviceOptions device = options_.device;
+    if (const auto& collective = options_.collective) {
+      if (s.timeout) collective->timeout_seconds = *s.timeout;
+      if (device.id == 0) device.local_rank = collective->local_rank();
+    }
     TrainOptions options{.gradient = s.grad_options(),
                          .appended = s.appended_loss(model),
                          .optimizer = s.chosen_optimizer(),
@@ -191,7 +209,7 @@ class TrainingJob::State {
                          .accumulate = s.accumulate.value_or(1),
                          .shuffles = s.shuffle.value_or(true),
                          .seed = s.random_seed(),
-                         .device = s.chosen_device(options_.device),
+                         .device = s.chosen_device(device),
                          .passes = s.chosen_passes(options_.own_passes),
                          .conversions = s.conversions(),
                          .skipped = s.skip,
@@ -199,7 +217,9 @@ class TrainingJob::State {
                          .splits_statistics = s.split_statistics.value_or(false),
                          .settings = s,
                          .paddings = s.paddings(),
-                         .replaceable_weights = options_.replaceable_weights};
+                         .replaceable_weights = options_.replaceable_weights,
+.shards_optimizer = s.shard_optimizer.value_or(false),
+.recomputing = s.recomputing()};
     return {std::move(model), data_, std::move(options)};
   }
 
@@ -224,7 +244,7 @@ class TrainingJob::State {
 
   Keeper& keeper_of(const fs::path& path) {
     if (Keeper* known = find_keeper(path)) return *known;
-    if (std::error_code none; fs::exists(path, none))
+    if (std::error_code none; leads() && fs::exists(path, none))
       fail("{} exists; --resume from it, or remove it to start again", path.string());
     return keepers_.emplace_back(path, model_.header().files);
   }
@@ -239,12 +259,16 @@ class TrainingJob::State {
   }
 
   void save_or_warn() {
-    if (!keeper_ || !leads()) return;
     try {
-      keeper_->save(inner().checkpoint());
-      last_keeper_ = keeper_;
+      on_first([&] {
+        if (!keeper_) return;
+        keeper_->save(inner().checkpoint());
+        last_keeper_ = keeper_;
+      });
       next_save_ =
           settings.checkpoint_every ? Clock::time_point::max() : Clock::now() + kUsualInterval;
+    } catch (const DeviceFailure&) {
+      throw;
     } catch (const Error& error) {
       next_save_ = Clock::now() + kRetryInterval;
       if (options_.device.warn)
@@ -282,7 +306,7 @@ class TrainingJob::State {
   /// On another thread, while a step may be under way: a launcher kills within a second or so.
   void rescue() {
     const std::scoped_lock lock(mutex_);
-    if (!leads() || !inner().interlock) return;
+    if (!leads() || !inner().interlock || inner().shards) return;
     try {
       const Checkpoint checkpoint = inner().checkpoint();
       if (checkpoint.device) return;
@@ -295,6 +319,7 @@ class TrainingJob::State {
 
   void save_for_later() {
     Checkpoint checkpoint = inner().checkpoint();
+    if (checkpoint.shards) return save_anywhere(checkpoint);
     if (Device* device = std::exchange(checkpoint.device, nullptr)) {
       for (auto& [name, tensor] : checkpoint.state) tensor = downloaded(tensor, device);
     }
@@ -328,7 +353,7 @@ class TrainingJob::State {
         write_output();
       } catch (const Error& error) {
         const Checkpoint checkpoint = inner().checkpoint();
-        require_finite(checkpoint.state, checkpoint.device, checkpoint.progress.steps);
+        checkpoint.require_finite();
         save_anywhere(checkpoint);
         fail("{}; {}", error.what(), keeper_->holdings());
       }

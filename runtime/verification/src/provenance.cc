@@ -6,6 +6,8 @@
 
 #include "pipeline.h"
 #include "solder/ir/op.h"
+#include "solder/ir/state.h"
+#include "solder/passes/training.h"
 
 namespace solder {
 namespace {
@@ -82,6 +84,10 @@ class Provenance {
 
 StepPlan optimize_and_plan(Graph& graph, const OptimizeOptions& options, Device& device,
                            const PlanOptions& plan) {
+  if (plan.ranks > 1 && !find_state(graph, StateRole::share)) {
+    if (!is_training_graph(graph)) fail("several ranks need a training graph; give --optimizer");
+    PassManager({data_parallel()}).apply(graph);
+  }
   Provenance provenance(graph);
   {
     Pipeline pipeline(graph, options, [&](const Pipeline::Step& step) {

@@ -8,12 +8,13 @@
 
 #include "convolution/cudnn.h"
 #include "emulator.h"
+#include "loading.h"
 #include "tally.h"
 
 namespace solder::emulator {
 namespace {
 
-#define REAL(function) reinterpret_cast<decltype(&(function))>(cuda::real_cudnn_function(#function))
+#define REAL(name) reinterpret_cast<decltype(&(name))>(cuda::kCudnnLibrary.function(#name))
 
 constexpr char kH100[] =
     R"({"deviceVer":900, "multiProcessorCount":132, "warpSize":32, )"
@@ -165,7 +166,7 @@ void* erased(Function* function) {
 
 void* solder::cuda::cudnn_function(const char* name) {
   using namespace solder::emulator;
-  void* real = real_cudnn_function(name);
+  void* real = kCudnnLibrary.function(name);
   const std::map<std::string_view, void*> stand_ins = {
       {"cudnnCreate", erased(open_session)},
       {"cudnnDestroy", erased(close_session)},

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -34,7 +35,7 @@ struct Heap {
   char* base = reserve_addresses();
   size_t top = 0;  // Addresses are not used again while anything lives, so stale ones show.
   size_t used = 0;
-  std::map<const char*, size_t> live;
+  std::map<const char*, size_t> live, reserved;
 };
 
 Heap& heap() {
@@ -89,7 +90,22 @@ void release(void* address) {
 
 size_t in_use() { return heap().used; }
 
+void reserve(const void* address, size_t bytes) {
+  heap().reserved[static_cast<const char*>(address)] = bytes;
+}
+
+void end_reservation(const void* address) {
+  if (!address) heap().reserved.clear();
+  heap().reserved.erase(static_cast<const char*>(address));
+}
+
 bool holds(const void* address, size_t bytes) {
+  const auto start = reinterpret_cast<uintptr_t>(address);
+  for (const auto& [first, size] : heap().reserved) {
+    const auto other = reinterpret_cast<uintptr_t>(first);
+    require(start >= other + size || start + std::max<size_t>(bytes, 1) <= other,
+            cudaErrorIllegalAddress, "a buffer is used before the event of its transfer");
+  }
   auto after = heap().live.upper_bound(static_cast<const char*>(address));
   if (after == heap().live.begin()) return false;
   const auto& [first, size] = *--after;

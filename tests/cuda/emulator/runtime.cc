@@ -1,12 +1,8 @@
 // A strict stand-in for the CUDA runtime. Nothing runs until the host waits for it.
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <map>
-#include <memory>
-#include <optional>
-#include <set>
 #include <utility>
 #include <vector>
 
@@ -14,54 +10,11 @@
 #include "simt.h"
 #include "tally.h"
 
-using Work = std::vector<std::function<void()>>;
-
-// NOLINTBEGIN(readability-identifier-naming): the header names these types and functions.
-struct CUstream_st {
-  Work queued;
-  std::optional<Work> captured;
-  bool capture_is_invalid = false;
-};
-struct CUevent_st {
-  std::optional<std::chrono::steady_clock::time_point> reached;
-};
-struct CUgraph_st {
-  Work work;
-};
-struct CUgraphExec_st {
-  std::shared_ptr<const Work> work;
-};
-// NOLINTEND(readability-identifier-naming)
-
 namespace solder::emulator {
 namespace {
 
 std::string reason;
-std::set<cudaStream_t> streams;
 std::map<const void*, size_t> granted_bytes;  // Of dynamic shared memory, by kernel.
-
-cudaError_t call(std::string_view name, const std::function<void()>& body) {
-  return static_cast<cudaError_t>(answer(name, cudaErrorUnknown, body));
-}
-
-CUstream_st& stream_at(cudaStream_t stream) {
-  require(stream != nullptr, cudaErrorNotSupported, "the default stream is not emulated");
-  require(streams.contains(stream), cudaErrorInvalidResourceHandle, "that is not a stream");
-  return *stream;
-}
-
-void forbid_during_capture() {
-  if (!is_capturing()) return;
-  for (cudaStream_t stream : streams) stream->capture_is_invalid = stream->captured.has_value();
-  throw Refusal{cudaErrorStreamCaptureUnsupported, "not permitted while a stream is capturing"};
-}
-
-void drain(CUstream_st& stream) {
-  if (stream.queued.empty()) return;
-  memory::with_access([queued = std::exchange(stream.queued, {})] {
-    for (const auto& work : queued) work();
-  });
-}
 
 int number(const std::string& name, int otherwise) {
   return setting(name).empty() ? otherwise : std::stoi(std::string(setting(name)));
@@ -69,6 +22,16 @@ int number(const std::string& name, int otherwise) {
 
 size_t most_shared_bytes() {
   return (capability() == 90 ? 227 : (capability() == 80 ? 163 : 99)) << 10;
+}
+
+/// By default, as many as `mpirun` has started processes on this machine.
+int gpu_count() {
+  const char* processes = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  return number("GPUS", processes ? std::stoi(processes) : 1);
+}
+
+void require_gpu(int device) {
+  require(device >= 0 && device < gpu_count(), cudaErrorInvalidDevice, "there is no such device");
 }
 
 void require_side(const void* address, size_t bytes, bool on_device) {
@@ -98,14 +61,8 @@ std::string_view setting(const std::string& name) {
   return value ? value : "";
 }
 
-void enqueue(cudaStream_t stream, std::function<void()> work) {
-  CUstream_st& s = stream_at(stream);
-  require(!s.capture_is_invalid, cudaErrorStreamCaptureInvalidated, "the capture is invalid");
-  (s.captured ? *s.captured : s.queued).push_back(std::move(work));
-}
-
-bool is_capturing() {
-  return std::ranges::any_of(streams, [](cudaStream_t s) { return s->captured.has_value(); });
+cudaError_t call(std::string_view name, const std::function<void()>& body) {
+  return static_cast<cudaError_t>(answer(name, cudaErrorUnknown, body));
 }
 
 cudaError_t launch_kernel(const KernelCall& kernel, dim3 grid, dim3 block, size_t shared_bytes,
@@ -141,13 +98,13 @@ cudaError_t cudaGetDeviceCount(int* count) {
     require(setting("FAULT") != "no_driver", cudaErrorInsufficientDriver, "the driver is too old");
     require(setting("FAULT") != "no_device", cudaErrorNoDevice,
             "no CUDA-capable device is detected");
-    *count = 1;
+    *count = gpu_count();
   });
 }
 
 cudaError_t cudaSetDevice(int device) {
   return call(__func__,
-              [&] { require(device == 0, cudaErrorInvalidDevice, "there is one device"); });
+              [&] { require_gpu(device); });
 }
 
 cudaError_t cudaDriverGetVersion(int* version) {
@@ -156,12 +113,13 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return call(__func__, [&] {
-    require(device == 0, cudaErrorInvalidDevice, "there is one device");
+    require_gpu(device);
     // So few multiprocessors that small tests make the kernels loop over their grids.
     *properties = {.name = "emulator",
                    .major = capability() / 10,
                    .minor = capability() % 10,
                    .multiProcessorCount = number("MULTIPROCESSORS", 1)};
+    properties->uuid.bytes[0] = static_cast<char>(device);
     properties->sharedMemPerBlockOptin = most_shared_bytes();
   });
 }
@@ -221,93 +179,3 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t
   });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  return call(__func__, [&] { streams.insert(*stream = new CUstream_st); });
-}
-
-cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return call(__func__, [&] {
-    const std::unique_ptr<CUstream_st> owner(&stream_at(stream));
-    streams.erase(stream);
-  });
-}
-
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return call(__func__, [&] {
-    forbid_during_capture();
-    drain(stream_at(stream));
-  });
-}
-
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  return call(__func__, [&] {
-    require(flags == cudaEventDefault, cudaErrorNotSupported, "only timed events are emulated");
-    *event = new CUevent_st;
-  });
-}
-
-cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return call(__func__, [&] { delete event; });
-}
-
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
-  return call(__func__, [&] {
-    const bool is_external = flags == cudaEventRecordExternal;
-    require(is_capturing() || !is_external, cudaErrorIllegalState,
-            "an external event needs a capture");
-    // Any other that is captured only orders the graph's nodes.
-    if (is_capturing() && !is_external) return;
-    enqueue(stream, [event] { event->reached = std::chrono::steady_clock::now(); });
-  });
-}
-
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  return call(__func__, [&] {
-    require(start->reached && end->reached, cudaErrorNotReady, "an event has not been reached");
-    *milliseconds =
-        std::chrono::duration<float, std::milli>(*end->reached - *start->reached).count();
-  });
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
-  return call(__func__, [&] {
-    require(!stream_at(stream).captured, cudaErrorIllegalState, "the stream is capturing already");
-    stream->captured.emplace();
-  });
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  return call(__func__, [&] {
-    *graph = nullptr;
-    std::optional<Work> work = std::exchange(stream_at(stream).captured, std::nullopt);
-    require(work.has_value(), cudaErrorIllegalState, "the stream is not capturing");
-    require(!std::exchange(stream->capture_is_invalid, false), cudaErrorStreamCaptureInvalidated,
-            "the capture is invalid");
-    *graph = new CUgraph_st{std::move(*work)};
-  });
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  return call(__func__, [&] { delete graph; });
-}
-
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
-                                 unsigned long long /*flags*/) {
-  return call(__func__, [&] {
-    require(graph != nullptr, cudaErrorInvalidValue, "there is no graph");
-    *executable = new CUgraphExec_st{std::make_shared<Work>(graph->work)};
-  });
-}
-
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
-  return call(__func__, [&] { delete executable; });
-}
-
-cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  return call(__func__, [&] {
-    forbid_during_capture();
-    enqueue(stream, [all = executable->work] {
-      for (const auto& work : *all) work();
-    });
-  });
-}

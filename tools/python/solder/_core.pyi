@@ -71,11 +71,12 @@ def plan(
     graph: Graph,
     settings: Mapping[str, Any],
     gpu: str,
+    ranks: int,
     sizes: Mapping[str, Sequence[int]],
     inputs: Mapping[str, tuple[Any, bool]],
     /,
 ) -> tuple[
-    list[tuple[str, list[str], str, float, int, int | None, float]], dict[str, int], str
+    list[tuple[str, list[str], str, float, int, int | None, float]], float, dict[str, int], str, float
 ]: ...
 def create_predictor(
     path: str | PathLike[str],

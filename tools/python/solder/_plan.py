@@ -29,6 +29,7 @@ class Plan:
     estimated_ms: float
     memory: dict[str, int]  # The parts of the peak: weights, state, inputs, arena and workspace.
     text: str  # The graph after the device's passes.
+    overlapped_ms: float  # Of the collectives' time, what passes while other launches run.
 
 
 def plan(
@@ -41,15 +42,28 @@ def plan(
     inputs: Mapping[str, Any] | None = None,
     optimize: bool = True,
     skip: Sequence[str] = (),
+    ranks: int = 1,
+    shard_optimizer: bool = False,
+    recompute: bool = False,
+    memory_limit: int | None = None,
 ) -> Plan:
     """Plan one step without running it. `cuda` needs no GPU, and plans for `gpu` or an H100."""
-    given = {"device": device, "precision": precision, "optimize": optimize}
-    launches, memory, text = _core.plan(
+    given = {
+        "device": device,
+        "precision": precision,
+        "optimize": optimize,
+        "skip": names("skip", skip),
+        "shard_optimizer": shard_optimizer,
+        "recompute": recompute,
+        "memory_limit": memory_limit,
+    }
+    launches, estimated_ms, memory, text, overlapped_ms = _core.plan(
         load(model),
-        given | {"skip": names("skip", skip)},
+        given,
         gpu or ("h100" if device == "cuda" else ""),
+        ranks,
         {name: list(sizes) for name, sizes in by_name(shapes).items()},
         {name: array(name, value) for name, value in by_name(inputs).items()},
     )
     listed = [Launch(*launch) for launch in launches]
-    return Plan(listed, sum(memory.values()), sum(x.estimated_ms for x in listed), memory, text)
+    return Plan(listed, sum(memory.values()), estimated_ms, memory, text, overlapped_ms)

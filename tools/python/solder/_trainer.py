@@ -73,6 +73,10 @@ class Trainer(Job):
         tf32: bool | None = None,
         tune: bool | None = None,
         threads: int | None = None,
+        shard_optimizer: bool | None = None,
+        recompute: bool | None = None,
+        memory_limit: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         super().__init__(model, data, locals())
         self._model = model

@@ -49,7 +49,6 @@ using EngineSource =
 /// Throws, saying what to do, if there is no cuDNN.
 EngineSource open_cudnn(cudaStream_t stream, bool allows_tf32);
 
-void* real_cudnn_function(const char* name);
 /// The one that this back end was built with: cuDNN's, or the emulator's.
 void* cudnn_function(const char* name);
 

@@ -15,7 +15,9 @@ using Memory = std::shared_ptr<void>;
 /// Aligned to `Device::kAlignment`, with undefined contents.
 Memory allocate_on_host(size_t bytes);
 
+class Collective;
 class ConstantCache;
+class Link;
 struct Move;
 
 struct DeviceOptions {
@@ -31,6 +33,9 @@ struct DeviceOptions {
   /// On a GPU, time the ways to run each kernel and take the fastest. The last bits of a sum may
   /// then depend on which that was.
   bool tunes = false;
+  /// The process's place among those of its machine. It takes the GPU that comes so many after
+  /// `id`, counting round those that it can see.
+  int local_rank = 0;
 };
 
 /// How a device's attention does without storing its scores.
@@ -83,8 +88,8 @@ class Device {
   /// A last resort for a node with neither kernel nor decomposition. May be empty too.
   virtual Kernel fall_back(KernelContext& /*context*/) { return {}; }
 
-  /// `kernel`, which computes on the host between downloads and uploads, as a part of a step.
-  virtual Kernel on_host(Kernel kernel) { return kernel; }
+  /// All processes call this together. The device must outlive the result.
+  virtual std::unique_ptr<Link> link(std::shared_ptr<Collective> collective);
 
   /// Aligned to `kAlignment`, with undefined contents.
   virtual Memory allocate(size_t bytes) { return allocate_on_host(bytes); }

@@ -21,6 +21,9 @@ struct LoweringTarget {
   std::vector<Type> input_types;  ///< Static, for each input of the graph.
   /// For each input that is carried from step to step, the output that is its next value.
   std::vector<std::optional<size_t>> next_outputs;
+  int64_t processes = 0;  ///< That run the graph together, or 0 if this one is on its own.
+  /// A weight is cast or joined where it is needed, though that takes more launches.
+  bool saves_memory = false;
 };
 
 /// With this pass skipped, no kernel does the work of two nodes of the graph that is planned.

@@ -152,6 +152,22 @@ void add_optimizer(Graph& graph, const Optimizer& optimizer);
 /// is 0 adds nothing.
 Pass data_parallel(const std::string& loss = "", int64_t bucket_bytes = 25 << 20);
 
+/// One of several processes, each of which has an equal part of a flat tensor.
+struct Rank {
+  int64_t number = 0, of = 1;
+
+  int64_t part_length(int64_t count) const;
+  /// Where its part starts and ends. What that lacks of `part_length` is padding.
+  std::pair<int64_t, int64_t> range_in(int64_t count) const;
+  Tensor part_of(const Tensor& whole) const;
+};
+
+/// The whole sizes of each state of which a process has only its part.
+using ShardedState = std::map<std::string, Ints, std::less<>>;
+/// Leaves one process of a data-parallel graph its part of the optimizer's state and work. The
+/// weights stay whole. This comes after all passes, and the result can be run but not saved.
+ShardedState shard_optimizer(Graph& graph, Rank rank);
+
 /// The weights of a model that lists every one as an input, as exporters once did. No pass may take
 /// those for constants. Empty for a training graph.
 Values weights_listed_as_inputs(const Graph& graph);

@@ -14,11 +14,12 @@ using Batch = std::vector<Unit*>;
 
 class Batcher {
  public:
-  Batcher(const Roles& roles, Units& units, Regions kind, bool batches)
+  Batcher(const Roles& roles, Units& units, const LoweringTarget& target)
       : roles_(roles),
         units_(units),
-        is_generated_(kind == Regions::generated),
-        batches_(batches) {}
+        is_generated_(target.regions == Regions::generated),
+        batches_(is_generated_ && target.crosses_nodes),
+        saves_memory_(target.saves_memory) {}
 
   /// In an order in which they can run.
   std::vector<Batch> run() && {
@@ -100,8 +101,10 @@ class Batcher {
     const auto is_flat = [](const Tape& tape) { return tape.rows == 1 && !tape.reduces_rows(); };
     if (!tapes || !std::ranges::all_of(*tapes, is_flat)) return Work::other;
     const bool reads_weight = std::ranges::any_of(unit.needs, is_weight);
-    if (reads_weight && std::ranges::all_of(unit.needs, is_known) && is_conversion(unit))
+    if (reads_weight && std::ranges::all_of(unit.needs, is_known) && is_conversion(unit)) {
+      if (saves_memory_) return Work::other;
       return std::ranges::any_of(unit.members, is_formed_ahead) ? Work::ahead : Work::of_weights;
+    }
     const auto has_total = [](const Tape& tape) { return !tape.sums.empty(); };
     return reads_weight || std::ranges::any_of(*tapes, has_total) ? Work::for_each_weight
                                                                   : Work::other;
@@ -129,7 +132,7 @@ class Batcher {
 
   const Roles& roles_;
   Units& units_;
-  bool is_generated_, batches_;
+  bool is_generated_, batches_, saves_memory_;
   std::vector<Batch> result_;
   std::optional<size_t> weights_, ahead_, run_;  // The batches that are open.
 };
@@ -174,15 +177,13 @@ class Replacer {
 size_t fuse(Graph& graph, const LoweringTarget& target, const std::string& pass) {
   if (std::ranges::none_of(graph.nodes(), [](const Node* node) { return fits_a_tape(*node); }))
     return 0;
-  const bool is_generated = target.regions == Regions::generated;
   const Roles roles(graph, target);
   Units units(roles);
   grow_regions(roles, units, target.regions, [&](const Node& a, const Node& b) {
     return target.crosses_nodes || target.have_one_source(a, b);
   });
   std::vector<std::pair<PendingFusion, const Node*>> fusions;
-  for (const Batch& batch :
-       Batcher(roles, units, target.regions, is_generated && target.crosses_nodes).run()) {
+  for (const Batch& batch : Batcher(roles, units, target).run()) {
     if (std::optional<PendingFusion> pending = PendingFusion::of(graph, roles, units, batch))
       fusions.emplace_back(*std::move(pending), roles.nodes()[batch.back()->order]);
   }

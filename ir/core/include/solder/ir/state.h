@@ -45,6 +45,17 @@ inline bool is_fp8(StateRole role) {
   return role == StateRole::fp8_input || role == StateRole::fp8_weight ||
          role == StateRole::fp8_gradient;
 }
+/// Whether it is the optimizer's, with a number for each of its parameter's.
+inline bool is_moment(StateRole role) {
+  return role == StateRole::momentum || role == StateRole::first_moment ||
+         role == StateRole::second_moment;
+}
+/// Whether only the last batch of a step changes it.
+inline bool waits_for_last_batch(StateRole role) {
+  return role == StateRole::parameter || is_moment(role) || role == StateRole::step_count ||
+         role == StateRole::weight_scaling || role == StateRole::loss_scale ||
+         role == StateRole::good_steps || role == StateRole::skipped_steps;
+}
 /// Whether it is zero between the steps of a trainer.
 inline bool is_accumulating(StateRole role) {
   return role == StateRole::accumulator || role == StateRole::accumulated_weight;

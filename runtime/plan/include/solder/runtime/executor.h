@@ -7,6 +7,7 @@
 #include "solder/ir/limits.h"
 #include "solder/passes/lowering.h"
 #include "solder/runtime/collective.h"
+#include "solder/runtime/recomputing.h"
 
 namespace solder {
 
@@ -25,13 +26,15 @@ struct ExecutorOptions {
   /// Of all loops in a step. A call of a function, and a branch, count as one each.
   int64_t most_trips = limits::kTrips;
   uint64_t first_step = 0;  ///< For dropout masks: how many steps count as taken already.
-  /// Runs `AllReduce` nodes. With null, this process is the only one.
+  /// Runs `AllReduce` nodes. All its processes make their executors together, and take each step
+  /// together. With null, this process is the only one.
   std::shared_ptr<Collective> collective;
   /// On a device that computes in the host's memory, each step calls it before it changes any
   /// carried state. May be empty.
   std::function<void()> before_update;
   /// Passes of the device to leave out. Other names mean nothing here. See `unfused`.
   std::vector<std::string> skipped;
+  Recomputing recomputing;
 };
 
 struct PlanSummary {

@@ -3,6 +3,7 @@
 #include "solder/kernels/device.h"
 #include "solder/passes/pass.h"
 #include "solder/runtime/data.h"
+#include "solder/runtime/recomputing.h"
 
 namespace solder {
 
@@ -10,6 +11,10 @@ struct PlanOptions {
   InputSizes sizes;  ///< Dynamic axes that neither this nor `inputs` sets get small sizes.
   Tensors inputs;    ///< Only their sizes count, unless a value decides the plan.
   std::vector<std::string> skipped;  ///< Of the device's passes.
+  Recomputing recomputing;
+  /// How many processes run the graph, which must then be data-parallel. The sizes are one's own.
+  int ranks = 1;
+  bool shards_optimizer = false;
 };
 
 struct PlannedLaunch {
@@ -18,6 +23,7 @@ struct PlannedLaunch {
   std::vector<std::string> nodes;  ///< Those of the given graph that it stands for, by `label_of`.
   int stream = 0;
   double seconds = 0;     ///< An estimate.
+  double start = 0;       ///< The same, of the seconds into the step.
   size_t live_bytes = 0;  ///< In the arena, while it runs.
 };
 
@@ -37,6 +43,9 @@ struct StepPlan {
     return weight_bytes + state_bytes + input_bytes + arena_bytes + workspace_bytes;
   }
   double estimated_seconds() const;
+  /// What its collectives take, and how much of that passes while other launches run.
+  double collective_seconds() const;
+  double overlapped_seconds() const;
 };
 
 /// The lowered graph, and the source of each kernel that is generated for it.

@@ -46,6 +46,10 @@ struct Settings {
   Text device;
   Flag tf32, tune;
 
+  Flag shard_optimizer, recompute;
+  Integer memory_limit;  ///< In bytes.
+  Number timeout;        ///< In seconds.
+
   /// Calls `visit` with the name of each, and a pointer to its member.
   template <class Visit>
   static void for_each(Visit visit);
@@ -65,6 +69,7 @@ struct Settings {
   }
   std::vector<Pass> chosen_passes(const std::vector<Pass>& own = {}) const;
   std::vector<Pass> conversions() const;
+  Recomputing recomputing() const;
   std::shared_ptr<Device> chosen_device(DeviceOptions options = {}) const;
   uint64_t random_seed() const { return static_cast<uint64_t>(seed.value_or(0)); }
 
@@ -124,6 +129,10 @@ void Settings::for_each(Visit visit) {
   visit("device", &Settings::device);
   visit("tf32", &Settings::tf32);
   visit("tune", &Settings::tune);
+  visit("shard_optimizer", &Settings::shard_optimizer);
+  visit("recompute", &Settings::recompute);
+  visit("memory_limit", &Settings::memory_limit);
+  visit("timeout", &Settings::timeout);
 }
 
 }  // namespace solder

@@ -52,6 +52,10 @@ struct TrainOptions {
   /// Weights whose first values do not tell this model from another, for a checkpoint.
   std::vector<std::string> replaceable_weights;
 
+  /// With a collective, each process keeps and updates only its part of the optimizer's state.
+  bool shards_optimizer = false;
+  Recomputing recomputing;
+
   /// With no passes it trains unfused, so the device fuses nothing either.
   std::vector<std::string> skipped_in_plans() const {
     return passes.empty() ? unfused(skipped) : skipped;
@@ -103,13 +107,14 @@ class Trainer {
   Tensors trained_weights() const;
   /// Of those, in the model.
   std::vector<std::string> weight_names() const;
-  /// A weight, or any other state, by name. Empty if there is none.
+  /// A weight, or any other state, by name. Empty if there is none. Of a sharded one, it is this
+  /// process's part.
   std::optional<Tensor> state(const std::string& name) const;
   /// The same for a state that belongs to no parameter.
   std::optional<Tensor> state(StateRole role) const;
 
   /// The file is the old checkpoint or the new, whole. Throws, leaving it, if a weight is not
-  /// finite.
+  /// finite. If the optimizer is sharded, all processes call this, and the first writes.
   void save_checkpoint(const std::filesystem::path& path) const;
   /// Later steps give the bits that they would have given where the checkpoint was saved. Throws,
   /// changing nothing, if that was another model, optimizer, data set size or seed. The options
