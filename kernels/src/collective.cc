@@ -13,7 +13,8 @@ void write_numbers(std::span<const std::byte> bytes, float* numbers) {
 }
 
 void read_numbers(std::span<const float> numbers, std::byte* bytes) {
-  std::ranges::transform(numbers, bytes, [](float x) { return std::byte(static_cast<uint8_t>(x)); });
+  std::ranges::transform(numbers, bytes,
+                         [](float x) { return std::byte(static_cast<uint8_t>(x)); });
 }
 
 }  // namespace

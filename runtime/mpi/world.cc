@@ -47,13 +47,15 @@ class World final : public Collective {
     }
   }
   void sum_parts(std::span<const float> all, std::span<float> own) override {
-    call(MPI_Ireduce_scatter_block, all.data(), own.data(), count_of(own.size()), MPI_FLOAT, MPI_SUM);
+    call(MPI_Ireduce_scatter_block, all.data(), own.data(), count_of(own.size()), MPI_FLOAT,
+         MPI_SUM);
   }
   void gather(std::span<std::byte> all) override {
     const size_t each = all.size() / size_;
     const bool is_in_words = each % sizeof(uint32_t) == 0;
     call(MPI_Iallgather, MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, all.data(),
-         count_of(is_in_words ? each / sizeof(uint32_t) : each), is_in_words ? MPI_UINT32_T : MPI_BYTE);
+         count_of(is_in_words ? each / sizeof(uint32_t) : each),
+         is_in_words ? MPI_UINT32_T : MPI_BYTE);
   }
   void tell(std::span<std::byte> bytes, int from, std::optional<int> to) override {
     const int count = count_of(bytes.size());

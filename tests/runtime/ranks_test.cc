@@ -91,8 +91,9 @@ TEST_P(Ranks, TakeTheStepsOfOneProcess) {
       const Tensor all = generate_inputs(graph, {{"x", {rows, 5}}}, step).at("x");
       const int64_t own = rank.number + 1 == rank.of ? rows - 2 * rank.number : 2;
       const size_t row_bytes = all.byte_size() / rows;
-      const Tensor part(DType::float32, {own, 5},
-                        std::string(all.bytes().substr(2 * rank.number * row_bytes, own * row_bytes)));
+      const Tensor part(
+          DType::float32, {own, 5},
+          std::string(all.bytes().substr(2 * rank.number * row_bytes, own * row_bytes)));
       const double expected = alone.run({{"x", all}}).at("y").at(0);
       EXPECT_NEAR(together.run({{"x", part}}).at("y").at(0), expected, 2e-5 * expected);
     }

@@ -237,8 +237,9 @@ class ThreadWorld final : public Collective {
 };
 
 /// The losses that each of three processes sees, and then that on the whole data.
-std::vector<std::vector<double>> train_together(const Graph& model, const TrainOptions& common,
-const std::function<void(const Trainer&, int rank)>& look = {}) {
+std::vector<std::vector<double>> train_together(
+    const Graph& model, const TrainOptions& common,
+    const std::function<void(const Trainer&, int rank)>& look = {}) {
   ThreadWorld::Shared shared(3);
   std::vector<std::vector<double>> losses(3);
   std::vector<std::jthread> threads;
@@ -292,9 +293,10 @@ TEST(DataParallel, AllProcessesScaleFp8Alike) {
     options.conversions = precision_passes("fp8", {.float16_master = float16_master});
     options.shards_optimizer = float16_master;
     std::vector<Tensor> scalings(3);
-    const auto losses = train_together(classifier(), options, [&](const Trainer& trainer, int rank) {
-      scalings[rank] = trainer.state("u.fp8.input").value_or(Tensor());
-    });
+    const auto losses =
+        train_together(classifier(), options, [&](const Trainer& trainer, int rank) {
+          scalings[rank] = trainer.state("u.fp8.input").value_or(Tensor());
+        });
     Trainer alone(classifier(), examples(), options);
     const std::vector<double> expected = train(alone, 7);
     for (size_t i = 0; i < expected.size(); ++i)

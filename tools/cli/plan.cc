@@ -74,7 +74,8 @@ void report_collectives(Console& console, const StepPlan& plan, int ranks) {
   console["collective_ms"] = 1e3 * all;
   console["overlapped_ms"] = 1e3 * hidden;
   console.say(
-      "on one of {} ranks, {:.3f} of the collectives' {:.3f} ms overlap other work, so a step takes "
+      "on one of {} ranks, {:.3f} of the collectives' {:.3f} ms overlap other work, so a step "
+      "takes "
       "an estimated {:.3f} ms",
       ranks, 1e3 * hidden, 1e3 * all, 1e3 * plan.estimated_seconds());
 }
@@ -114,9 +115,9 @@ Exit plan_command(const Arguments& arguments) {
   const PlanOptions options{.sizes = sizes_of(arguments),
                             .inputs = data_of(arguments, graph),
                             .skipped = arguments.skipped_in_plans(),
-.recomputing = arguments.recomputing(),
-.ranks = arguments.ranks,
-.shards_optimizer = arguments.shard_optimizer.value_or(false)};
+                            .recomputing = arguments.recomputing(),
+                            .ranks = arguments.ranks,
+                            .shards_optimizer = arguments.shard_optimizer.value_or(false)};
   const StepPlan plan = optimize_and_plan(graph, options_of(arguments), *device, options);
 
   console["device"] = device->name();

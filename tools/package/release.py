@@ -18,7 +18,11 @@ PLATFORM = f"manylinux_2_28_{platform.machine()}"  # As the sysroot in environme
 WHEEL_TAGS = {"cp311": "cp311-cp311", "abi3": "cp312-abi3"}
 FROM_THE_HOST = ("libcublasLt.so.*", "libmpi.so.*")
 # Where the packages of `solder[cuda]` put their libraries, from the wheel's own.
-NVIDIA_FOLDERS = ("$ORIGIN/../../nvidia/cu13/lib", "$ORIGIN/../../nvidia/cudnn/lib", "$ORIGIN/../../nvidia/nccl/lib")
+NVIDIA_FOLDERS = (
+    "$ORIGIN/../../nvidia/cu13/lib",
+    "$ORIGIN/../../nvidia/cudnn/lib",
+    "$ORIGIN/../../nvidia/nccl/lib",
+)
 
 
 def binaries_in(top: Path) -> list[Path]:

@@ -9,18 +9,19 @@ auto plan_of(Graph& graph, const nb::dict& given, const std::string& gpu, int ra
              const std::map<std::string, Ints>& sizes, const Arrays& inputs) {
   const Settings settings = settings_of(given);
   const nb::gil_scoped_release released;
-  const StepPlan plan = optimize_and_plan(graph,
-                                          {.passes = settings.chosen_passes(),
-                                           .conversions = settings.conversions(),
-                                           .skipped = settings.skip,
-                                           .device = nullptr},
-                                          *settings.chosen_device({.gpu = gpu}),
-                                          {.sizes = {sizes.begin(), sizes.end()},
-                                           .inputs = views_of(inputs),
-                                           .skipped = settings.skipped_in_plans(),
-.recomputing = settings.recomputing(),
-.ranks = ranks,
-.shards_optimizer = settings.shard_optimizer.value_or(false)});
+  const StepPlan plan =
+      optimize_and_plan(graph,
+                        {.passes = settings.chosen_passes(),
+                         .conversions = settings.conversions(),
+                         .skipped = settings.skip,
+                         .device = nullptr},
+                        *settings.chosen_device({.gpu = gpu}),
+                        {.sizes = {sizes.begin(), sizes.end()},
+                         .inputs = views_of(inputs),
+                         .skipped = settings.skipped_in_plans(),
+                         .recomputing = settings.recomputing(),
+                         .ranks = ranks,
+                         .shards_optimizer = settings.shard_optimizer.value_or(false)});
   std::vector<
       std::tuple<std::string, Names, std::string, double, int64_t, std::optional<int64_t>, double>>
       launches;
@@ -34,7 +35,8 @@ auto plan_of(Graph& graph, const nb::dict& given, const std::string& gpu, int ra
                                                 {"inputs", plan.input_bytes},
                                                 {"arena", plan.arena_bytes},
                                                 {"workspace", plan.workspace_bytes}};
-  return std::tuple(launches, 1e3 * plan.estimated_seconds(), memory, to_string(plan), 1e3 * plan.overlapped_seconds());
+  return std::tuple(launches, 1e3 * plan.estimated_seconds(), memory, to_string(plan),
+                    1e3 * plan.overlapped_seconds());
 }
 
 }  // namespace

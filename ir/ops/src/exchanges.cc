@@ -57,8 +57,8 @@ Types infer_exchange(const Signature& call) {
 }  // namespace
 
 void register_exchanges(Registry& registry) {
-  // Input 0 is a weight. Over all processes, it gives the sum of that and the weighted mean or sum of
-  // each other input, or else the largest of each. A process of weight 0 has no say. The
+  // Input 0 is a weight. Over all processes, it gives the sum of that and the weighted mean or sum
+  // of each other input, or else the largest of each. A process of weight 0 has no say. The
   // decomposition is for one process of weight 1.
   register_op(registry, {.name = "AllReduce",
                          .since = OpDef::kNotStandard,

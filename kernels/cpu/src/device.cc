@@ -78,7 +78,8 @@ class CpuDevice final : public Device {
 
   // What one core of a server reaches, roughly.
   double estimate_seconds(const Launch& launch) const override {
-    if (launch.kind == Launch::Kind::collective) return static_cast<double>(launch.sent_bytes) / 2e9;
+    if (launch.kind == Launch::Kind::collective)
+      return static_cast<double>(launch.sent_bytes) / 2e9;
     return std::max(launch.flops / 60e9, static_cast<double>(launch.bytes) / 8e9) /
            machine_.threads;
   }

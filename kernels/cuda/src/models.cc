@@ -17,7 +17,7 @@ GpuModel GpuModel::named(std::string_view name) {
                  .attention_flops = 350e12,
                  .float_flops = 50e12,
                  .bytes_per_second = 2.6e12,
-.link_bytes_per_second = 350e9};
+                 .link_bytes_per_second = 350e9};
   if (name == "h100") return model;
   if (name == "h200") {
     model.memory_bytes = size_t{140} << 30;
@@ -34,7 +34,7 @@ GpuModel GpuModel::named(std::string_view name) {
           .attention_flops = 110e12,
           .float_flops = 14.5e12,
           .bytes_per_second = 1.6e12,
-.link_bytes_per_second = 190e9};
+          .link_bytes_per_second = 190e9};
 }
 
 GpuModel GpuModel::of(const cudaDeviceProp& gpu) {

@@ -34,14 +34,16 @@ void start_early(Graph& graph) {
   const std::vector<Node*> nodes = graph.nodes();
   std::unordered_set<const Node*> exchanged, in_the_passes, preparing;
   for (const Node* node : nodes) {
-    const auto is_exchanged = [&](const Value* x) { return x && exchanged.contains(x->producer()); };
+    const auto is_exchanged = [&](const Value* x) {
+      return x && exchanged.contains(x->producer());
+    };
     if (node->is("Exchange") || std::ranges::any_of(node->inputs(), is_exchanged))
       exchanged.insert(node);
   }
   for (Node* node : std::views::reverse(nodes)) {
     const bool stays = is_grad(*node) || in_the_passes.contains(node);
-    const bool moves = node->is("Exchange") ||
-                       (!stays && preparing.contains(node) && !exchanged.contains(node));
+    const bool moves =
+        node->is("Exchange") || (!stays && preparing.contains(node) && !exchanged.contains(node));
     if (moves) graph.place_at(node, *nodes.front());
     for (const Value* x : node->inputs()) {
       if (x && (stays || moves)) (stays ? in_the_passes : preparing).insert(x->producer());

@@ -97,7 +97,8 @@ std::vector<Pass> lowering_passes(const LoweringTarget& target) {
                              lowering_pass(updates_as_formulas(), target)});
   if (target.channels_last != ChannelsLast::nothing) list.push_back(channels_last(target));
   list.push_back(lowering_pass(decompose_composites(target), target));
-  if (generates && target.crosses_nodes && !target.saves_memory) list.push_back(form_weights_ahead(target));
+  if (generates && target.crosses_nodes && !target.saves_memory)
+    list.push_back(form_weights_ahead(target));
   if (target.regions == Regions::interpreted) list.push_back(scale_integer_products(target));
   if (target.regions != Regions::none) list.push_back(fuse_regions(target));
   if (target.regions == Regions::interpreted) list.push_back(join_convolution_maps(target));

@@ -3,6 +3,7 @@
 #include "precision/policy.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "solder/ir/fused_ops.h"
@@ -100,15 +101,18 @@ Policy::Kind Policy::kind_of(const Value* value) {
   const auto [found, is_new] = kinds_.try_emplace(value, Kind::wide);
   const Tensor* tensor = value->stored();
   if (!is_new || !tensor || !is_float32(value)) return found->second;
-  float most = 0;
-  bool is_finite = true;
+  // Magnitudes are in the order of their bits, which the compiler compares many at a time.
+  constexpr int32_t kInfinity = 0x7f800000;
+  int32_t most = 0, most_finite = 0;
   for (const float x : std::span(static_cast<const float*>(tensor->data()), tensor->size())) {
-    most = std::isfinite(x) ? std::max(most, std::abs(x)) : most;
-    is_finite = is_finite && std::isfinite(x);
+    const int32_t magnitude = std::bit_cast<int32_t>(x) & INT32_MAX;
+    most = std::max(most, magnitude);
+    most_finite = std::max(most_finite, magnitude < kInfinity ? magnitude : 0);
   }
-  if (const Kind kind = kind_of_size(most); kind != Kind::wide) return found->second = kind;
+  if (const Kind kind = kind_of_size(std::bit_cast<float>(most_finite)); kind != Kind::wide)
+    return found->second = kind;
   // In 16 bits, a mask's infinities would look like an overflow on every run.
-  if (!is_finite) return Kind::wide;
+  if (most >= kInfinity) return Kind::wide;
   // A scalar input is a setting, such as a rate or a scale, and may come to be anything.
   return found->second = value->constant() || tensor->size() > 1 ? Kind::stored : Kind::wide;
 }

@@ -56,7 +56,8 @@ class BackwardPass {
                            [&](const Use& use) { return !nodes_.contains(use.node); });
     } else if (node && node->def() && node->def()->kind == OpKind::map) {
       for (Value* input : node->inputs()) find_gradients(update, input, found);
-    } else if (!node || !(passes::is_update(*node) || (node->is("ReduceSum") && weight.rank() == 0))) {
+    } else if (!node ||
+               !(passes::is_update(*node) || (node->is("ReduceSum") && weight.rank() == 0))) {
       fail("{} takes no plain gradient; apply this pass before the optimizer is added", update);
     }
   }

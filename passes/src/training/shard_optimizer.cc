@@ -114,7 +114,8 @@ class Sharder {
   void add_up_parts(const Node& sum) {
     const auto& [flat, whole] = parts_.at(sum.input(0));
     const auto [first, last] = rank_.range_in(element_count(whole));
-    const Expr unpadded = last - first == flat.type().sizes()[0] ? flat : slice(flat, 0, 0, last - first);
+    const Expr unpadded =
+        last - first == flat.type().sizes()[0] ? flat : slice(flat, 0, 0, last - first);
     const Expr term = emit("ReduceSum", {unpadded}, {{"keepdims", 0}});
     const Expr total = total_of(term);
     terms_[total.value()] = term;
@@ -126,7 +127,8 @@ class Sharder {
     Exprs terms, others;
     for (Value* x : sum.inputs())
       terms_.contains(x) ? terms.push_back(terms_.at(x)) : others.push_back(builder_(x));
-    if (terms.size() < 2 || std::ranges::any_of(sum.inputs(), [&](Value* x) { return is_in_parts(x); }))
+    if (terms.size() < 2 ||
+        std::ranges::any_of(sum.inputs(), [&](Value* x) { return is_in_parts(x); }))
       return;
     others.push_back(total_of(emit("Sum", terms)));
     graph_.replace_all_uses(sum.output(), emit("Sum", others).value());

@@ -30,7 +30,8 @@ void BoundStep::bind(const Memories& memories) {
   // A larger arena replaces other plans, so their constants are taken over first.
   for (const Value* constant : schedule_->constants())
     addresses_[constant] = memory_.emplace_back(memories.constant(*constant->constant())).get();
-  arena_ = static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
+  arena_ =
+      static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
   for (const auto& [storage, offset] : buffers_.results) addresses_[storage] = arena_ + offset;
   for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
 

@@ -53,7 +53,7 @@ class BoundStep {
   std::vector<PlannedLaunch> launches_of(size_t i) const;
 
   Device& device_;
-  Link* link_;  // It records and runs a step that has exchanges. Null for any other.
+  Link* link_;         // It records and runs a step that has exchanges. Null for any other.
   uint64_t name_ = 0;  // New whenever an address changes.
   std::unique_ptr<Schedule> schedule_;
   Buffers buffers_;

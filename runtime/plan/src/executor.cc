@@ -88,7 +88,8 @@ class Executor::State {
 
  private:
   std::unique_ptr<Segment> new_segment(Graph graph) {
-    auto segment = std::make_unique<Segment>(std::move(graph), device_, pool_, link_.get(), options_);
+    auto segment =
+        std::make_unique<Segment>(std::move(graph), device_, pool_, link_.get(), options_);
     segment->set_shard(shard_);
     return segment;
   }

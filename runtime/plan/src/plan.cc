@@ -129,8 +129,8 @@ double StepPlan::collective_seconds() const {
 }
 
 double StepPlan::overlapped_seconds() const {
-  const double one_by_one = std::transform_reduce(launches.begin(), launches.end(), 0.0,
-                                                  std::plus(), std::mem_fn(&PlannedLaunch::seconds));
+  const double one_by_one = std::transform_reduce(
+      launches.begin(), launches.end(), 0.0, std::plus(), std::mem_fn(&PlannedLaunch::seconds));
   return std::ranges::count(launches, 1, &PlannedLaunch::stream) == 0
              ? 0
              : std::max(0.0, one_by_one - estimated_seconds());

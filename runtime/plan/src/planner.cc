@@ -12,7 +12,8 @@ Planner::Result Planner::plan(const Arguments& arguments, Shard shard) {
   target_.saves_memory = how.always;
   Result result = plan_as_it_comes(arguments, shard);
   if (!how.always) {
-    if (how.memory_limit == 0 || peak_bytes_of(*result.schedule, target_.device) <= how.memory_limit)
+    if (how.memory_limit == 0 ||
+        peak_bytes_of(*result.schedule, target_.device) <= how.memory_limit)
       return result;
     target_.saves_memory = true;
     if (target_.device.traits().regions == Regions::generated)

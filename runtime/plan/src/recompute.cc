@@ -43,7 +43,9 @@ class Recomputer {
   };
 
   Recomputer(Schedule& schedule, const Device& device)
-      : schedule_(schedule), tasks_(schedule.tasks), device_(device),
+      : schedule_(schedule),
+        tasks_(schedule.tasks),
+        device_(device),
         turn_(turning_point(schedule, device)) {
     trace_results();
   }
@@ -149,7 +151,8 @@ class Recomputer {
 
   bool is_let_go(const Location& location, const Choice& choice) {
     const Result* result = result_at(location);
-    if (!result || result->must_stay || (choice.keeps_products && result->has_product)) return false;
+    if (!result || result->must_stay || (choice.keeps_products && result->has_product))
+      return false;
     const auto end = std::ranges::upper_bound(choice.ends, result->writers.front());
     return end != choice.ends.end() && result->last_forward_use < *end;
   }
@@ -205,7 +208,8 @@ std::string in_mebibytes(size_t bytes) {
 }  // namespace
 
 size_t peak_bytes_of(const Schedule& schedule, const Device& device) {
-  return bytes_beside_arena(schedule, device) + Buffers(schedule, schedule.tasks, device).arena_bytes;
+  return bytes_beside_arena(schedule, device) +
+         Buffers(schedule, schedule.tasks, device).arena_bytes;
 }
 
 void recompute(Schedule& schedule, const Recomputing& how, const Device& device) {

@@ -221,7 +221,8 @@ class Schedule::Scheduler {
         stays[*output] = results[*output] == schedule_.inputs[i];
     }
     for (size_t i = 0; i < results.size(); ++i)
-      schedule_.outputs.emplace_back(results[i], stays[i] ? Location{results[i]} : as_output(results[i]));
+      schedule_.outputs.emplace_back(results[i],
+                                     stays[i] ? Location{results[i]} : as_output(results[i]));
   }
 
   void add_carries() {
@@ -263,7 +264,8 @@ class Schedule::Scheduler {
   void add_exchange(const Node& node, const NodeOrigin& origin) {
     const Exchange exchange = Exchange::of(node);
     if (exchange.processes != target_.processes)
-      fail("it is for {} processes, and there are {}", exchange.processes, std::max(target_.processes, 1));
+      fail("it is for {} processes, and there are {}", exchange.processes,
+           std::max(target_.processes, 1));
     Task task{exchange.name(), origin, context_for(node), [] {}, traits_.computes_on_host ? 0 : 1};
     const ExchangeBuffers buffers = ExchangeBuffers::of(*task.context);
     if (target_.link) {

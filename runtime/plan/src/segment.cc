@@ -25,10 +25,10 @@ Segment::Segment(Graph graph, std::shared_ptr<Device> device, Pool& pool, Link* 
                         .registry = graph_.registry(),
                         .most_trips = options.most_trips,
                         .processes = link ? options.collective->size() : 0,
-.link = link,
+                        .link = link,
                         .skipped = options.skipped,
                         .next_outputs = next_,
-.recomputing = options.recomputing}),
+                        .recomputing = options.recomputing}),
       before_update_(options.before_update),
       inputs_(graph_.inputs().size()) {
   // A batch that does not end a step then has a plan of its own, which reduces no gradient.
@@ -235,9 +235,10 @@ void Segment::try_to_plan() {
     memories.inputs.push_back(input.address);
   }
   try {
-    kept_.push_front({inputs_, shard_,
-                      std::make_unique<BoundStep>(planner_.plan(arguments, shard_).schedule,
-                                                  memories, *device_, planner_.target().link, before_update_)});
+    kept_.push_front(
+        {inputs_, shard_,
+         std::make_unique<BoundStep>(planner_.plan(arguments, shard_).schedule, memories, *device_,
+                                     planner_.target().link, before_update_)});
   } catch (const Pool::Exhausted&) {
     if (kept_.empty()) throw;
     drop_plans();

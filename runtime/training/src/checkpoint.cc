@@ -131,7 +131,7 @@ Checkpoint Checkpoint::load(const std::filesystem::path& path, const Graph& mode
                      .rows = count("rows"),
                      .shuffles = number("shuffles") != 0,
                      .progress = {count("steps"), count("batches"), count("epoch"), count("row")},
-.file = file};
+                     .file = file};
     if (saved.progress.row >= saved.rows) fail("its 'row' is out of range");
     for (const auto& [name, tensor] : arrays) {
       if (name.starts_with(kStatePrefix)) saved.state[name.substr(kStatePrefix.size())] = tensor;
@@ -188,7 +188,8 @@ void Checkpoint::save(const std::filesystem::path& path,
   for (const auto& [name, tensor] : state) arrays[std::string(kStatePrefix) + name] = tensor;
   PendingFile pending(path, sources);
   write_npz(pending, arrays, [&](const std::string& name, void* host, size_t offset, size_t count) {
-    if (!name.starts_with(kStatePrefix)) return copy_out(host, arrays.at(name), offset, count, nullptr);
+    if (!name.starts_with(kStatePrefix))
+      return copy_out(host, arrays.at(name), offset, count, nullptr);
     read(name.substr(kStatePrefix.size()), host, offset, count);
   });
   pending.commit();

@@ -13,8 +13,12 @@ class Evaluator {
   using Weights = std::function<Tensors(Graph&)>;
 
   /// The first three must outlive it.
-  Evaluator(const TrainingGraphs& graphs, const TrainOptions& options, const Dataset& trained_on, Batching batching)
-      : graphs_(graphs), options_(options), trained_on_(trained_on), batching_(std::move(batching)) {}
+  Evaluator(const TrainingGraphs& graphs, const TrainOptions& options, const Dataset& trained_on,
+            Batching batching)
+      : graphs_(graphs),
+        options_(options),
+        trained_on_(trained_on),
+        batching_(std::move(batching)) {}
 
   Evaluation evaluate(const Tensors& arrays, const Tensors& on_device, const Weights& weights);
 

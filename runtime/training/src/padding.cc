@@ -97,7 +97,8 @@ double padding_of_ids(const Value& input, const Tensor& elements, const Reading&
 
 bool is_mask(std::string_view input_name) { return input_name.find("mask") != std::string::npos; }
 
-double padding_for(const Value& input, const Tensor& elements, bool is_masked, const Tensor* others) {
+double padding_for(const Value& input, const Tensor& elements, bool is_masked,
+                   const Tensor* others) {
   const Reading reading = reading_of(input);
   if (!reading.ignored.empty()) {
     const std::optional<int64_t> ignored = *reading.ignored.begin();

@@ -48,7 +48,8 @@ void Shards::read(const std::string& name, void* host, size_t offset, size_t cou
   for (const std::byte* end = static_cast<std::byte*>(host) + count; host != end;) {
     if (request_.array != index || offset < request_.offset ||
         offset >= request_.offset + request_.count) {
-      request_ = {index, offset, std::min(kBlockBytes, array.part_bytes - offset % array.part_bytes)};
+      request_ = {index, offset,
+                  std::min(kBlockBytes, array.part_bytes - offset % array.part_bytes)};
       exchange();
     }
     const std::span there = std::span(block_).subspan(offset - request_.offset);

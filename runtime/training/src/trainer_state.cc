@@ -125,7 +125,7 @@ void Trainer::State::start_executor() {
                                     .collective = options.collective,
                                     .before_update = before_update,
                                     .skipped = options.skipped_in_plans(),
-.recomputing = options.recomputing});
+                                    .recomputing = options.recomputing});
 }
 
 double Trainer::State::step() {
@@ -376,8 +376,8 @@ Checkpoint Trainer::State::checkpoint() const {
                         .settings = options.settings ? *options.settings : Settings::of(options),
                         .state = whole_state(),
                         .device = holder(),
-.shards = shards.get()};
-  for (const auto& [name, sizes] : graphs_.sharded) 
+                        .shards = shards.get()};
+  for (const auto& [name, sizes] : graphs_.sharded)
     checkpoint.state[name] = without_elements(checkpoint.state[name].dtype(), sizes);
   for (const auto& [name, tensor] : statistics_before_) checkpoint.state[name] = tensor;
   return checkpoint;
@@ -407,7 +407,8 @@ void Trainer::State::require_fit(const Checkpoint& saved) const {
     const Tensor& tensor = saved.state.at(input.name());
     // Version 1 kept 16-bit weights, and their moments, in 16 bits.
     const bool widens = saved.version == 1 && is_half(tensor.dtype());
-    if (const Type whole{input.dtype(), to_shape(whole_sizes_of(input))}; tensor.sizes() != whole.sizes() || (tensor.dtype() != whole.dtype && !widens))
+    if (const Type whole{input.dtype(), to_shape(whole_sizes_of(input))};
+        tensor.sizes() != whole.sizes() || (tensor.dtype() != whole.dtype && !widens))
       fail("its state {} is {}, not {}: {}", input, Type::of(tensor), whole, why);
   }
   if (!unused.empty()) fail("it has state '{}' to spare: {}", unused.begin()->first, why);

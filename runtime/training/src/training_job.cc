@@ -218,8 +218,8 @@ class TrainingJob::State {
                          .settings = s,
                          .paddings = s.paddings(),
                          .replaceable_weights = options_.replaceable_weights,
-.shards_optimizer = s.shard_optimizer.value_or(false),
-.recomputing = s.recomputing()};
+                         .shards_optimizer = s.shard_optimizer.value_or(false),
+                         .recomputing = s.recomputing()};
     return {std::move(model), data_, std::move(options)};
   }
 

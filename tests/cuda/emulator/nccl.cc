@@ -19,7 +19,8 @@
 #if __has_include(<nccl.h>)
 #include <nccl.h>
 static_assert(sizeof(solder::cuda::Nccl::Id) == sizeof(ncclUniqueId));
-static_assert(solder::cuda::Nccl::kBytes == ncclUint8 && solder::cuda::Nccl::kFloat32 == ncclFloat32);
+static_assert(solder::cuda::Nccl::kBytes == ncclUint8 &&
+              solder::cuda::Nccl::kFloat32 == ncclFloat32);
 static_assert(solder::cuda::Nccl::kSum == ncclSum && solder::cuda::Nccl::kMax == ncclMax);
 #endif
 
@@ -121,8 +122,9 @@ Nccl::Status add_call(Call::Kind kind, const void* from, void* to, size_t count,
   return answer("ncclCall", kInvalidUsage, [&] {
     require(type == Nccl::kFloat32 || kind == Call::Kind::gather, kInvalidUsage,
             "only float32 is reduced");
-    const auto call = std::make_shared<Call>(*static_cast<SharedTeam*>(communicator), kind, from, to,
-                                             count * (type == Nccl::kFloat32 ? sizeof(float) : 1));
+    const auto call =
+        std::make_shared<Call>(*static_cast<SharedTeam*>(communicator), kind, from, to,
+                               count * (type == Nccl::kFloat32 ? sizeof(float) : 1));
     enqueue_transfer(stream, [call] { call->begin(); }, [call] { return call->end(); });
   });
 }
@@ -166,7 +168,8 @@ Nccl::Status abort_team(void* communicator) {
 }
 
 Nccl::Status async_error(void* communicator, Nccl::Status* status) {
-  *status = answer("network", kRemoteError, [] {}) * (*static_cast<SharedTeam*>(communicator))->is_stuck;
+  *status =
+      answer("network", kRemoteError, [] {}) * (*static_cast<SharedTeam*>(communicator))->is_stuck;
   return 0;
 }
 
@@ -180,15 +183,10 @@ void* solder::cuda::nccl_function(const char* name) {
   using namespace solder::emulator;
   const auto erased = [](auto* function) { return reinterpret_cast<void*>(function); };
   const std::map<std::string_view, void*> functions = {
-      {"ncclGetUniqueId", erased(get_unique_id)},
-      {"ncclCommInitRank", erased(init_rank)},
-      {"ncclCommAbort", erased(abort_team)},
-      {"ncclCommGetAsyncError", erased(async_error)},
-      {"ncclGetErrorString", erased(error_string)},
-      {"ncclGroupStart", erased(do_nothing)},
-      {"ncclGroupEnd", erased(do_nothing)},
-      {"ncclAllReduce", erased(all_reduce)},
-      {"ncclReduceScatter", erased(reduce_scatter)},
-      {"ncclAllGather", erased(all_gather)}};
+      {"ncclGetUniqueId", erased(get_unique_id)},    {"ncclCommInitRank", erased(init_rank)},
+      {"ncclCommAbort", erased(abort_team)},         {"ncclCommGetAsyncError", erased(async_error)},
+      {"ncclGetErrorString", erased(error_string)},  {"ncclGroupStart", erased(do_nothing)},
+      {"ncclGroupEnd", erased(do_nothing)},          {"ncclAllReduce", erased(all_reduce)},
+      {"ncclReduceScatter", erased(reduce_scatter)}, {"ncclAllGather", erased(all_gather)}};
   return functions.at(name);
 }

@@ -103,8 +103,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return call(__func__,
-              [&] { require_gpu(device); });
+  return call(__func__, [&] { require_gpu(device); });
 }
 
 cudaError_t cudaDriverGetVersion(int* version) {
@@ -178,4 +177,3 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t
     });
   });
 }
-

@@ -76,7 +76,11 @@ def plan(
     inputs: Mapping[str, tuple[Any, bool]],
     /,
 ) -> tuple[
-    list[tuple[str, list[str], str, float, int, int | None, float]], float, dict[str, int], str, float
+    list[tuple[str, list[str], str, float, int, int | None, float]],
+    float,
+    dict[str, int],
+    str,
+    float,
 ]: ...
 def create_predictor(
     path: str | PathLike[str],

@@ -27,7 +27,7 @@ struct Launch {
   DType operands = DType::float32;            ///< Of those operations.
   int64_t blocks = 0, threads = 0;            ///< Of its whole grid. 0 for a library, and on a CPU.
   std::shared_ptr<const std::string> source;  ///< Of a generated kernel, without its prelude.
-  int64_t processes = 0;   ///< That take part in a collective, whose `bytes` are its whole tensor's.
+  int64_t processes = 0;  ///< That take part in a collective, whose `bytes` are its whole tensor's.
   int64_t sent_bytes = 0;  ///< What each of those sends.
 };
 

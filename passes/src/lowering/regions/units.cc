@@ -93,7 +93,10 @@ std::optional<std::vector<Unit*>> Units::between(const Unit& early, const Unit& 
       for (const size_t id : readers_.at(result.value).all) {
         Unit& reader = units_[id];
         if (++edges > kMostEdgesSearched || (&reader == &late && next > 0)) return std::nullopt;
-        if (reader.order < late.order && seen.insert(&reader).second) found.push_back(&reader);
+        if (reader.order >= late.order || !seen.insert(&reader).second) continue;
+        if (!reader.members.empty() && (*reader.members.begin())->is("Exchange"))
+          return std::nullopt;
+        found.push_back(&reader);
       }
     }
   }

@@ -43,7 +43,8 @@ class Units {
   Members behind(const std::vector<Need>& results, const Members& members) const;
 
   /// The units that must come after `late` if it is joined by `early`. Empty if `late` depends on
-  /// one of them, or if that would take long to find out.
+  /// one of them, if that would take long to find out, or if one is an exchange, which must not
+  /// wait.
   std::optional<std::vector<Unit*>> between(const Unit& early, const Unit& late);
   /// Returns false, changing nothing, if that would close a cycle.
   bool join(Unit& early, Unit& late);
