@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from conftest import BINARY, EMULATED, ROOT, solder, solder_json
 from jobs import JOB, start, step_in, wait_for_a_step
+from onnx.numpy_helper import to_array
 
 BERT = ROOT / "models/bert-tiny-mlm/model.onnx"
 MPIRUN = shutil.which("mpirun", path=f"{sys.prefix}/bin")
@@ -137,8 +139,21 @@ def test_a_graph_with_its_own_optimizer_is_sharded():
     settings = ["--optimizer", "sgd", "--lr", 0.1, "--momentum", 0.9, "--clip-norm", 0.5]
     solder("grad", "m.onnx", "--loss", "cross-entropy", *settings, "-o", "g.onnx")
     job = ["train", "g.onnx", "--data", "data", "--batch-size", 5, "--steps", 9]
-    alone = solder_json(*job)["losses"]
-    assert together(*job, SHARDED, count=3)["losses"] == pytest.approx(alone, rel=2e-5)
+    alone = solder_json(*job, "-o", "one.onnx")["losses"]
+    told = together(*job, SHARDED, "-o", "three.onnx", count=3)
+    assert told["losses"] == pytest.approx(alone, rel=2e-5)
+    one, three = (onnx.load(name).graph.initializer for name in ("one.onnx", "three.onnx"))
+    for a, b in zip(one, three, strict=True):
+        np.testing.assert_allclose(to_array(b), to_array(a), rtol=1e-3, atol=1e-6, strict=True)
+
+
+def test_a_checkpoint_of_one_batch_resumes_on_other_ranks():
+    job = ["train", "m.onnx", "--data", "data", "--loss", "cross-entropy", "--optimizer", "adamw"]
+    expected = solder_json(*job, "--steps", 6)["losses"]
+    solder(*job, "--steps", 2, "--checkpoint", "c")
+    told = together(*job, "--steps", 4, "--resume", "c")["losses"]
+    told += solder_json(*job, "--steps", 6, "--resume", "c")["losses"]
+    assert told == pytest.approx(expected[2:], rel=2e-5)
 
 
 @pytest.mark.parametrize("flags", [[], [SHARDED]])

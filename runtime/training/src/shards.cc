@@ -31,11 +31,13 @@ void Shards::on_first(const std::function<void()>& work) {
     return;
   }
   std::exception_ptr failure;
+  is_served_ = true;
   try {
     work();
   } catch (...) {
     failure = std::current_exception();
   }
+  is_served_ = false;
   request_ = {};
   exchange();
   if (failure) std::rethrow_exception(failure);
@@ -57,6 +59,14 @@ void Shards::read(const std::string& name, void* host, size_t offset, size_t cou
     host = std::copy_n(there.begin(), taken, static_cast<std::byte*>(host));
     offset += taken;
   }
+}
+
+Tensor Shards::whole(const std::string& name, DType dtype) {
+  if (!is_served_)
+    fail("the model holds '{}', of which each process has a part; give the job an output", name);
+  Tensor all(dtype, *sizes_of(name));
+  read(name, all.mutable_data(), 0, all.byte_size());
+  return all;
 }
 
 void Shards::exchange() {

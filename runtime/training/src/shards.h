@@ -20,6 +20,8 @@ class Shards {
   void on_first(const std::function<void()>& work);
   /// Of the whole, within that work.
   void read(const std::string& name, void* host, size_t offset, size_t count);
+  /// The same for all of it. Throws outside that work.
+  Tensor whole(const std::string& name, DType dtype);
 
  private:
   struct Array {
@@ -39,6 +41,7 @@ class Shards {
   Collective& collective_;
   std::vector<Array> arrays_;  // By name.
   ElementReader read_own_;
+  bool is_served_ = false;
   Request request_;
   std::vector<std::byte> block_;
 };

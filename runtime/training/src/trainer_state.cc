@@ -322,6 +322,10 @@ Tensors Trainer::State::store_weights(Graph& graph, bool borrows) const {
         !graph.header().state.contains(name) && !is_training_graph(model_))
       continue;
     const Tensor& state = all.at(name);
+    if (graphs_.sharded.contains(name)) {
+      if (!borrows) graph.store(place, shards->whole(name, state.dtype()));
+      continue;
+    }
     if (borrows && executor_ && place->origin() == Origin::input &&
         place->dtype() == state.dtype()) {
       lent[name] = state;
@@ -389,7 +393,10 @@ void Trainer::State::require_fit(const Checkpoint& saved) const {
   if (saved.model != fingerprint_ && !is_unknown) fail("it is a checkpoint of another model");
   if (saved.seed != options.seed)
     fail("it was trained with seed {}, not {}", saved.seed, options.seed);
-  if (saved.rows != data_.rows() || saved.shuffles != shuffles()) {
+  // Several processes count the rows of data that one process takes as it is.
+  const bool is_one_batch = saved.version > 1 && saved.progress.row == 0 &&
+                            saved.settings.batch_size.value_or(0) == 0 && options.batch_size == 0;
+  if (!is_one_batch && (saved.rows != data_.rows() || saved.shuffles != shuffles())) {
     const auto order = [](int64_t rows, bool shuffled) {
       return rows == 1 ? "one batch" : str("{} rows, {}", rows, shuffled ? "shuffled" : "in order");
     };
