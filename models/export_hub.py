@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,8 @@ def decoder_tokens(batch: int, length: int) -> Inputs:
     return {"decoder_input_ids": torch.randint(1000, 20000, (batch, length // 2))}
 
 
-def cached_tokens(batch: int, length: int) -> Inputs:
-    past = {f"past_{i}": torch.randn(batch, 12, length - 3, 64) for i in range(12)}
+def cached_tokens(layers: int, heads: int, batch: int, length: int) -> Inputs:
+    past = {f"past_{i}": torch.randn(batch, heads, length - 3, 64) for i in range(2 * layers)}
     return tokens(batch, length) | {"input_ids": tokens(batch, 3)["input_ids"]} | past
 
 
@@ -69,7 +70,7 @@ def first_output(model: Any, inputs: Inputs) -> Inputs:
 
 def with_cache(model: Any, inputs: Inputs) -> Inputs:
     cache = transformers.DynamicCache()
-    for layer in range(model.config.n_layer):
+    for layer in range(model.config.num_hidden_layers):
         cache.update(inputs.pop(f"past_{2 * layer}"), inputs.pop(f"past_{2 * layer + 1}"), layer)
     logits = model(**inputs, past_key_values=cache, use_cache=True).logits
     present = [part for layer in cache.layers for part in (layer.keys, layer.values)]
@@ -84,6 +85,9 @@ class Export:
     call: Callable[[Any, Inputs], Inputs] = first_output
     dynamo: bool = False
 
+    def module(self) -> Any:
+        return getattr(transformers, self.kind).from_pretrained(self.repository)
+
     def axes(self, name: str) -> dict[int, str]:
         if name.startswith("past_"):
             return {0: "batch", 2: "past"}
@@ -94,7 +98,7 @@ class Export:
         return {0: "batch"} if name in ("pixel_values", "input_features") else TOKENS
 
     def write(self, path: Path) -> None:
-        model = getattr(transformers, self.kind).from_pretrained(self.repository).float().eval()
+        model = self.module().float().eval()
         model.config.use_cache = False
         sample = self.inputs(2, 12)
 
@@ -117,6 +121,21 @@ class Export:
             dynamo=self.dynamo,
             **dynamic,
         )
+
+
+class SmallQwen(Export):
+    """Its weights are random."""
+
+    def module(self) -> Any:
+        config = transformers.Qwen2Config(
+            vocab_size=32000,
+            hidden_size=512,
+            intermediate_size=1408,
+            num_hidden_layers=12,
+            num_attention_heads=8,
+            num_key_value_heads=2,
+        )
+        return getattr(transformers, self.kind)(config)
 
 
 @dataclass
@@ -146,17 +165,16 @@ class Packaged:
 
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORTS: dict[str, Export | ReadyMade | Packaged] = {
     "minilm": Export(MINILM, "AutoModel", typed_tokens),
     "minilm-xenova": ReadyMade("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", typed_tokens),
     "bert-base": Export("google-bert/bert-base-uncased", "AutoModel", typed_tokens),
     "distilgpt2": Export("distilbert/distilgpt2", "AutoModelForCausalLM", tokens),
     "distilgpt2-cache": Export(
-        "distilbert/distilgpt2", "AutoModelForCausalLM", cached_tokens, with_cache
+        "distilbert/distilgpt2", "AutoModelForCausalLM", partial(cached_tokens, 6, 12), with_cache
     ),
-    "smollm2": Export(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", tokens, dynamo=True
-    ),
+    "smollm2": Export(SMOLLM2, "AutoModelForCausalLM", tokens, dynamo=True),
     "t5-small": Export(
         "google-t5/t5-small", "AutoModel", lambda b, n: tokens(b, n) | decoder_tokens(b, n)
     ),
@@ -174,11 +192,18 @@ EXPORTS: dict[str, Export | ReadyMade | Packaged] = {
     "kokoro": ReadyMade("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", styled_phonemes),
     "silero-vad": Packaged("silero-vad==5.1.2", "silero_vad/data/silero_vad.onnx", audio),
 }
+# For the benchmark of decoding.
+DECODERS = {
+    "smollm2-cache": Export(
+        SMOLLM2, "AutoModelForCausalLM", partial(cached_tokens, 30, 3), with_cache
+    ),
+    "qwen2-cache": SmallQwen("", "Qwen2ForCausalLM", partial(cached_tokens, 12, 2), with_cache),
+}
 
 
 def export(folder: Path, name: str) -> Path:
     """Does nothing if it is there already."""
-    model, recipe = folder / name / "model.onnx", EXPORTS[name]
+    model, recipe = folder / name / "model.onnx", {**EXPORTS, **DECODERS}[name]
     if (model.parent / "inputs-1.npz").exists():
         return model
     model.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ find_package(nlohmann_json 3 CONFIG REQUIRED)
 solder_room(data PUBLIC solder::ir PRIVATE libzip::zip nlohmann_json::nlohmann_json)
 solder_room(plan PUBLIC solder::data solder::passes solder::kernels
   PRIVATE solder::data_sources solder::reference solder::cpu ${CMAKE_DL_LIBS})
-solder_room(predictor PUBLIC solder::plan)
+solder_room(predictor PUBLIC solder::plan PRIVATE solder::plan_sources)
 solder_room(verification PUBLIC solder::plan PRIVATE solder::data_sources solder::plan_sources)
 target_include_directories(solder_verification PRIVATE judge)
 solder_room(training PUBLIC solder::verification PRIVATE solder::data_sources)

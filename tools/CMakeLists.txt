@@ -23,8 +23,10 @@ add_custom_target(solder_programs DEPENDS solder $<TARGET_NAME_IF_EXISTS:solder_
 
 add_executable(solder_bench_worker bench/worker.cc)
 target_link_libraries(solder_bench_worker PRIVATE solder::solder)
+add_executable(solder_bench_decoder bench/decoder.cc)
+target_link_libraries(solder_bench_decoder PRIVATE solder::solder)
 if(NOT SOLDER_TESTS)
-  set_target_properties(solder_bench_worker PROPERTIES EXCLUDE_FROM_ALL ON)
+  set_target_properties(solder_bench_worker solder_bench_decoder PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
 if(SOLDER_PYTHON)

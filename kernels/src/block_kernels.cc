@@ -104,7 +104,13 @@ class Forward : Stages {
   }
 
   void multiply(const Block::Stage& stage, const Outlet& to) {
-    const Product p = product_of(stage);
+    Product p = product_of(stage);
+    if (const Node* packed = context_.node().input(stage.weight)->producer();
+        packed && packed->is("FromPanels")) {
+      p.b_in_panels = true;
+      const In panels = context_.view_input<float>(*packed->input(0));
+      return kernels_.push_back(steps_.product(context_, p, h_, panels, to));
+    }
     const In x = is_fp8(stage) ? quantize(stage, 0, stage.next_scalings, h_, p.m * p.k) : h_;
     const In w = weight_of(stage, stage.next_scalings + 1);
     kernels_.push_back(steps_.product(context_, p, x, w, to));

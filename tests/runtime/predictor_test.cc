@@ -55,6 +55,46 @@ TEST_P(Predicting, ListsItsPortsAndFollowsTheBatch) {
   }
 }
 
+// With a query of zeros, the result is the mean of the values so far.
+TEST_P(Predicting, GrowsACacheInPlaceWithinFlatMemory) {
+  Predictor predictor = predictor_of(
+      parse({"float[1,1,1,8] q, float[1,1,1,8] x, float[1,1,P,8] k, float[1,1,P,8] v",
+             "keys = Concat<axis = 2>(k, q) values = Concat<axis = 2>(v, x) "
+             "t = Transpose<perm = [0, 1, 3, 2]>(keys) s = MatMul(q, t) w = Softmax(s) "
+             "y = MatMul(w, values)",
+             "y, keys, values"}),
+      {.memory_limit_bytes = 100'000, .profile = true});
+  predictor.carry({{"keys", "k"}, {"values", "v"}});
+  EXPECT_EQ(predictor.output_names(), std::vector<std::string>{"y"});
+  for (const char* name : {"k", "v"}) {
+    predictor.input(name).reshape({1, 1, 0, 8});
+    predictor.input(name).copy_from_cpu(std::vector<float>());
+  }
+  predictor.input("q").copy_from_cpu(std::vector<float>(8));
+  for (int token = 0; token < 140; ++token) {
+    predictor.input("x").copy_from_cpu(std::vector(8, static_cast<float>(token)));
+    predictor.run();
+    ASSERT_NEAR(floats_in(predictor.output("y"))[7], token / 2.0, 1e-3);
+    const auto scatters =
+        std::ranges::count(predictor.profile(), "ScatterElements", &Predictor::Timing::op);
+    ASSERT_EQ(scatters, token == 0 ? 0 : 2);
+  }
+  EXPECT_EQ(predictor.input("v").shape(), (Ints{1, 1, 140, 8}));
+  EXPECT_EQ(floats_in(predictor.output("values"))[8 * 139], 139);
+}
+
+TEST_P(Predicting, HandsAnOutputOnByDlpack) {
+  Predictor first = predictor_of(doubling_model()), second = first.clone();
+  first.input("x").reshape({1, 2});
+  first.input("x").copy_from_cpu(std::vector{1.0F, 2.0F});
+  first.run();
+  ExternalData between = first.output("y").in_place();
+  second.input("x").share_external_data(from_dlpack(to_dlpack(between)));
+  second.run();
+  second.output("y").copy_to(between);
+  EXPECT_EQ(floats_in(first.output("y")), (std::vector{4.0F, 8.0F}));
+}
+
 TEST_P(Predicting, ConvolvesBfloat16AndBool) {
   constexpr int kCount = 6 * 64 * 64;
   for (const std::string type : {"bfloat16", "bool"}) {

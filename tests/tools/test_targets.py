@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from conftest import CASES, ROOT, assert_close, run_onnxruntime, run_solder, solder, tensors
+from decoders import CACHES, decoder, feeds
 
 MODELS = [path for path in sorted(CASES.glob("models/*")) if not path.name.startswith("train")]
 BERT = CASES / "models/bert-ts-14/model.onnx"
@@ -41,6 +42,43 @@ def test_targets_use_the_ops_that_they_have():
     solder("optimize", BERT, "-o", "out.onnx", "--target", "ort")
     own = ("BiasGelu", "SkipLayerNormalization", "MultiHeadAttention")
     assert ops_in("out.onnx") >= {f"com.microsoft.{op}" for op in own}
+
+
+@pytest.mark.parametrize("masking", ["lowest", "guarded"])
+@pytest.mark.parametrize(
+    ("length", "attention"), [("S", "MultiHeadAttention"), (1, "GroupQueryAttention")]
+)
+def test_a_decoder_gets_onnxruntimes_ops_and_keeps_padded_rows(masking, length, attention):
+    onnx.save(decoder(masking, length), "in.onnx")
+    solder("optimize", "in.onnx", "-o", "out.onnx", "--target", "ort")
+    assert ops_in("out.onnx") >= {f"com.microsoft.{op}" for op in (attention, "RotaryEmbedding")}
+    cache = {}
+    for inputs in feeds(4, 3 if length == "S" else 1, 3):
+        right = run_onnxruntime("in.onnx", cache | inputs)
+        assert_close(run_onnxruntime("out.onnx", cache | inputs), right)
+        cache = {name: right[output] for output, name in CACHES.items()}
+
+
+def test_tables_whose_halves_differ_are_no_rotary_embedding():
+    model = decoder()
+    table = next(x for x in model.graph.initializer if x.name == "sines")
+    table.raw_data = table.raw_data[:-4] + bytes(4)
+    onnx.save(model, "in.onnx")
+    solder("optimize", "in.onnx", "-o", "out.onnx", "--target", "ort")
+    assert "com.microsoft.RotaryEmbedding" not in ops_in("out.onnx")
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_only_a_causal_mask_makes_a_group_query_attention(is_causal):
+    hidden = "-1e38" if is_causal else "-3"
+    model = write(
+        f"""g (float[2,4,2,8] q, float[2,2,1,2,8] k) => (float[2,4,2,8] y)
+        <float[2,2] m = {{0, {hidden}, 1, 0}}, int64[3] twice = {{2, 1, 1}}, int64[4] all = {{2, 4, 2, 8}}> {{
+        e = Expand(k, twice) r = Reshape(e, all) t = Transpose<perm = [0, 1, 3, 2]>(r)
+        s = MatMul(q, t) a = Add(s, m) w = Softmax(a) y = MatMul(w, r) }}"""
+    )
+    assert "verified" in solder("optimize", model, "-o", "out.onnx", "--target", "ort").stdout
+    assert ("com.microsoft.GroupQueryAttention" in ops_in("out.onnx")) == is_causal
 
 
 @pytest.mark.parametrize("flags", ["solder", "onnx --opset 23", "ort", "ort --opset 23"])

@@ -8,6 +8,7 @@ import time
 import warnings
 from pathlib import Path
 
+import decoding
 import growth
 import matplotlib.pyplot as plt
 import numpy as np
@@ -28,7 +29,7 @@ KINDS = {
     "compile": "torch.compile",
     "ort": "ONNX Runtime",
 }
-PARTS = [*WORKLOADS, "uneven", "ops", "optimizer", "growth", "ort-target", "precision"]
+PARTS = [*WORKLOADS, "decoding", "uneven", "ops", "optimizer", "growth", "ort-target", "precision"]
 
 
 def check_training(name: str, folder: Path) -> None:
@@ -163,8 +164,11 @@ def main() -> None:
     warnings.simplefilter("ignore")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "solder"})
     FOLDER.mkdir(parents=True, exist_ok=True)
+    print(torch.cpu.get_capabilities()["cpu_name"], flush=True)
     if names := [name for name in WORKLOADS if name in parts]:
         run_models(names, options.threads, options.all_peers, options.charts / "speed.svg")
+    if "decoding" in parts:
+        decoding.run(FOLDER, options.threads)
     if "uneven" in parts:
         uneven.run(FOLDER, options.threads)
     if "ops" in parts:

@@ -184,7 +184,7 @@ WORKLOADS: dict[str, Workload] = {
         "Training step, [2,768,768]", partial(regression, LARGE, True), 1.25, TORCH, "sgd"
     ),
     "train-small": Workload(
-        "Training step, [64,128,128]", partial(regression, SMALL, True), 2, TORCH, "sgd"
+        "Training step, [64,128,128]", partial(regression, SMALL, True), 2.1, TORCH, "sgd"
     ),
     "infer-large": Workload(
         "Inference, [2,768,768]", partial(regression, LARGE, False), 1.1, ("ort", *TORCH)

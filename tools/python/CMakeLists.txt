@@ -11,7 +11,7 @@ endif()
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 set(CMAKE_UNITY_BUILD OFF)
-set(sources module.cc planning.cc training.cc)
+set(sources module.cc planning.cc predicting.cc training.cc)
 nanobind_add_module(solder_python NB_DOMAIN solder NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(solder_python PRIVATE solder::solder)
 target_include_directories(solder_python SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})

@@ -24,6 +24,8 @@ using Names = std::vector<std::string>;
 using Array = nb::ndarray<nb::ro>;
 using Arrays = std::map<std::string, std::pair<Array, bool>>;
 
+inline std::string_view bytes_in(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 /// NumPy can hand bfloat16 over only as uint16.
 inline ExternalData external_of(const Array& array, bool is_bfloat16) {
   const auto [code, bits, lanes] = array.dtype();
@@ -71,6 +73,7 @@ inline Settings settings_of(const nb::dict& given) {
 }
 
 void bind_planning(nb::module_& m);
+void bind_predictor(nb::module_& m);
 void bind_training(nb::module_& m);
 
 }  // namespace solder::python

@@ -18,8 +18,6 @@ using PassOptions =
     std::map<std::string, std::variant<int64_t, double, std::string, Ints, std::vector<float>>>;
 using PassSpec = std::pair<std::string, PassOptions>;
 
-std::string_view bytes_in(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 Tensor host_tensor(const ExternalData& external) {
   if (external.device != "cpu")
     fail("inputs for verifying must be on cpu, but one is on {}", external.device);
@@ -129,56 +127,6 @@ void bind_graphs(nb::module_& m) {
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
       Released());
-}
-
-void bind_predictor(nb::module_& m) {
-  nb::class_<Handle>(m, "Handle")
-      .def("dtype", [](const Handle& handle) { return to_string(handle.dtype()); })
-      .def("shape", &Handle::shape)
-      .def("reset", &Handle::reset)
-      .def(
-          "set",
-          [](Handle& handle, const Array& array, bool is_bfloat16, bool copies_from_cpu) {
-            const ExternalData external = external_of(array, is_bfloat16);
-            if (!copies_from_cpu || external.device != "cpu")
-              return handle.share_external_data(external);
-            handle.reshape(external.sizes);
-            handle.copy_from_cpu(external.dtype, external.data, array.size());
-          },
-          Released())
-      .def(
-          "read",
-          [](const Handle& handle,
-             const nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>& bytes) {
-            handle.copy_to_cpu(handle.dtype(), bytes.data(),
-                               bytes.size() / byte_size(handle.dtype(), {}));
-          },
-          Released());
-  nb::class_<Predictor>(m, "Predictor")
-      .def("input_names", &Predictor::input_names)
-      .def("output_names", &Predictor::output_names)
-      .def("input", &Predictor::input)
-      .def("output", &Predictor::output)
-      .def("stream", [](const Predictor& p) { return reinterpret_cast<uintptr_t>(p.stream()); })
-      .def("run", &Predictor::run, Released())
-      .def("clone", &Predictor::clone, Released());
-  m.def("create_predictor",
-        [](const std::filesystem::path& path, const nb::bytes& bytes, const std::string& device,
-           int id, int threads, const std::string& precision, bool optimizes, const Names& skip,
-           const std::map<std::string, Ints>& sizes, size_t limit) {
-          const Config config{.model_path = path,
-                              .model_buffer = bytes_in(bytes),
-                              .device = device,
-                              .device_id = id,
-                              .threads = threads,
-                              .memory_limit_bytes = limit,
-                              .precision = precision,
-                              .optimize = optimizes,
-                              .skipped_passes = skip,
-                              .input_sizes = {sizes.begin(), sizes.end()}};
-          const nb::gil_scoped_release released;
-          return create_predictor(config);
-        });
 }
 
 }  // namespace

@@ -201,6 +201,11 @@ Dim operator*(const Dim& a, const Dim& b) {
 Dim operator+(const Dim& a, const Dim& b) {
   if (a == 0) return b;
   if (b == 0) return a;
+  // (past + length) - past, as the positions after a cache have it.
+  if (const std::span terms = Symbol::operands_of(Symbol::kSum, a); terms.size() == 2) {
+    if (terms[0] * -1 == b) return terms[1];
+    if (terms[1] * -1 == b) return terms[0];
+  }
   if (!std::ranges::is_permutation(a.symbols_, b.symbols_, Symbol::same)) {
     return Symbol::derived({.name = Symbol::kSum,
                             .operands = {a, b},

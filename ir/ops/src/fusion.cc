@@ -120,6 +120,16 @@ void register_fusion(Registry& registry) {
        .infer = infer_reorder,
        .decompose = [](const Call& c) { return Exprs{emit("Transpose", c.x, c.attributes)}; },
        .moves_data = true});
+  add({.name = "FromPanels",
+       .infer =
+           [](const Signature& call) {
+             const auto [columns, transposed] = call.attributes.as<FromPanels>();
+             const Dim& depth = call[0].dim(1);
+             return Types{
+                 {call[0].dtype, transposed ? Shape{columns, depth} : Shape{depth, columns}}};
+           },
+       .folds = false,
+       .moves_data = true});
   add({.name = "Ahead",
        .infer = like_input,
        .decompose = [](const Call& c) { return Exprs{c.x[0]}; },

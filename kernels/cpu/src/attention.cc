@@ -23,14 +23,23 @@ struct Packed {
 /// What the two directions share.
 class HeadKernel {
  protected:
-  HeadKernel(const Machine& machine, KernelContext& context, const AttentionLayout& layout)
+  HeadKernel(const Machine& machine, KernelContext& context, const AttentionLayout& layout,
+             bool takes_halves = false)
       : machine_(machine),
         vector_(*machine.vector),
         a_(layout),
         masks_(machine, context, layout),
-        inputs_{layout.operand(context, Attention::q, 1), layout.operand(context, Attention::k, 1),
-                layout.operand(context, Attention::v, 1)},
+        inputs_{layout.operand(context, Attention::q, 1),
+                operand(context, Attention::k, takes_halves),
+                operand(context, Attention::v, takes_halves)},
         random_(layout.settings.ratio != 0 ? context.random() : Buffer<const RandomState>()) {}
+
+  HeadOperand operand(KernelContext& context, size_t which, bool takes_halves) const {
+    const size_t slot = a_.first + a_.slots[which];
+    if (takes_halves && is_half(context.narrowest(slot).dtype()))
+      return {context.narrowest_input(slot), a_.dense[which]};
+    return a_.operand(context, which, 1);
+  }
 
   static int64_t padded(int64_t floats) { return (floats + 15) / 16 * 16; }
   int64_t packed_size(int64_t depth, int64_t columns) const {
@@ -83,6 +92,11 @@ class HeadKernel {
     vector_.finish({.random = random_.get(), .dropout = a_.dropout}, {first, 0, count}, x, x);
   }
 
+  void weigh_and_drop(ScoreRow row, int64_t count, float* s) const {
+    if (!weigh(row, count, s)) std::fill_n(s, count, 0.0F);
+    if (random_) drop(row, count, s);
+  }
+
   Machine machine_;
   const VectorKernels& vector_;
   AttentionLayout a_;
@@ -128,18 +142,75 @@ class Forward : HeadKernel {
       const int64_t count = masks_.reach(top, rows);
       multiply(input(Attention::q, top.item, top.head, top.query), keys, room, count,
                {rows, count, a_.size});
-      for (int64_t i = 0; i < rows; ++i) {
-        const ScoreRow row{top.item, top.head, top.query + i};
-        float* const s = room + i * count;
-        if (!weigh(row, count, s)) std::fill_n(s, count, 0.0F);
-        if (random_) drop(row, count, s);
-      }
+      for (int64_t i = 0; i < rows; ++i)
+        weigh_and_drop({top.item, top.head, top.query + i}, count, room + i * count);
       multiply({room, count}, values, y_.get() + a_.y.at(top.item, top.head, top.query), a_.y.row,
                {rows, a_.value_size, count});
     }
   }
 
   int64_t floats_;
+  Out y_, scratch_;
+};
+
+/// For a few queries, packing would cost more than it saves. Those of all heads that share keys are
+/// the rows of one product.
+class Decoding : HeadKernel {
+ public:
+  static bool suits(const AttentionLayout& layout) { return layout.queries < kStripRows; }
+
+  Decoding(const Machine& machine, KernelContext& context, const AttentionLayout& layout)
+      : HeadKernel(machine, context, layout, true),
+        group_(a_.heads / a_.kv_heads),
+        floats_(padded(kStripRows * (a_.size + a_.keys + a_.value_size))),
+        y_(context.output<float>()),
+        scratch_(context.scratch<float>(machine.threads * floats_)) {
+    context.add_flops(a_.flops(a_.size + a_.value_size));
+  }
+
+  void operator()() const {
+    masks_.find_reaches();
+    const int64_t rows = group_ * a_.queries;
+    const int64_t strips = (rows + kStripRows - 1) / kStripRows;
+    machine_.for_tasks(a_.batch * a_.kv_heads * strips, [&](int64_t task, int thread) {
+      const auto [shared, strip] = std::div(task, strips);
+      std::array<ScoreRow, kStripRows> all{};
+      size_t count = 0;
+      for (int64_t i = rows * strip / strips; i < rows * (strip + 1) / strips; ++i)
+        all[count++] = {shared / a_.kv_heads, shared % a_.kv_heads * group_ + i / a_.queries,
+                        i % a_.queries};
+      attend({all.data(), count}, scratch_.get() + thread * floats_);
+    });
+  }
+
+ private:
+  void attend(std::span<const ScoreRow> rows, float* q) const {
+    const int64_t height = std::ssize(rows);
+    float* const scores = q + kStripRows * a_.size;
+    float* const y = scores + kStripRows * a_.keys;
+    int64_t count = 0;
+    for (int64_t i = 0; i < height; ++i) {
+      const auto [item, head, query] = rows[i];
+      std::copy_n(input(Attention::q, item, head, query).data, a_.size, q + i * a_.size);
+      count = std::max(count, masks_.reach(rows[i], 1));
+    }
+    const auto times = [&](const float* a, size_t which, float* c, int64_t columns, int64_t depth) {
+      const auto& [buffer, layout] = inputs_[which];
+      const int64_t first = layout.at(rows[0].item, own_head(which, rows[0].head));
+      const char* b =
+          reinterpret_cast<const char*>(buffer.get()) + first * bits(buffer.dtype()) / 8;
+      vector_.multiply_few({a, depth, b, buffer.dtype(), which == Attention::k, layout.row,
+                            vector_.panel_width, c, columns, height, columns, depth});
+    };
+    times(q, Attention::k, scores, count, a_.size);
+    for (int64_t i = 0; i < height; ++i) weigh_and_drop(rows[i], count, scores + i * count);
+    times(scores, Attention::v, y, a_.value_size, count);
+    for (int64_t i = 0; i < height; ++i)
+      std::copy_n(y + i * a_.value_size, a_.value_size,
+                  y_.get() + a_.y.at(rows[i].item, rows[i].head, rows[i].query));
+  }
+
+  int64_t group_, floats_;
   Out y_, scratch_;
 };
 
@@ -274,17 +345,23 @@ class Backward : HeadKernel {
   int64_t batch_parts_, head_parts_;
 };
 
-template <class Direction>
-Kernel attention(const Machine& machine, KernelContext& context) {
+Kernel forward(const Machine& machine, KernelContext& context) {
   const std::optional<AttentionLayout> layout = AttentionLayout::of(context);
-  return layout ? Kernel(Direction(machine, context, *layout)) : Kernel();
+  if (!layout) return {};
+  if (Decoding::suits(*layout)) return Decoding(machine, context, *layout);
+  return Forward(machine, context, *layout);
+}
+
+Kernel backward(const Machine& machine, KernelContext& context) {
+  const std::optional<AttentionLayout> layout = AttentionLayout::of(context);
+  return layout ? Kernel(Backward(machine, context, *layout)) : Kernel();
 }
 
 }  // namespace
 
 void add_attention_kernels(const Kernels& kernels) {
-  kernels.add("TiledAttention", attention<Forward>);
-  kernels.add("TiledAttentionGrad", attention<Backward>);
+  kernels.add("TiledAttention", forward);
+  kernels.add("TiledAttentionGrad", backward);
 }
 
 }  // namespace solder::cpu

@@ -82,7 +82,8 @@ class Steps final : public BlockSteps {
 
   Kernel product(KernelContext& context, const Product& p, In a, In b,
                  const Outlet& to) const override {
-    return Gemm(machine_, context, p, a, b, to);
+    const Kernel few = few_row_product(machine_, context, p, a, b, to);
+    return few ? few : Gemm(machine_, context, p, a, b, to);
   }
 
   Kernel pass(KernelContext& context, int64_t rows, int64_t columns, In x,

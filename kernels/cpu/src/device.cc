@@ -39,6 +39,7 @@ class CpuDevice final : public Device {
     add_elementwise_kernels(kernels);
     add_movement_kernels(kernels);
     add_packed_blocks_kernel(kernels);
+    add_panel_kernels(kernels);
     add_region_kernel(kernels);
     add_row_kernels(kernels);
     add_attention_kernels(kernels);
@@ -60,7 +61,8 @@ class CpuDevice final : public Device {
             .takes_views = true,
             .channels_last = ChannelsLast::images,
             .attention = AttentionTiling::rows,
-            .regions = Regions::interpreted};
+            .regions = Regions::interpreted,
+            .panel_width = machine_.vector->panel_width};
   }
   Device& on_paper() override {
     if (!weights_) return *this;

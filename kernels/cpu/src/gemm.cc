@@ -25,9 +25,9 @@ int64_t l2_floats() {
 
 }  // namespace
 
-Gemm::Packing Gemm::choose_packing(const Tensor* constant, Right right) const {
+Gemm::Packing Gemm::choose_packing(Right right) const {
   if (p_.a_transposed || element_count(p_.batch.sizes) != 1) return Packing::by_task;
-  if (constant && !is_half(b_.dtype())) return Packing::once;
+  if (constant_) return is_half(b_.dtype()) ? Packing::by_task : Packing::once;
   if (right == Right::steady) return Packing::ahead;
   return p_.k * p_.n <= l2_floats() * 3 / 5 && p_.m >= 32 * kStripRows ? Packing::each_run
                                                                        : Packing::by_task;
@@ -114,7 +114,8 @@ Gemm::Gemm(const Machine& machine, KernelContext& context, const Product& proble
       a_(a),
       b_(b),
       to_(to),
-      packing_(choose_packing(context.constant_in(b), right)),
+      constant_(ConstantPanels::of(machine, context, problem, b)),
+      packing_(choose_packing(right)),
       block_(choose_blocking()),
       sums_(context, to.column_sums, std::max<int64_t>(block_.row_tasks, 1),
             to.column_sums ? p_.n : 0) {
@@ -130,21 +131,15 @@ Gemm::Gemm(const Machine& machine, KernelContext& context, const Product& proble
   workspace_ = packing_ == Packing::ahead ? context.scratch<float>(floats)
                                           : context.shared_scratch<float>(floats);
   context.add_flops(p_.flops());
-  if (packing_ != Packing::once) return;
-  const Tensor& weight = *context.constant_in(b);
-  constant_ = machine.prepared(weight, str("panels {} {} {}", p_.k, p_.n, p_.b_transposed), [&] {
-    Memory memory = allocate_on_host(whole * sizeof(float));
-    pack_all(weight.data(), static_cast<float*>(memory.get()));
-    return memory;
-  });
 }
 
 void Gemm::prepare() const {
-  if (packing_ == Packing::ahead) pack_all(b_.get(), workspace_.get());
+  if (packing_ == Packing::ahead) pack_whole(machine_, p_, b_.dtype(), b_.get(), workspace_.get());
 }
 
 void Gemm::operator()() const {
-  if (packing_ == Packing::each_run) pack_all(b_.get(), workspace_.get());
+  if (packing_ == Packing::each_run)
+    pack_whole(machine_, p_, b_.dtype(), b_.get(), workspace_.get());
   sums_.begin();
   const int64_t tasks = element_count(p_.batch.sizes) * block_.row_tasks * block_.column_tasks;
   if (block_.depth_tasks > 1) {
@@ -176,36 +171,22 @@ void Gemm::operator()() const {
 }
 
 int64_t Gemm::packed_offset(int64_t first, int64_t column) const {
-  return first * round_up(p_.n, machine_.vector->panel_width) +
-         column * std::min(block_.depth, p_.k - first);
+  return column * p_.k + first * machine_.vector->panel_width;
 }
 
-void Gemm::pack_block(const void* b, int64_t offset, const Block& block, float* packed) const {
-  const int64_t stride = p_.b_row_stride();
-  offset +=
-      p_.b_transposed ? block.column * stride + block.first : block.first * stride + block.column;
-  if (is_half(b_.dtype())) {
-    machine_.vector->pack_half_panels(b_.dtype(), static_cast<const uint16_t*>(b) + offset, stride,
-                                      p_.b_transposed, block.depth, block.columns, packed);
-  } else {
-    machine_.vector->pack_panels(static_cast<const float*>(b) + offset, stride, p_.b_transposed,
-                                 block.depth, block.columns, packed);
+void Gemm::pack_block(int64_t offset, const Block& block, float* packed) const {
+  const VectorKernels& vector = *machine_.vector;
+  const auto& [first, depth, column, columns] = block;
+  if (constant_) {
+    const auto* halves = static_cast<const uint16_t*>(constant_->get());
+    for (int64_t j = 0; j < columns; j += vector.panel_width)
+      vector.widen(b_.dtype(), halves + packed_offset(first, column + j),
+                   depth * vector.panel_width, packed + j * depth);
+    return;
   }
-}
-
-void Gemm::pack_all(const void* b, float* packed) const {
-  const int64_t width = machine_.vector->panel_width;
-  machine_.for_ranges(ceil_div(p_.n, width), width * p_.k,
-                      [&](int64_t begin, int64_t end, int64_t) {
-                        for (int64_t first = 0; first < p_.k; first += block_.depth) {
-                          for (int64_t column = begin * width, last = std::min(end * width, p_.n);
-                               column < last; column += block_.columns)
-                            pack_block(b, 0,
-                                       {first, std::min(block_.depth, p_.k - first), column,
-                                        std::min(block_.columns, last - column)},
-                                       packed + packed_offset(first, column));
-                        }
-                      });
+  const int64_t stride = p_.b_row_stride();
+  offset += p_.b_transposed ? column * stride + first : first * stride + column;
+  vector.pack(b_.dtype(), b_.get(), offset, stride, p_.b_transposed, depth, columns, packed);
 }
 
 // Read in place, each step of a strip would touch another cache line of the same cache set.
@@ -222,7 +203,7 @@ void Gemm::pack_transposed(int64_t first, int64_t depth, int64_t row, int64_t ro
 
 void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const {
   const VectorKernels& vector = *machine_.vector;
-  const auto& [m, n, k, a_transposed, b_transposed, batch, a_pitch, b_pitch] = p_;
+  const auto& [m, n, k, a_transposed, b_transposed, batch, a_pitch, b_pitch, b_in_panels] = p_;
   const int64_t left = task % block_.column_tasks * block_.task_columns;
   const int64_t right = std::min(left + block_.task_columns, n);
   const int64_t row_task = task / block_.column_tasks % block_.row_tasks;
@@ -232,7 +213,7 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
   const float* const a = a_.get() + offset_of(item, batch.sizes, batch.strides[0]);
   const int64_t b_offset = offset_of(item, batch.sizes, batch.strides[1]);
   const auto* const shared =
-      packing_ == Packing::once ? static_cast<const float*>(constant_.get()) : workspace_.get();
+      packing_ == Packing::once ? static_cast<const float*>(constant_->get()) : workspace_.get();
   const bool splits_depth = block_.depth_tasks > 1;
   float* const packed_a = workspace_.get() + packed_b_floats_ +
                           (splits_depth ? thread * (packed_a_floats_ / machine_.threads) : 0);
@@ -275,8 +256,9 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
                       needed(epilogue.addend)},
            .next_b = next_b,
            .next_b_step = next_step,
-           .bias = bias ? bias + block.column : nullptr});
-      next_b += block.columns / vector.panel_width * (block.depth / 4) * next_step;
+           .bias = bias ? bias + block.column : nullptr,
+           .b_depth = packing_ == Packing::by_task ? block.depth : k});
+      next_b += block.depth / 4 * next_step;
       for (int64_t index = corner; is_last && index < (row + rows) * n; index += n) {
         if (!epilogue.is_empty())
           vector.finish(epilogue, {index, block.column, block.columns}, c + index, c + index);
@@ -293,7 +275,7 @@ void Gemm::run_task(int64_t task, int64_t first, int64_t last, int thread) const
       const Block block{from, depth, column, std::min(block_.columns, right - column)};
       if (packing_ == Packing::by_task) {
         float* const panels = workspace_.get() + thread * block_.depth * block_.columns;
-        pack_block(b_.get(), b_offset, block, panels);
+        pack_block(b_offset, block, panels);
         sweep(block, panels, nullptr);
         continue;
       }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "machine.h"
+#include "panels.h"
 
 namespace solder::cpu {
 
@@ -22,7 +22,7 @@ class Gemm {
 
  private:
   enum class Packing : uint8_t {
-    once,      ///< b is a constant.
+    once,      ///< b is a float32 constant.
     each_run,  ///< b is small, so the threads share one copy.
     ahead,     ///< b is steady.
     by_task,
@@ -37,12 +37,11 @@ class Gemm {
     int64_t first, depth, column, columns;
   };
 
-  Packing choose_packing(const Tensor* constant, Right right) const;
+  Packing choose_packing(Right right) const;
   Blocking choose_blocking() const;
   int64_t packed_offset(int64_t first, int64_t column) const;
   /// `offset` finds the matrix in its batch.
-  void pack_block(const void* b, int64_t offset, const Block& block, float* packed) const;
-  void pack_all(const void* b, float* packed) const;
+  void pack_block(int64_t offset, const Block& block, float* packed) const;
   void pack_transposed(int64_t first, int64_t depth, int64_t row, int64_t rows,
                        float* packed) const;
   void run_task(int64_t task, int64_t first, int64_t last, int thread) const;
@@ -51,10 +50,10 @@ class Gemm {
   Product p_;
   In a_, b_;
   Outlet to_;
+  std::optional<ConstantPanels> constant_;
   Packing packing_;
   Blocking block_;
   ColumnSums sums_;
-  Memory constant_;
   // The workspace has these parts, in this order.
   int64_t packed_b_floats_, packed_a_floats_, partial_floats_;
   Out workspace_;

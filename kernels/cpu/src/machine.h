@@ -128,6 +128,7 @@ std::shared_ptr<BlockSteps> make_block_steps(const Machine& machine);
 void add_elementwise_kernels(const Kernels& kernels);
 void add_movement_kernels(const Kernels& kernels);
 void add_packed_blocks_kernel(const Kernels& kernels);
+void add_panel_kernels(const Kernels& kernels);
 void add_region_kernel(const Kernels& kernels);
 void add_row_kernels(const Kernels& kernels);
 void add_attention_kernels(const Kernels& kernels);
@@ -139,6 +140,9 @@ void add_convolution_gradients(const Kernels& kernels);
 void add_filter_kernels(const Kernels& kernels);
 void add_quantizing_kernels(const Kernels& kernels);
 void add_integer_kernels(const Kernels& kernels);
+/// Empty unless the product has so few rows that reading `b` is all its cost.
+Kernel few_row_product(const Machine& machine, KernelContext& context, const Product& p, In a, In b,
+                       const Outlet& to);
 /// Whether it is a depthwise convolution or a max pooling that needs no other layout.
 bool slides_over_planes(const Node& node);
 Kernel slide_over_planes(const Machine& machine, KernelContext& context);

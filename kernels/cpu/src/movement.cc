@@ -93,6 +93,35 @@ Kernel gather_grad(const Machine& machine, KernelContext& context) {
        sums});
 }
 
+/// For an index that repeats along each row, as a cache's does.
+Kernel scatter_rows(const Machine& /*machine*/, KernelContext& context) {
+  const int64_t axis = context.attributes().as<attr::Axis>().axis;
+  const std::string reduction = context.attributes().as<attr::Scatter>().reduction;
+  const Value& indices = *context.node().input(1);
+  const Ints sizes = context.input_sizes(0);
+  Ints rows = context.input_sizes(2), index_strides = context.view_of(indices).strides;
+  const int64_t along = wrap_axis(axis, std::ssize(sizes));
+  const DType dtype = context.input_type(0).dtype;
+  if (reduction != "none" || along + 1 == std::ssize(sizes) || bits(dtype) < 8 ||
+      rows != indices.type().sizes() || rows.size() != sizes.size() || index_strides.back() != 0 ||
+      !std::ranges::equal(rows, sizes, std::less_equal()))
+    return {};
+  Ints strides = dense_strides(sizes);
+  const int64_t step = std::exchange(strides[along], 0), width = bits(dtype) / 8;
+  const int64_t row_bytes = std::exchange(rows.back(), 1) * width;
+  context.allow_in_place(0, 0);
+  return [=, x = context.input<char>(0), at = context.view_input(indices), type = indices.dtype(),
+          updates = context.input<char>(2), y = context.output<char>()] {
+    if (x.get() != y.get()) std::copy_n(x.get(), byte_size(dtype, sizes), y.get());
+    for (int64_t row = 0; row_bytes > 0 && row < element_count(rows); ++row) {
+      const int64_t index = checked_index(
+          read_element<int64_t>(at.get(), type, offset_of(row, rows, index_strides)), sizes[along]);
+      std::copy_n(updates.get() + row * row_bytes, row_bytes,
+                  y.get() + (offset_of(row, rows, strides) + index * step) * width);
+    }
+  };
+}
+
 }  // namespace
 
 Kernel move_elements(const Machine& machine, const Move& move, int64_t width, Buffer<const char> x,
@@ -112,6 +141,7 @@ Kernel move_elements(const Machine& machine, const Move& move, int64_t width, Bu
 void add_movement_kernels(const Kernels& kernels) {
   kernels.add("Where", where);
   kernels.add("GatherGrad", gather_grad);
+  kernels.add_for_any_type("ScatterElements", scatter_rows);
 }
 
 }  // namespace solder::cpu

@@ -152,7 +152,7 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) sums[i][j] = start[j];
   }
-  const float* b = strip.b + column * strip.depth;
+  const float* b = strip.b + column * strip.b_depth;
   const int64_t step = kStep != 0 ? kStep : strip.a_depth_stride;
   const auto take = [&]() HWY_ATTR {
     V row[kVectors];
@@ -176,7 +176,7 @@ HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t column, size_t last)
     const float* next = strip.next_a + tile * 2 % kStripRows * strip.a_row_stride;
     const float* after_next = next + strip.a_row_stride;
     const int64_t b_step = strip.next_b_step;
-    const char* next_b = strip.next_b + tile * (strip.depth / 4) * b_step;
+    const char* next_b = strip.next_b + (b_step == 0 ? 0 : column * strip.b_depth * sizeof(float));
     while (k + kLine * kStep <= end) {
       prefetch_to_l2(next + k);
       prefetch_to_l2(kStep == 1 ? after_next + k : next + k + kLine * kStep / 2);

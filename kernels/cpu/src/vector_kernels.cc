@@ -13,6 +13,7 @@
 #include <hwy/foreach_target.h>
 
 #include "vector_epilogue-inl.h"
+#include "vector_few_rows-inl.h"
 #include "vector_gemm-inl.h"
 #include "vector_images-inl.h"
 #include "vector_integers-inl.h"
@@ -28,6 +29,7 @@ inline constexpr VectorKernels kKernels = {
     .pack_strips = pack_strips,
     .transpose = transpose,
     .multiply = multiply,
+    .multiply_few = multiply_few,
     .convolve = convolve,
     .finish = finish,
     .apply_gate = apply_gate,

@@ -32,13 +32,28 @@ struct Strip {
   /// What to prefetch: the next strip of a, and matrices laid out like c, which may be null.
   const float* next_a;
   const float* needed[2];
-  /// A stretch of packed weights, of which each tile prefetches `next_b_step` bytes for each 4 of
-  /// depth.
+  /// Panels like those of `b`. Each tile prefetches `next_b_step` bytes of one for each 4 of depth.
   const char* next_b;
   int64_t next_b_step;
-  const float* bias;  ///< May be null. Added to each row, unless `accumulate`.
+  const float* bias;        ///< May be null. Added to each row, unless `accumulate`.
+  int64_t b_depth = depth;  ///< Of the panels, if `b` starts part of the way down them.
 };
 inline constexpr int64_t kStripRows = 6;
+
+/// c = a · b, for so few rows that reading b is all the cost. It is read where it lies, and a
+/// 16-bit one widens in registers.
+struct FewRows {
+  const float* a;
+  int64_t a_stride;
+  const void* b;
+  DType dtype;
+  bool is_transposed;  ///< Then each column of b is dense.
+  int64_t b_stride;
+  int64_t panel_stride;  ///< From one panel's width of columns to the next, if not transposed.
+  float* c;
+  int64_t c_stride;
+  int64_t rows, columns, depth;
+};
 
 struct NormRow {
   const float* x;
@@ -150,6 +165,7 @@ struct VectorKernels {
   void (*transpose)(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
                     float* to, int64_t to_stride);
   void (*multiply)(const Strip& strip);
+  void (*multiply_few)(const FewRows& product);
   void (*convolve)(const Patch& patch);
   /// `from` and `to` point at the segment, and may be equal.
   void (*finish)(const Epilogue& epilogue, const Segment& segment, const float* from, float* to);
@@ -214,6 +230,17 @@ struct VectorKernels {
   /// Does nothing but independent multiply-adds, and returns the number of operations.
   double (*burn)(int64_t rounds);
 
+  /// Panels from a b of any type, which starts `offset` elements in.
+  void pack(DType dtype, const void* b, int64_t offset, int64_t stride, bool transposed,
+            int64_t depth, int64_t columns, float* packed) const {
+    if (is_half(dtype)) {
+      pack_half_panels(dtype, static_cast<const uint16_t*>(b) + offset, stride, transposed, depth,
+                       columns, packed);
+    } else {
+      pack_panels(static_cast<const float*>(b) + offset, stride, transposed, depth, columns,
+                  packed);
+    }
+  }
   void accumulate(const float* x, int64_t count, float* totals) const {
     binary(Binary::add, totals, 1, x, 1, count, totals);
   }

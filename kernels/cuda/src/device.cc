@@ -1,5 +1,7 @@
 #include "device.h"
 
+#include "executables.h"
+
 #include <set>
 #include <utility>
 
@@ -117,6 +119,7 @@ class CudaDevice final : public Device {
   }
   std::unique_ptr<Link> link(std::shared_ptr<Collective> collective) override {
     gpu_.select();
+    executables_.keep_none();
     return make_nccl_link(gpu_, std::move(collective));
   }
 
@@ -239,11 +242,7 @@ class CudaDevice final : public Device {
       throw;
     }
     const auto graph = make_owned("cudaStreamEndCapture", cudaGraphDestroy, end);
-    const auto instantiate = [&](cudaGraphExec_t* result) {
-      return cudaGraphInstantiate(result, graph.get(), 0);
-    };
-    return [stream,
-            executable = make_owned("cudaGraphInstantiate", cudaGraphExecDestroy, instantiate)] {
+    return [stream, executable = executables_.for_graph(graph.get())] {
       check(cudaGraphLaunch(executable.get(), stream), "cudaGraphLaunch");
     };
   }
@@ -254,6 +253,7 @@ class CudaDevice final : public Device {
   KernelTable table_;
   std::unique_ptr<CudaDevice> paper_;  // Null if this is on paper itself.
   std::shared_ptr<ConstantCache> constants_;
+  Executables executables_;
   bool is_capturing_ = false;
   bool met_host_kernel_ = false;
 };

@@ -133,16 +133,19 @@ Kernel scatter_elements(Gpu& gpu, KernelContext& context) {
   const auto op = ops.find(context.attributes().as<attr::Scatter>().reduction);
   const DType dtype = context.input_type(0).dtype;
   // A 16-bit total would be rounded after each update, so that node is widened instead.
-  if (op == ops.end() || !has_common_numbers(context.node()) || is_half(dtype)) return {};
+  if (op == ops.end() || !has_common_numbers(context.node()) ||
+      (is_half(dtype) && op->second != Scalar::copy))
+    return {};
   ElementIndexing at(context);
   require_elements(at.size, element_count(at.loops.sizes));
   const int64_t picks = std::exchange(at.loops.sizes[at.axis], 1);
   const std::optional<Walk<2>> lines = walk_of<2>(at.loops.merged());
   if (!lines) return {};
+  context.allow_in_place(0, 0);
   return [=, &gpu, op = op->second, x = context.input(0), updates = context.input(2),
           y = context.output(), indices = IndexOperand(gpu, context, 1),
           bytes = byte_size(dtype, context.input_sizes(0))] {
-    gpu.copy(y.get(), x.get(), bytes, cudaMemcpyDeviceToDevice);
+    if (y.get() != x.get()) gpu.copy(y.get(), x.get(), bytes, cudaMemcpyDeviceToDevice);
     launch(gpu.stream(), AnyScatter{op,
                                     {updates.get(), dtype},
                                     {y.get(), dtype},

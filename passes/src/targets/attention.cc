@@ -4,6 +4,8 @@
 #include <ranges>
 
 #include "solder/ir/fused_ops.h"
+#include "solder/ir/mask_cover.h"
+#include "solder/ir/op_attributes.h"
 #include "targets/spellings.h"
 
 namespace solder::passes {
@@ -36,9 +38,19 @@ Expr without_hidden_rows(Expr bias) {
   return where(emit("Less", {top, level}), bias - top + level, bias);
 }
 
+bool is_cache(Expr x) {
+  const Node* join = x->producer();
+  return join && join->is("Concat") && join->inputs().size() == 2 && x.rank() == 4 &&
+         join->input(0)->origin() == Origin::input &&
+         wrap_axis(join->attributes().as<attr::Axis>().axis, 4) == 2;
+}
+
 class Operands {
  public:
-  Operands(Builder& builder, const Node& node)
+  /// Whether a cache of keys may be empty where that of the values is not.
+  enum class Caches : uint8_t { any, of_one_length };
+
+  Operands(Builder& builder, const Node& node, Caches caches = Caches::any)
       : a(Attention::of(node.attributes())),
         x_(builder(node.inputs())),
         result_(node.output()->type()) {
@@ -60,7 +72,8 @@ class Operands {
       }
     }
     // So may a bias spread a single key over all the values.
-    if (x_[Attention::bias] && !length(1).is_static() && length(1) != length(2))
+    const bool are_caches = caches == Caches::of_one_length && is_cache(qkv[1]) && is_cache(qkv[2]);
+    if (x_[Attention::bias] && !are_caches && !length(1).is_static() && length(1) != length(2))
       qkv[1] = emit("Expand", {qkv[1], concat({sizes_of(qkv[2], -2, -1), qkv[1].ints({1})})});
     // A fill is no bias: it also hides a score that is NaN.
     const auto is_mixed = [&](Expr bias) { return bias && bias->dtype() != result_.dtype; };
@@ -140,6 +153,29 @@ class Operands {
   Type result_;
 };
 
+bool suits_onnxruntime(const Operands& x) {
+  return x.is_plain && x.size(0) == x.size(2) && x.qkv[0]->dtype() == DType::float32;
+}
+
+/// Whether it is a cache with one more row, which only `attention` and the caller read.
+bool appends_one_row(Expr cache, const Node& attention) {
+  const auto is_expected = [&](const Use& use) { return !use.node || use.node == &attention; };
+  return is_cache(cache) && cache->producer()->input(1)->type().dim(2) == 1 &&
+         std::ranges::all_of(cache->uses(), is_expected);
+}
+
+/// Whether a constant bias leaves each query a key, and no later one.
+bool hides_the_future(const Operands& x) {
+  const Tensor* bias = x.bias && !x.may_hide_rows ? x.bias->constant() : nullptr;
+  if (!bias || x.bias.rank() < 2 || x.length(0) != x.length(1) ||
+      x.length(0) != x.bias.type().dim(-1) || x.length(0) != x.bias.type().dim(-2))
+    return false;
+  const int64_t length = x.length(0).value();
+  return std::ranges::all_of(std::views::iota(int64_t{0}, bias->size()), [&](int64_t i) {
+    return i % length <= i / length % length || bias->at(i) < -kHidingGap;
+  });
+}
+
 }  // namespace
 
 Expr as_standard_attention(Builder& builder, const Node& node) {
@@ -161,19 +197,77 @@ Expr as_standard_attention(Builder& builder, const Node& node) {
 }
 
 Expr as_multi_head_attention(Builder& builder, const Node& node) {
-  const Operands x(builder, node);
-  if (!x.is_plain || x.heads(0) != x.heads(1) || x.size(0) != x.size(2) ||
-      x.qkv[0]->dtype() != DType::float32)
-    return {};
+  const Operands x(builder, node, Operands::Caches::of_one_length);
+  if (!suits_onnxruntime(x)) return {};
+  const int64_t heads = x.heads(1).value(), group = x.heads(0).value() / heads;
   const bool has_cache = x.qkv[1].rank() == 4 && x.qkv[2].rank() == 4;
-  return x.finished(emit("MultiHeadAttention",
-                         {x.merged(0),
-                          has_cache ? x.qkv[1] : x.merged(1),
-                          has_cache ? x.qkv[2] : x.merged(2),
-                          {},
-                          {},
-                          x.expanded(x.bias)},
-                         {{"num_heads", x.heads(0).value()}, {"scale", x.a.scale}}));
+  const auto attend = [&](Expr q, Expr bias) {
+    return emit(
+        "MultiHeadAttention",
+        {q, has_cache ? x.qkv[1] : x.merged(1), has_cache ? x.qkv[2] : x.merged(2), {}, {}, bias},
+        {{"num_heads", heads}, {"scale", x.a.scale}});
+  };
+  const Expr bias = x.expanded(x.bias);
+  if (group == 1) return x.finished(attend(x.merged(0), bias));
+
+  // The heads that share keys become more queries of one head, so no key is repeated.
+  if (bias && bias.type().dim(1) != 1) return {};
+  const int64_t size = x.size(0).value();
+  const auto regrouped = [size](Expr all, int64_t outer, int64_t inner, int64_t width) {
+    return reshape(transpose(reshape(all, {0, -1, outer, inner, size}), {0, 1, 3, 2, 4}),
+                   {0, -1, width});
+  };
+  const auto for_each_head = [&](Expr rows) {
+    const Expr copies = emit("Expand", {unsqueeze(rows, {3}), rows.ints({group, 1})});
+    return emit("Reshape", {copies, concat({rows.ints({0, 1, -1}), sizes_of(rows, 3, 4)})});
+  };
+  const Expr y = attend(regrouped(x.merged(0), heads, group, heads * size),
+                        bias ? for_each_head(bias) : Expr());
+  return x.finished(
+      emit("Reshape", {regrouped(y, group, heads, group * heads * size),
+                       concat({sizes_of(x.merged(0), 0, 2), y.ints({group * heads * size})})}));
+}
+
+Expr as_group_query_attention(Builder& builder, const Node& node) {
+  const Operands x(builder, node, Operands::Caches::of_one_length);
+  if (!suits_onnxruntime(x) || x.size(0).value() % 8 != 0) return {};
+  const int64_t width = x.heads(1).value() * x.size(0).value();
+  const bool appends = x.length(0) == 1 && appends_one_row(x.qkv[1], node) &&
+                       appends_one_row(x.qkv[2], node) && x.qkv[1].value() != x.qkv[2].value();
+  if (!appends && (x.heads(0) == x.heads(1) || !hides_the_future(x))) return {};
+
+  Exprs fresh, past(2);
+  for (const size_t i : {1, 2}) {
+    if (appends) past[i - 1] = builder(x.qkv[i]->producer()->input(0));
+    fresh.push_back(appends ? reshape(builder(x.qkv[i]->producer()->input(1)), {0, 1, width})
+                            : x.merged(i));
+  }
+  const Expr q = x.merged(0), queries = sizes_of(q, 1, 2);
+  const Expr total = appends ? sizes_of(past[0], 2, 3) + queries : queries;
+  const Expr last = emit("Expand", {cast(total - 1, DType::int32), sizes_of(q, 0, 1)});
+  const Expr bias =
+      x.bias ? emit("Expand", {x.bias, concat({q.ints({1, 1}), queries, total})}) : Expr();
+  const Exprs results = emit("GroupQueryAttention",
+                             {q,
+                              fresh[0],
+                              fresh[1],
+                              past[0],
+                              past[1],
+                              last,
+                              reshape(cast(total, DType::int32), {}),
+                              {},
+                              {},
+                              {},
+                              bias},
+                             {{"num_heads", x.heads(0).value()},
+                              {"kv_num_heads", x.heads(1).value()},
+                              {"scale", x.a.scale}},
+                             {true, true, true});
+  for (size_t i = 1; appends && i <= 2; ++i) {
+    builder.graph().set_type(results[i].value(), x.qkv[i].type());
+    builder.graph().replace_all_uses(x.qkv[i].value(), results[i].value());
+  }
+  return x.finished(results[0]);
 }
 
 }  // namespace solder::passes

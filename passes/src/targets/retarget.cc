@@ -46,8 +46,12 @@ bool is_block(const Node& node) { return node.op().starts_with("Fused") || is_gr
 std::optional<Exprs> open_block(Builder& builder, const Node& node, Target target) {
   if (!is_block(node)) return std::nullopt;
   Expr own;
-  if (node.is("FusedAttention") && target == Target::ort)
-    own = as_multi_head_attention(builder, node);
+  if (node.is("FusedRotaryEmbedding") && target == Target::ort)
+    own = as_runtime_rotary(builder, node);
+  if (node.is("FusedAttention") && target == Target::ort) {
+    own = as_group_query_attention(builder, node);
+    if (!own) own = as_multi_head_attention(builder, node);
+  }
   if (node.is("FusedAttention") && !own &&
       builder.graph()
           .registry()
@@ -104,6 +108,7 @@ void retarget(Graph& graph, Target target, int opset) {
   if (target == Target::ort) PassManager({onnxruntime_fusions()}).apply(graph);
   expand(graph,
          [&](Builder& builder, const Node& node) { return standardize(builder, node, target); });
+  if (target == Target::ort) PassManager({new_pass("resolve_shapes")}).apply(graph);
   PassManager({new_pass("common_subexpressions"), new_pass("merge_layouts"),
                new_pass("common_subexpressions")})
       .apply(graph);

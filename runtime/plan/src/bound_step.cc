@@ -8,6 +8,11 @@
 
 namespace solder {
 
+Tensor in_place(const Type& type, void* address, const Memory& owner) {
+  return {type.dtype, type.sizes(), std::shared_ptr<char>(owner, static_cast<char*>(address)),
+          byte_size(type.dtype, type.sizes())};
+}
+
 BoundStep::BoundStep(std::unique_ptr<Schedule> schedule, const Memories& memories, Device& device,
                      Link* link, const std::function<void()>& before_update)
     : device_(device),
@@ -29,9 +34,9 @@ void BoundStep::bind(const Memories& memories) {
     addresses_[schedule_->inputs[i]] = memories.inputs[i];
   // A larger arena replaces other plans, so their constants are taken over first.
   for (const Value* constant : schedule_->constants())
-    addresses_[constant] = memory_.emplace_back(memories.constant(*constant->constant())).get();
+    addresses_[constant] = memory_->emplace_back(memories.constant(*constant->constant())).get();
   arena_ =
-      static_cast<std::byte*>(memory_.emplace_back(memories.arena(buffers_.arena_bytes)).get());
+      static_cast<std::byte*>(memory_->emplace_back(memories.arena(buffers_.arena_bytes)).get());
   for (const auto& [storage, offset] : buffers_.results) addresses_[storage] = arena_ + offset;
   for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
 
@@ -76,10 +81,9 @@ void BoundStep::gather_kernels(const std::function<void()>& before_update) {
     });
   }
   for (const auto& [state, next] : buffers_.copies) {
-    kernels_.emplace_back([&device = device_, to = address_of({state}), from = address_of(next),
-                           bytes = bytes_of(state), before_update] {
+    kernels_.emplace_back([this, state, next, before_update] {
       before_update();
-      device.copy(to, from, bytes);
+      device_.copy(address_of({state}), address_of(next), bytes_of(state));
     });
   }
   // Waiting for one exchange is waiting for all before it. A step's end waits for any that is left.
@@ -100,8 +104,10 @@ void BoundStep::record(const std::vector<void*>& inputs) {
   }
   if (!has_moved && name_ != 0) return;
   name_ = 0;  // In case recording fails.
+  for (const auto& [next, state] : buffers_.in_place) addresses_[next] = addresses_.at(state);
   for (size_t i = 0; has_moved && i < schedule_->tasks.size(); ++i) bind_task(i);
   if (!link_) {
+    recorded_ = warm_ = nullptr;  // The device may use them again.
     if (!schedule_->ahead.empty()) warm_ = device_.record(kernels_for(Start::warm));
     recorded_ = device_.record(kernels_);
   }
@@ -186,6 +192,10 @@ std::vector<KernelTime> BoundStep::run_timed(Start start) const {
     }
   }
   return times;
+}
+
+Tensor BoundStep::output_in_place(size_t output) const {
+  return in_place(output_type(output), address_of(schedule_->outputs[output].second), memory_);
 }
 
 void BoundStep::download(size_t output, void* host) const {

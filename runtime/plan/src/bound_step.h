@@ -7,6 +7,9 @@
 
 namespace solder {
 
+/// A tensor whose elements are at that address, on any device.
+Tensor in_place(const Type& type, void* address, const Memory& owner);
+
 class BoundStep {
  public:
   /// Where the addresses come from. On paper they are made up.
@@ -24,8 +27,8 @@ class BoundStep {
   BoundStep(std::unique_ptr<Schedule> schedule, const Memories& memories, Device& device,
             Link* link = nullptr, const std::function<void()>& before_update = {});
 
-  /// Records the step, unless it is recorded with these addresses. They are for inputs that are not
-  /// carried state, and a null one leaves that input where it is.
+  /// Records the step, unless it is recorded with these addresses. A null one leaves that input
+  /// where it is.
   void record(const std::vector<void*>& inputs);
 
   void run(Start start) const;
@@ -34,9 +37,8 @@ class BoundStep {
   std::vector<PlannedLaunch> launches() const;
 
   const Type& output_type(size_t output) const { return schedule_->outputs[output].first->type(); }
-  void* output_address(size_t output) const {
-    return address_of(schedule_->outputs[output].second);
-  }
+  /// It keeps the memory that it lies in alive.
+  Tensor output_in_place(size_t output) const;
   void download(size_t output, void* host) const;
   const PlanSummary& summary() const { return summary_; }
   size_t constant_bytes() const { return constant_bytes_; }
@@ -59,7 +61,7 @@ class BoundStep {
   Buffers buffers_;
   std::unordered_map<const Value*, void*> addresses_;  // By storage.
   std::byte* arena_ = nullptr;
-  std::vector<Memory> memory_;
+  std::shared_ptr<std::vector<Memory>> memory_ = std::make_shared<std::vector<Memory>>();
   PlanSummary summary_;
   size_t constant_bytes_ = 0;
   std::vector<Kernel> kernels_;  // Those of the tasks, and then the copies of state.

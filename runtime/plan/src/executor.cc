@@ -24,17 +24,23 @@ Graph to_be_run(Graph graph, const ExecutorOptions& options) {
 /// first segment holds all of the graph's inputs.
 class Executor::State {
  public:
-  State(Graph graph, std::shared_ptr<Device> device, ExecutorOptions options)
+  State(Graph graph, std::shared_ptr<Device> device, ExecutorOptions options,
+        const Pool* pool = nullptr)
       : device_(std::move(device)),
         options_(std::move(options)),
         link_(options_.collective ? device_->link(options_.collective) : nullptr),
-        pool_(device_, options_.initial_pool_bytes, options_.memory_limit_bytes) {
+        pool_(pool ? *pool
+                   : Pool(device_, options_.initial_pool_bytes, options_.memory_limit_bytes)) {
     segments_.push_back(new_segment(to_be_run(std::move(graph), options_)));
     for (const Value* input : first().graph().inputs())
       input_places_.emplace(input->name(), input_places_.size());
     for (const Graph::Output& output : first().graph().outputs()) {
       if (output.listed) listed_.push_back(output.name);
     }
+  }
+
+  std::unique_ptr<State> beside(Graph graph, const ExecutorOptions& options) const {
+    return std::make_unique<State>(std::move(graph), device_, options, &pool_);
   }
 
   Segment& first() const { return *segments_.front(); }
@@ -101,7 +107,7 @@ class Executor::State {
         handed[input->name()] = first().input_in_place(own->second);
       } else {
         const auto [earlier, index] = find_output(input->name());
-        handed[input->name()] = earlier->output_in_place(index);
+        handed[input->name()] = earlier->plan().output_in_place(index);
       }
     }
     return handed;
@@ -173,9 +179,14 @@ class Executor::State {
 
 Executor::Executor(Graph graph, std::shared_ptr<Device> device, const ExecutorOptions& options)
     : state_(std::make_unique<State>(std::move(graph), std::move(device), options)) {}
+Executor::Executor(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Executor::Executor(Executor&&) noexcept = default;
 Executor& Executor::operator=(Executor&&) noexcept = default;
 Executor::~Executor() = default;
+
+Executor Executor::beside(Graph graph, const ExecutorOptions& options) const {
+  return Executor(state_->beside(std::move(graph), options));
+}
 
 void Executor::set_inputs(const Tensors& inputs, const Tensors& lent) {
   state_->set_inputs(inputs, lent);
@@ -208,6 +219,11 @@ bool Executor::has_outputs() const { return state_->has_run(); }
 Type Executor::output_type(std::string_view name) const {
   const auto [plan, index] = state_->computed_output(name);
   return plan->output_type(index);
+}
+
+Tensor Executor::output_in_place(std::string_view name) const {
+  const auto [plan, index] = state_->computed_output(name);
+  return plan->output_in_place(index);
 }
 
 void Executor::read_output(std::string_view name, void* host) const {

@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <map>
+#include <mutex>
 
 namespace solder {
 
@@ -10,6 +11,7 @@ struct Pool::Ledger {
   Memory block;
   std::map<size_t, size_t> parts;  // The end of each that is in use, by its start.
   size_t beyond = 0;
+  std::mutex mutex;  // Whoever holds an output may let go of it on any thread.
 
   /// The first gap that is large enough.
   std::optional<size_t> find_gap(size_t bytes) const {
@@ -31,12 +33,16 @@ Pool::Pool(std::shared_ptr<Device> device, size_t block_bytes, size_t limit)
 
 Memory Pool::allocate(size_t bytes) {
   Ledger& ledger = *ledger_;
+  const std::scoped_lock lock(ledger.mutex);
   const size_t padded = std::max<size_t>((bytes + Device::kAlignment - 1) / Device::kAlignment, 1) *
                         Device::kAlignment;
   if (const std::optional<size_t> start = ledger.find_gap(padded)) {
     ledger.parts[*start] = *start + padded;
     return {static_cast<char*>(ledger.block.get()) + *start,
-            [kept = ledger_, first = *start](void*) { kept->parts.erase(first); }};
+            [kept = ledger_, first = *start](void*) {
+              const std::scoped_lock held(kept->mutex);
+              kept->parts.erase(first);
+            }};
   }
   if (const size_t used = ledger.block_bytes + ledger.beyond;
       ledger.limit != 0 && bytes > ledger.limit - used)
@@ -44,7 +50,10 @@ Memory Pool::allocate(size_t bytes) {
                         ledger.limit, bytes, used));
   const Memory memory = ledger.device->allocate(bytes);
   ledger.beyond += bytes;
-  return {memory.get(), [kept = ledger_, memory, bytes](void*) { kept->beyond -= bytes; }};
+  return {memory.get(), [kept = ledger_, memory, bytes](void*) {
+            const std::scoped_lock held(kept->mutex);
+            kept->beyond -= bytes;
+          }};
 }
 
 }  // namespace solder

@@ -7,6 +7,7 @@
 namespace solder {
 
 /// An executor's memory: parts of one block that is taken at the start, and then the device's own.
+/// Copies share it.
 class Pool {
  public:
   class Exhausted : public Error {

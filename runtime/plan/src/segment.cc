@@ -6,14 +6,6 @@
 #include "solder/ir/state.h"
 
 namespace solder {
-namespace {
-
-Tensor in_place(const Type& type, void* address, const Memory& owner = {}) {
-  return {type.dtype, type.sizes(), std::shared_ptr<char>(owner, static_cast<char*>(address)),
-          byte_size(type.dtype, type.sizes())};
-}
-
-}  // namespace
 
 Segment::Segment(Graph graph, std::shared_ptr<Device> device, Pool& pool, Link* link,
                  const ExecutorOptions& options)
@@ -50,8 +42,6 @@ void Segment::set_inputs(const Tensors& given, const Tensors& lent) {
     const Value& input = *graph_.inputs()[i];
     if (!input.stored() && !all.contains(input.name()))
       fail("input {} ({}) was not given", input, input.type());
-    if (next_[i] && lent.contains(input.name()))
-      fail("input {} is carried state, so it cannot be lent", input);
   }
   has_run_ = false;
   for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -63,7 +53,7 @@ void Segment::set_inputs(const Tensors& given, const Tensors& lent) {
       } else {
         upload(input, tensor->second);
       }
-      input.can_stay = next_[i].has_value();
+      input.can_stay = next_[i] && input.memory;
     } else if (!input.can_stay) {
       upload(input, *graph_.inputs()[i]->stored());
       input.can_stay = true;
@@ -137,10 +127,6 @@ Tensor Segment::input_in_place(size_t index) const {
   return in_place(input.argument.type, input.address, input.memory);
 }
 
-Tensor Segment::output_in_place(size_t index) const {
-  return in_place(plan().output_type(index), plan().output_address(index));
-}
-
 BoundStep& Segment::plan() const {
   if (!plan_) fail("the inputs have not been set");
   return *plan_;
@@ -163,6 +149,7 @@ void Segment::borrow(Input& input, Tensor& tensor) {
   // If its value decides the plan, that must be read again.
   if (input.memory || input.decides_plan || !provably_same(type, input.argument.type))
     plan_ = nullptr;
+  if (next_[&input - inputs_.data()]) last_run_ = nullptr;
   input.memory = nullptr;
   input.argument = {type};
   input.address = tensor.mutable_data();

@@ -33,7 +33,6 @@ class Segment {
   /// The elements of these are in the device's memory, and only for reading.
   Tensor state_in_place(std::string_view name);
   Tensor input_in_place(size_t index) const;
-  Tensor output_in_place(size_t index) const;
 
   const Graph& graph() const { return graph_; }
   bool has_plan() const { return plan_ != nullptr; }

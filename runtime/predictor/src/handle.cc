@@ -43,22 +43,51 @@ void release_if_limited(const PredictorState& state, Port& port) {
   if (state.model->executor_options.memory_limit_bytes != 0) port.own = nullptr;
 }
 
+const Held* carried_in(const PredictorState& state, const Port& port) {
+  return port.sizes || port.carried_to.empty() ? nullptr : state.runner.held(port.carried_to);
+}
+
+bool is_computed(PredictorState& state, const Port& port) {
+  return !port.input && port.carried_to.empty() && state.runner.executor().has_outputs();
+}
+
+/// On the device.
+Tensor value_of(PredictorState& state, const Port& port) {
+  if (port.data) return view_of(port.data, port.declared.dtype, *port.sizes, port.own);
+  if (const Held* held = carried_in(state, port))
+    return held->dense(state.runner.executor(), *state.device);
+  if (!is_computed(state, port))
+    fail("{} {}", describe(port), port.input ? "is not set" : "has no value until a run");
+  return state.runner.executor().output_in_place(port.name);
+}
+
+std::string kind_of_memory(const PredictorState& state) {
+  return state.model->device == "cuda" ? "cuda" : "cpu";
+}
+
+void check_device(const PredictorState& state, const Port& port, const ExternalData& external) {
+  const int id = state.model->device_options.id;
+  if (external.device != kind_of_memory(state) || external.device_id != id)
+    fail("{} is on {}:{}, but was given memory on {}:{}", describe(port), kind_of_memory(state), id,
+         external.device, external.device_id);
+}
+
 }  // namespace
 
 const std::string& Handle::name() const { return state_->ports[port_].name; }
 
 DType Handle::dtype() const {
   const Port& port = state_->ports[port_];
-  return !port.input && state_->executor.has_outputs()
-             ? state_->executor.output_type(port.name).dtype
-             : port.declared.dtype;
+  if (const Held* held = carried_in(*state_, port)) return held->dtype();
+  return is_computed(*state_, port) ? state_->runner.executor().output_type(port.name).dtype
+                                    : port.declared.dtype;
 }
 
 Ints Handle::shape() const {
   const Port& port = state_->ports[port_];
   if (port.sizes) return *port.sizes;
-  if (!port.input && state_->executor.has_outputs())
-    return state_->executor.output_type(port.name).sizes();
+  if (const Held* held = carried_in(*state_, port)) return held->sizes();
+  if (is_computed(*state_, port)) return state_->runner.executor().output_type(port.name).sizes();
   if (!port.declared.shape) fail("the rank of {} is not known yet", describe(port));
   Ints sizes;
   for (const Dim& dim : port.declared.dims()) sizes.push_back(dim.is_static() ? dim.value() : -1);
@@ -83,25 +112,23 @@ void Handle::copy_from_cpu(DType dtype, const void* elements, size_t count) {
   if (port.own_bytes != bytes) release_if_limited(*state_, port);
   if (!port.own || port.own_bytes < bytes) {
     port.own = nullptr;
-    port.own = state_->executor.allocate(bytes);
+    port.own = state_->runner.executor().allocate(bytes);
     port.own_bytes = bytes;
   }
   if (bytes > 0) state_->device->upload(port.own.get(), elements, bytes);
   port.sizes = sizes;
   port.data = port.own.get();
+  port.is_fresh = true;
 }
 
 void Handle::share_external_data(const ExternalData& external) {
   Port& port = input_at(*state_, port_);
-  const bool is_gpu = state_->model->device == "cuda";
-  const int id = state_->model->device_options.id;
-  if (external.device != (is_gpu ? "cuda" : "cpu") || external.device_id != id)
-    fail("{} is on {}:{}, but was given memory on {}:{}", describe(port), is_gpu ? "cuda" : "cpu",
-         id, external.device, external.device_id);
+  check_device(*state_, port, external);
   check_sizes(port, external.sizes);
   const int64_t count = element_count(external.sizes);
   check_elements(port, port.declared.dtype, external.sizes, external.dtype, external.data, count);
-  const size_t boundary = is_gpu ? Device::kAlignment : byte_size(external.dtype, {});
+  const size_t boundary =
+      external.device == "cuda" ? Device::kAlignment : byte_size(external.dtype, {});
   if (const size_t off = reinterpret_cast<uintptr_t>(external.data) % boundary;
       count > 0 && off != 0)
     fail("{} needs memory on a {}-byte boundary, but was given an address {} past one",
@@ -109,6 +136,7 @@ void Handle::share_external_data(const ExternalData& external) {
   port.sizes = external.sizes;
   if (count == 0) return copy_from_cpu(external.dtype, nullptr, 0);
   port.data = external.data;
+  port.is_fresh = true;
   release_if_limited(*state_, port);
 }
 
@@ -121,12 +149,37 @@ void Handle::reset() {
 
 void Handle::copy_to_cpu(DType dtype, void* elements, size_t count) const {
   const Port& port = state_->ports[port_];
-  if (port.input ? !port.data : !state_->executor.has_outputs())
-    fail("{} {}", describe(port), port.input ? "is not set" : "has no value until a run");
-  const Ints sizes = shape();
-  check_elements(port, this->dtype(), sizes, dtype, elements, count);
-  if (!port.input) return state_->executor.read_output(port.name, elements);
-  if (count > 0) state_->device->download(elements, port.data, byte_size(dtype, sizes));
+  const Tensor value = value_of(*state_, port);
+  check_elements(port, value.dtype(), value.sizes(), dtype, elements, count);
+  if (count > 0) state_->device->download(elements, value.data(), value.byte_size());
+}
+
+void Handle::copy_to(const ExternalData& target) const {
+  const Port& port = state_->ports[port_];
+  const Tensor value = value_of(*state_, port);
+  if (target.sizes != value.sizes())
+    fail("{} has sizes {}, but was given {}", describe(port), list_text(value.sizes()),
+         list_text(target.sizes));
+  void* const elements = const_cast<void*>(target.data);
+  check_elements(port, value.dtype(), value.sizes(), target.dtype, elements, value.size());
+  if (target.device != "cpu") check_device(*state_, port, target);
+  if (value.size() == 0) return;
+  if (target.device == "cpu")
+    return state_->device->download(elements, value.data(), value.byte_size());
+  state_->device->copy(elements, value.data(), value.byte_size());
+  state_->device->synchronize();
+}
+
+ExternalData Handle::in_place() const {
+  const auto value = std::make_shared<Tensor>(value_of(*state_, state_->ports[port_]));
+  state_->device->synchronize();
+  if (!state_->ports[port_].data) state_->shown.emplace_back(value->bytes());
+  return {value->data(),
+          value->dtype(),
+          value->sizes(),
+          kind_of_memory(*state_),
+          state_->model->device_options.id,
+          value};
 }
 
 }  // namespace solder

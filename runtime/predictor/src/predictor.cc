@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <algorithm>
 
 #include "predictor_state.h"
@@ -37,11 +39,39 @@ Graph graph_for(const Config& config, TensorNames& own_halves) {
   return graph;
 }
 
-Tensor view_of(const void* data, DType dtype, const Ints& sizes) {
-  return {
-      dtype, sizes,
-      std::shared_ptr<char>(std::shared_ptr<void>(), static_cast<char*>(const_cast<void*>(data))),
-      byte_size(dtype, sizes)};
+/// Leaves each weight in the one form that the device reads, and lets go of the rest.
+void hold_weights_once(Graph& graph, const Config& config) {
+  const int64_t width = config.device == "cpu" ? make_device("cpu")->traits().panel_width : 0;
+  if (width == 0) return;
+  store_weights_as_panels(graph, width);
+  // A data file stays mapped, with all that has been read of it, while one tensor lies in it.
+  const bool has_data_file = graph.header().files.size() > 1 || !config.weights_buffer.empty();
+  for (Value* value : has_data_file ? graph.sources() : Values()) {
+    const Tensor* tensor = value->stored();
+    const bool is_panels =
+        !value->uses().empty() && value->uses()[0].node && value->uses()[0].node->is("FromPanels");
+    if (tensor && !is_panels)
+      graph.store(value, {tensor->dtype(), tensor->sizes(), std::string(tensor->bytes())});
+  }
+  malloc_trim(0);
+}
+
+/// An output that is given back as an input, where it lies, is copied before the run overwrites it.
+Tensor out_of_harm(PredictorState& state, const Tensor& input) {
+  const auto holds_it = [first = input.bytes().data()](std::span<const char> output) {
+    return std::less_equal()(output.data(), first) &&
+           std::less()(first, output.data() + output.size());
+  };
+  if (std::ranges::none_of(state.shown, holds_it)) return input;
+  Held copy = Held::like(input, {}, state.runner.executor());
+  copy.fill(input, *state.device);
+  return copy.store();
+}
+
+PredictorState::Port& port_named(PredictorState& state, std::string_view name, bool is_input) {
+  return *std::ranges::find_if(state.ports, [&](const PredictorState::Port& port) {
+    return port.name == name && (port.input != nullptr) == is_input;
+  });
 }
 
 }  // namespace
@@ -49,8 +79,7 @@ Tensor view_of(const void* data, DType dtype, const Ints& sizes) {
 PredictorState::PredictorState(std::shared_ptr<const Model> shared)
     : model(std::move(shared)),
       device(make_device(model->device, model->device_options)),
-      overflow(model->graph, model->own_halves, device, model->executor_options),
-      executor(overflow.graph(), device, model->executor_options) {
+      runner(model->graph, model->own_halves, device, model->executor_options) {
   for (const Value* input : model->graph.inputs()) {
     ports.push_back({input->name(), input->type(), input});
     if (input->stored()) ports.back().fallback = device->constant(*input->stored());
@@ -70,6 +99,7 @@ Predictor create_predictor(const Config& config) {
       .skipped = config.optimize ? config.skipped_passes : unfused(config.skipped_passes)};
   TensorNames own_halves;
   Graph graph = graph_for(config, own_halves);
+  hold_weights_once(graph, config);
   return Predictor(std::make_shared<PredictorState>(std::make_shared<const PredictorState::Model>(
       std::move(graph), std::move(own_halves), config.device, device, executor, config.profile)));
 }
@@ -89,7 +119,7 @@ std::vector<std::string> Predictor::input_names() const {
 std::vector<std::string> Predictor::output_names() const {
   std::vector<std::string> names;
   for (const auto& port : state_->ports) {
-    if (!port.input) names.push_back(port.name);
+    if (!port.input && port.carried_to.empty()) names.push_back(port.name);
   }
   return names;
 }
@@ -111,29 +141,59 @@ Handle Predictor::output(std::string_view name) const {
 
 void* Predictor::stream() const { return state_->device->stream(); }
 
+void Predictor::carry(const std::map<std::string, std::string>& inputs_by_output) {
+  std::vector<CarriedPair> pairs;
+  std::set<std::string> taken;
+  for (const auto& [from, to] : inputs_by_output) {
+    const auto& source = state_->ports[output(from).port_];
+    const auto& target = state_->ports[input(to).port_];
+    if (source.carried_to == to && !to.empty()) continue;
+    if (!source.carried_to.empty())
+      fail("output '{}' is carried to '{}' already", from, source.carried_to);
+    if (!target.carried_to.empty() || !taken.insert(to).second)
+      fail("two outputs cannot be carried to input '{}'", to);
+    if (contradict(source.declared, target.declared))
+      fail("output '{}' is {}, so it cannot be carried to input '{}', which is {}", from,
+           source.declared, to, target.declared);
+    pairs.push_back({from, to});
+  }
+  state_->runner.carry(pairs);
+  for (const auto& [from, to] : pairs) {
+    PredictorState::Port& target = port_named(*state_, to, true);
+    port_named(*state_, from, false).carried_to = target.carried_to = to;
+    if (state_->runner.held(to) && !target.is_fresh) input(to).reset();
+  }
+}
+
 void Predictor::run() {
   PredictorState& state = *state_;
 
   Tensors lent;
   for (const auto& port : state.ports) {
+    if (!port.input || (!port.sizes && state.runner.held(port.name))) continue;
     if (port.data) {
-      lent[port.name] = view_of(port.data, port.declared.dtype, *port.sizes);
+      lent[port.name] = out_of_harm(state, view_of(port.data, port.declared.dtype, *port.sizes));
     } else if (port.fallback && !port.sizes) {
       lent[port.name] =
           view_of(port.fallback.get(), port.declared.dtype, port.input->stored()->sizes());
-    } else if (port.input) {
+    } else {
       fail("input '{}' ({}) is not set", port.name, port.declared);
     }
   }
-  state.executor.set_inputs({}, lent);
-  state.timings.clear();
-  if (state.model->profiles) {
-    for (const KernelTime& time : state.executor.profile_step())
+  state.shown.clear();
+  state.runner.run(lent, [&](Executor& executor) {
+    state.timings.clear();
+    if (!state.model->profiles) return executor.step();
+    for (const KernelTime& time : executor.profile_step())
       state.timings.push_back({time.op, time.node, time.seconds});
-  } else {
-    state.executor.step();
+  });
+  for (auto& port : state.ports) {
+    port.is_fresh = false;
+    if (!port.input || port.carried_to.empty()) continue;
+    port.data = nullptr;
+    port.own = nullptr;
+    port.sizes.reset();
   }
-  state.overflow.after_step(state.executor, {}, lent);
 }
 
 const std::vector<Predictor::Timing>& Predictor::profile() const { return state_->timings; }

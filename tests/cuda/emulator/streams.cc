@@ -248,6 +248,14 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
   return call(__func__, [&] { delete executable; });
 }
 
+cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
+                                cudaGraphExecUpdateResultInfo* /*outcome*/) {
+  return call(__func__, [&] {
+    require(graph->steps.size() == executable->steps->size(), cudaErrorGraphExecUpdateFailure,
+            "the graphs have different nodes");
+    executable->steps = std::make_shared<Steps>(graph->steps);
+  });
+}
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return call(__func__, [&] {
     forbid_during_capture();

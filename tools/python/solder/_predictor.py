@@ -3,7 +3,7 @@
 import copy
 import importlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,21 @@ def _read(handle: _core.Handle) -> NDArray[Any]:
     result: NDArray[Any] = np.empty(handle.shape(), _dtype(handle))
     handle.read(result.reshape(-1).view(np.uint8))
     return result
+
+
+def _refuse_both(bound: Container[str], carried: Mapping[str, str]) -> None:
+    for name in carried.values():
+        if name in bound:
+            raise _core.Error(f"input '{name}' cannot be both bound and carried")
+
+
+def _target(name: str, value: Any) -> tuple[Any, bool]:
+    if isinstance(value, np.ndarray):
+        if not (value.flags.carray and value.dtype.isnative):
+            raise ValueError(f"the array for output '{name}' must be dense and writeable")
+    elif not hasattr(value, "__dlpack__"):
+        raise TypeError(f"output '{name}' needs a NumPy or DLPack array")
+    return array(name, value)
 
 
 class Predictor:
@@ -69,6 +84,7 @@ class Predictor:
         self._core = core
         self._lock = threading.Lock()
         self._bound: dict[str, Any] = {}
+        self._carried: dict[str, str] = {}
 
     @property
     def inputs(self) -> dict[str, Description]:
@@ -84,27 +100,63 @@ class Predictor:
         """Makes each run that is not given that input read it from `value`, as it is by then."""
         self._core.input(name)
         array(name, value)
+        _refuse_both({name}, self._carried)
         self._bound[name] = value
 
-    def run(self, inputs: Mapping[str, Any] | None = None) -> dict[str, NDArray[Any]]:
-        """A dense array on the predictor's device is read in place. The outputs are new arrays."""
+    def carry(self, inputs_by_output: Mapping[str, str]) -> None:
+        """Makes each of these outputs that input of the next run. Giving the input starts again."""
+        pairs = dict(by_name(inputs_by_output))
+        _refuse_both(self._bound, pairs)
+        with self._lock:
+            self._core.carry(pairs)
+            self._carried.update(pairs)
+
+    def read(self, name: str) -> NDArray[Any]:
+        """A copy of an output of the last run. One that is carried goes by its input's name too."""
+        with self._lock:
+            is_input = name in self._carried.values() and name not in self._carried
+            return _read(self._core.input(name) if is_input else self._core.output(name))
+
+    def run(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        copy: bool = True,
+    ) -> dict[str, Any]:
+        """A dense array on the predictor's device is read in place.
+
+        The outputs are new NumPy arrays, but for those that are written to an array in `out`.
+        Without `copy` they are the predictor's own memory, which holds them until its next run.
+        """
         arrays = {
             name: array(name, value) for name, value in {**self._bound, **by_name(inputs)}.items()
         }
+        targets = {name: _target(name, value) for name, value in by_name(out).items()}
         with self._lock:
             handles = [self._core.input(name) for name in arrays]
+            written = [self._core.output(name) for name in targets]
             try:
                 for handle, (value, is_bfloat16) in zip(handles, arrays.values(), strict=True):
-                    ready = ready_on(self._core.stream(), self._device_id, value)
-                    handle.set(ready, is_bfloat16, self._is_gpu)
+                    handle.set(self._ready(value), is_bfloat16, self._is_gpu)
                 self._core.run()
             finally:
                 for handle in handles:
                     handle.reset()
-            return {name: _read(self._core.output(name)) for name in self.output_names}
+            for handle, (value, is_bfloat16) in zip(written, targets.values(), strict=True):
+                handle.write_to(self._ready(value), is_bfloat16)
+            take = _read if copy else self._view
+            others = [name for name in self.output_names if name not in targets]
+            return {**{name: take(self._core.output(name)) for name in others}, **by_name(out)}
+
+    def _ready(self, value: Any) -> Any:
+        return ready_on(self._core.stream(), self._device_id, value)
+
+    def _view(self, handle: _core.Handle) -> Any:
+        return handle.dlpack_view() if self._is_gpu else handle.numpy_view().view(_dtype(handle))
 
     def clone(self) -> "Predictor":
-        """Another predictor with the same weights, and no bound inputs."""
+        """Another predictor with the same weights, and nothing bound or carried."""
         other = copy.copy(self)
         other._start(self._core.clone())
         return other

@@ -65,6 +65,7 @@ struct DeviceTraits {
   AttentionTiling attention = AttentionTiling::none;
   Regions regions = Regions::none;
   int64_t alignment = 1;    ///< The boundary on which its kernels need a dense operand.
+  int64_t panel_width = 0;  ///< If not 0, its products take a weight in panels of so many columns.
   size_t memory_bytes = 0;  ///< All that it has, or 0 if that is the host's.
 };
 

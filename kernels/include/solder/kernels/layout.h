@@ -95,7 +95,8 @@ struct Product {
   bool b_transposed = false;  ///< Stored [n,k].
   Loops batch = {{}, {{}, {}}};
   int64_t a_pitch = 0,
-          b_pitch = 0;  ///< From one stored row to the next, or 0 if they lie end to end.
+          b_pitch = 0;       ///< From one stored row to the next, or 0 if they lie end to end.
+  bool b_in_panels = false;  ///< As a `FromPanels` node takes it.
 
   int64_t a_row_stride() const { return a_pitch != 0 ? a_pitch : (a_transposed ? m : k); }
   int64_t b_row_stride() const { return b_pitch != 0 ? b_pitch : (b_transposed ? k : n); }

@@ -49,4 +49,15 @@ class SizedBody {
   std::unordered_map<const Value*, Value*> copies_;
 };
 
+/// FromPanels gives a weight [depth, columns], or its transpose, from [panels, depth, width]. The
+/// last panel is filled up with zeros. A product reads the panels, and then the node never runs.
+struct FromPanels {
+  int64_t columns = 0;
+  bool transposed = false;
+  void each(auto field) {
+    field("columns", columns);
+    field("transposed", transposed);
+  }
+};
+
 }  // namespace solder

@@ -68,11 +68,14 @@ class Executor {
   Executor& operator=(Executor&&) noexcept;
   ~Executor();
 
+  /// One for another graph, on the same device and within the same memory limit.
+  Executor beside(Graph graph, const ExecutorOptions& options) const;
+
   /// An input that is left out takes its default, or keeps its value if it is carried state.
   /// Throws if an input does not fit, or the device cannot run a node.
   ///
   /// The elements of a `lent` tensor are in the device's memory, on a boundary that suits it. Steps
-  /// read them in place, until this is called again. Carried state cannot be lent.
+  /// read them in place, until this is called again. They write to one that is carried state.
   void set_inputs(const Tensors& inputs, const Tensors& lent = {});
   /// Replaces a carried state. `set_inputs` must come before the next step.
   void set_state(std::string_view name, const Tensor& tensor);
@@ -93,6 +96,8 @@ class Executor {
   Tensor output(std::string_view name) const;
   Tensors outputs() const;
   Type output_type(std::string_view name) const;
+  /// Its elements are in the device's memory, which it keeps alive. The next step overwrites them.
+  Tensor output_in_place(std::string_view name) const;
   /// `host` has room for that type.
   void read_output(std::string_view name, void* host) const;
   /// All of the above in one call.
@@ -103,6 +108,8 @@ class Executor {
 
  private:
   class State;
+  explicit Executor(std::unique_ptr<State> state);
+
   std::unique_ptr<State> state_;
 };
 

@@ -25,6 +25,8 @@ class OverflowCheck {
 
   /// For the executor to run. It lists the same outputs, and with nothing converted is the same.
   const Graph& graph() const { return graph_; }
+  /// The output of that which is finite if all is well. Empty if there is nothing to check.
+  const std::string& alarm() const { return alarm_; }
   /// To follow each step, with what `set_inputs` was given. Throws, naming the tensor, if the step
   /// overflowed. The executor then has no outputs.
   void after_step(Executor& executor, const Tensors& inputs, const Tensors& lent = {});
@@ -35,7 +37,7 @@ class OverflowCheck {
   TensorNames own_;
   std::shared_ptr<Device> device_;
   ExecutorOptions options_;  // Its `first_step` is the next step.
-  std::string alarm_;        // The output that is finite if all is well. Empty if there is none.
+  std::string alarm_;
   std::optional<Executor> locator_;
   std::vector<std::string> complaints_;  // One for each count that the locator gives.
 };

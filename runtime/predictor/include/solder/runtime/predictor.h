@@ -39,13 +39,14 @@ struct Config {
   bool profile = false;  ///< Waits for each kernel, and times it.
 };
 
-/// A dense row-major array that the caller owns.
+/// A dense row-major array on some device.
 struct ExternalData {
   const void* data = nullptr;
   DType dtype = DType::undefined;
   Ints sizes;
   std::string device = "cpu";  ///< Or "cuda", where `data` must be on a 256-byte boundary.
   int device_id = 0;
+  std::shared_ptr<const void> owner;  ///< Keeps what `Handle::in_place` gives from being freed.
 };
 
 /// The bits of a 16-bit float.
@@ -91,7 +92,7 @@ class Handle {
   /// Each run reads the input from there, until it is set in another way. On a GPU, the caller's
   /// writes to it must have finished by then, or `Predictor::stream` must wait for them.
   void share_external_data(const ExternalData& external);
-  /// Makes an input unset, so that it takes its default if it has one.
+  /// Makes an input unset, so that it takes what is carried, or its default if it has one.
   void reset();
 
   /// An output of the last run, or an input.
@@ -101,6 +102,10 @@ class Handle {
     copy_to_cpu(kDTypeOf<std::ranges::range_value_t<R>>, std::ranges::data(elements),
                 std::ranges::size(elements));
   }
+  /// The same, into the caller's memory on the host or on the predictor's device.
+  void copy_to(const ExternalData& target) const;
+  /// The same where it lies, for reading until the next run. A cache that grows is copied.
+  ExternalData in_place() const;
 
  private:
   friend class Predictor;
@@ -124,6 +129,7 @@ class Predictor {
 
   /// Those with a default are left out, but can be set.
   std::vector<std::string> input_names() const;
+  /// Those that are carried are left out, but can be read.
   std::vector<std::string> output_names() const;
   Handle input(std::string_view name) const;
   Handle output(std::string_view name) const;
@@ -133,12 +139,18 @@ class Predictor {
   /// by `cudaStreamWaitEvent` before `run`. Null unless the device is "cuda".
   void* stream() const;
 
-  /// Returns when the outputs are ready. Throws if a tensor overflows the `Config`'s precision.
+  /// From now on each of these outputs is that input of the next run, and stays on the device. An
+  /// input that is set holds for one run, and so starts it again. Both handles read what is
+  /// carried. An attention's cache that grows by a Concat grows in place.
+  void carry(const std::map<std::string, std::string>& inputs_by_output);
+
+  /// Returns when the outputs are ready. One that throws leaves what is carried as it was. Throws
+  /// if a tensor overflows the `Config`'s precision.
   void run();
   /// Each kernel of the last run, if the `Config` asked for that.
   const std::vector<Timing>& profile() const;
-  /// Another predictor with the same weights, and unset inputs. Any thread may call this at any
-  /// time.
+  /// Another predictor with the same weights, unset inputs and nothing carried. Any thread may call
+  /// this at any time.
   Predictor clone() const;
 
  private:
