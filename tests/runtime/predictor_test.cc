@@ -62,7 +62,7 @@ TEST_P(Predicting, GrowsACacheInPlaceWithinFlatMemory) {
              "keys = Concat<axis = 2>(k, q) values = Concat<axis = 2>(v, x) "
              "t = Transpose<perm = [0, 1, 3, 2]>(keys) s = MatMul(q, t) w = Softmax(s) "
              "y = MatMul(w, values)",
-             "y, keys, values"}),
+             "", "y, keys, values"}),
       {.memory_limit_bytes = 100'000, .profile = true});
   predictor.carry({{"keys", "k"}, {"values", "v"}});
   EXPECT_EQ(predictor.output_names(), std::vector<std::string>{"y"});

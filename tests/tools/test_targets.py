@@ -59,6 +59,15 @@ def test_a_decoder_gets_onnxruntimes_ops_and_keeps_padded_rows(masking, length, 
         cache = {name: right[output] for output, name in CACHES.items()}
 
 
+def test_rotary_positions_take_an_empty_batch():
+    model = decoder()
+    del model.graph.output[2:], model.graph.output[0]
+    onnx.save(model, "in.onnx")
+    solder("optimize", "in.onnx", "-o", "out.onnx", "--target", "ort")
+    assert "com.microsoft.RotaryEmbedding" in ops_in("out.onnx")
+    assert run_onnxruntime("out.onnx", next(feeds(0, 3, 0)))["present_k0"].shape == (0, 2, 3, 16)
+
+
 def test_tables_whose_halves_differ_are_no_rotary_embedding():
     model = decoder()
     table = next(x for x in model.graph.initializer if x.name == "sines")

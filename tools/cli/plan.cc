@@ -75,8 +75,7 @@ void report_collectives(Console& console, const StepPlan& plan, int ranks) {
   console["overlapped_ms"] = 1e3 * hidden;
   console.say(
       "on one of {} ranks, {:.3f} of the collectives' {:.3f} ms overlap other work, so a step "
-      "takes "
-      "an estimated {:.3f} ms",
+      "takes an estimated {:.3f} ms",
       ranks, 1e3 * hidden, 1e3 * all, 1e3 * plan.estimated_seconds());
 }
 

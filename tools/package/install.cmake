@@ -15,7 +15,7 @@ install(TARGETS solder_library EXPORT solder LIBRARY DESTINATION lib COMPONENT r
 file(GLOB folders ir/*/include passes/include runtime/*/include)
 list(TRANSFORM folders APPEND /)
 install(DIRECTORY ${folders} DESTINATION include)
-foreach(header adamw device kernel launch random)
+foreach(header adamw collective device kernel launch random)
   install(FILES kernels/include/solder/kernels/${header}.h DESTINATION include/solder/kernels)
 endforeach()
 

@@ -44,12 +44,6 @@ void bind_predictor(nb::module_& m) {
                                bytes.size() / byte_size(handle.dtype(), {}));
           },
           Released())
-      .def(
-          "write_to",
-          [](const Handle& handle, const nb::ndarray<>& array, bool is_bfloat16) {
-            handle.copy_to(external_of(Array(array), is_bfloat16));
-          },
-          Released())
       .def("numpy_view", [](const Handle& handle) { return view_of<nb::numpy>(handle); })
       .def("dlpack_view", [](const Handle& handle) { return view_of<nb::array_api>(handle); });
   nb::class_<Predictor>(m, "Predictor")
@@ -59,7 +53,15 @@ void bind_predictor(nb::module_& m) {
       .def("output", &Predictor::output)
       .def("stream", [](const Predictor& p) { return reinterpret_cast<uintptr_t>(p.stream()); })
       .def("carry", &Predictor::carry, Released())
-      .def("run", &Predictor::run, Released())
+      .def("run",
+           [](Predictor& predictor,
+              const std::map<std::string, std::pair<nb::ndarray<>, bool>>& arrays) {
+             std::map<std::string, ExternalData> targets;
+             for (const auto& [name, array] : arrays)
+               targets[name] = external_of(Array(array.first), array.second);
+             const nb::gil_scoped_release released;
+             predictor.run_into(targets);
+           })
       .def("clone", &Predictor::clone, Released());
   m.def("create_predictor",
         [](const std::filesystem::path& path, const nb::bytes& bytes, const std::string& device,

@@ -72,14 +72,17 @@ Expr as_runtime_rotary(Builder& builder, const Node& node) {
     const Expr half =
         emit("Slice", {table, table.ints({0}), table.ints({is_interleaved ? size : size / 2}),
                        table.ints({-1}), table.ints({is_interleaved ? 2 : 1})});
-    return reshape(emit("Expand", {half, spread}), {-1, size / 2});
+    // ONNX Runtime wants a row for each place even if the batch is empty.
+    const Expr spare =
+        emit("Expand", {half.scalar(0), concat({slice(places, 0, 1, 2), half.ints({size / 2})})});
+    return concat({reshape(emit("Expand", {half, spread}), {-1, size / 2}), spare});
   };
-  const Expr cos = halved(x[1]);
-  const Expr rows =
-      emit("Range", {places.scalar(0), reshape(sizes_of(cos, 0, 1), {}), places.scalar(1)});
-  const Expr y = emit("com.microsoft.RotaryEmbedding",
-                      {x[0], emit("Reshape", {rows, places}), cos, halved(x[2])},
-                      {{"interleaved", is_interleaved}});
+  const Expr count = reshape(slice(places, 0, 0, 1) * slice(places, 0, 1, 2), {});
+  const Expr rows = emit("Range", {places.scalar(0), count, places.scalar(1)});
+  const Expr y =
+      emit("com.microsoft.RotaryEmbedding",
+           {x[0], emit("Reshape", {rows, places}, {{"allowzero", 1}}), halved(x[1]), halved(x[2])},
+           {{"interleaved", is_interleaved}});
   if (heads == 0) return y;
   return transpose(reshape(y, {0, 0, heads, size}), {0, 2, 1, 3});
 }

@@ -81,9 +81,9 @@ void BoundStep::gather_kernels(const std::function<void()>& before_update) {
     });
   }
   for (const auto& [state, next] : buffers_.copies) {
-    kernels_.emplace_back([this, state, next, before_update] {
+    kernels_.emplace_back([this, state, next, bytes = bytes_of(state), before_update] {
       before_update();
-      device_.copy(address_of({state}), address_of(next), bytes_of(state));
+      device_.copy(address_of({state}), address_of(next), bytes);
     });
   }
   // Waiting for one exchange is waiting for all before it. A step's end waits for any that is left.

@@ -54,8 +54,7 @@ bool is_computed(PredictorState& state, const Port& port) {
 /// On the device.
 Tensor value_of(PredictorState& state, const Port& port) {
   if (port.data) return view_of(port.data, port.declared.dtype, *port.sizes, port.own);
-  if (const Held* held = carried_in(state, port))
-    return held->dense(state.runner.executor(), *state.device);
+  if (const Held* held = carried_in(state, port)) return state.runner.dense(*held);
   if (!is_computed(state, port))
     fail("{} {}", describe(port), port.input ? "is not set" : "has no value until a run");
   return state.runner.executor().output_in_place(port.name);
@@ -154,15 +153,19 @@ void Handle::copy_to_cpu(DType dtype, void* elements, size_t count) const {
   if (count > 0) state_->device->download(elements, value.data(), value.byte_size());
 }
 
-void Handle::copy_to(const ExternalData& target) const {
+void Handle::check_target(const ExternalData& target, DType dtype, const Ints& sizes) const {
   const Port& port = state_->ports[port_];
-  const Tensor value = value_of(*state_, port);
-  if (target.sizes != value.sizes())
-    fail("{} has sizes {}, but was given {}", describe(port), list_text(value.sizes()),
+  if (target.sizes != sizes)
+    fail("{} has sizes {}, but was given {}", describe(port), list_text(sizes),
          list_text(target.sizes));
-  void* const elements = const_cast<void*>(target.data);
-  check_elements(port, value.dtype(), value.sizes(), target.dtype, elements, value.size());
+  check_elements(port, dtype, sizes, target.dtype, target.data, element_count(sizes));
   if (target.device != "cpu") check_device(*state_, port, target);
+}
+
+void Handle::copy_to(const ExternalData& target) const {
+  const Tensor value = value_of(*state_, state_->ports[port_]);
+  check_target(target, value.dtype(), value.sizes());
+  void* const elements = const_cast<void*>(target.data);
   if (value.size() == 0) return;
   if (target.device == "cpu")
     return state_->device->download(elements, value.data(), value.byte_size());

@@ -35,7 +35,6 @@ Held Held::with_capacity(int64_t rows, Executor& pool, Device& device) const {
   Held roomy(pool.allocate(zeros.byte_size()), zeros.byte_size(), dtype(), sizes);
   if (zeros.byte_size() > 0) device.upload(roomy.memory_.get(), zeros.data(), zeros.byte_size());
   copy_rows(roomy.store_, device);
-  device.synchronize();  // This one's memory may go now.
   roomy.sizes_ = sizes_;
   roomy.capacity_ = rows;
   return roomy;
@@ -45,7 +44,7 @@ void Held::grow(int64_t rows) { sizes_[kAxis] += rows; }
 
 Held Held::like(const Tensor& tensor, const std::optional<Held>& old, Executor& pool) {
   const size_t bytes = tensor.byte_size();
-  if (old && old->memory_ && old->bytes_ >= bytes)
+  if (old && old->memory_ && old->bytes_ >= bytes && old->bytes_ <= 2 * bytes)
     return {old->memory_, old->bytes_, tensor.dtype(), tensor.sizes()};
   const size_t ample = old ? bytes + bytes / 4 : bytes;  // What has grown will grow again.
   return {pool.allocate(ample), ample, tensor.dtype(), tensor.sizes()};
@@ -62,6 +61,7 @@ void Held::copy_rows(Tensor& to, Device& device) const {
     device.copy(static_cast<char*>(to.mutable_data()) + i * (to.byte_size() / matrices),
                 static_cast<const char*>(store_.data()) + i * (store_.byte_size() / matrices),
                 bytes);
+  device.synchronize();  // The memory of either may go now.
 }
 
 }  // namespace solder

@@ -65,7 +65,15 @@ Tensor out_of_harm(PredictorState& state, const Tensor& input) {
   if (std::ranges::none_of(state.shown, holds_it)) return input;
   Held copy = Held::like(input, {}, state.runner.executor());
   copy.fill(input, *state.device);
+  state.device->synchronize();
   return copy.store();
+}
+
+void step(PredictorState& state, Executor& executor) {
+  state.timings.clear();
+  if (!state.model->profiles) return executor.step();
+  for (const KernelTime& time : executor.profile_step())
+    state.timings.push_back({time.op, time.node, time.seconds});
 }
 
 PredictorState::Port& port_named(PredictorState& state, std::string_view name, bool is_input) {
@@ -165,8 +173,12 @@ void Predictor::carry(const std::map<std::string, std::string>& inputs_by_output
   }
 }
 
-void Predictor::run() {
+void Predictor::run_into(const std::map<std::string, ExternalData>& targets) {
   PredictorState& state = *state_;
+  for (const auto& [name, target] : targets) {
+    if (!state.ports[output(name).port_].carried_to.empty())
+      fail("output '{}' is carried, so it can only be read after the run", name);
+  }
 
   Tensors lent;
   for (const auto& port : state.ports) {
@@ -180,13 +192,15 @@ void Predictor::run() {
       fail("input '{}' ({}) is not set", port.name, port.declared);
     }
   }
-  state.shown.clear();
   state.runner.run(lent, [&](Executor& executor) {
-    state.timings.clear();
-    if (!state.model->profiles) return executor.step();
-    for (const KernelTime& time : executor.profile_step())
-      state.timings.push_back({time.op, time.node, time.seconds});
+    step(state, executor);
+    for (const auto& [name, target] : targets) {
+      const Type type = executor.output_type(name);
+      output(name).check_target(target, type.dtype, type.sizes());
+    }
   });
+  state.shown.clear();
+  for (const auto& [name, target] : targets) output(name).copy_to(target);
   for (auto& port : state.ports) {
     port.is_fresh = false;
     if (!port.input || port.carried_to.empty()) continue;

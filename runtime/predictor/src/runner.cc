@@ -35,10 +35,15 @@ const Held* Runner::held(std::string_view input) const {
 
 void Runner::run(const Tensors& lent, const std::function<void(Executor&)>& step) {
   last_ = &general_;
-  HeldInputs held;
-  if (pairs_.empty()) return run_with(nullptr, lent, held, step);
-  for (const auto& [output, input] : pairs_)
-    held.emplace(input, lent.contains(input) ? Held(lent.at(input)) : held_.at(input));
+  if (pairs_.empty()) return run_with(nullptr, lent, held_, step);
+  // What starts again replaces what is carried only once the run has succeeded.
+  HeldInputs restarted;
+  for (const auto& [output, input] : pairs_) {
+    if (lent.contains(input)) restarted.emplace(input, lent.at(input));
+  }
+  const bool restarts = !restarted.empty();
+  if (restarts) restarted.insert(held_.begin(), held_.end());
+  HeldInputs& held = restarts ? restarted : held_;
   InputSizes sizes;
   for (const Value* input : graph_.inputs()) {
     const auto carried = held.find(input->name());
@@ -60,7 +65,7 @@ void Runner::run(const Tensors& lent, const std::function<void(Executor&)>& step
   }
   if (!is_done) run_with(nullptr, lent, held, step);
   if (!is_done && series) series->decoder = nullptr;
-  held_ = std::move(held);
+  if (restarts) held_ = std::move(restarted);
   last_sizes_ = std::move(sizes);
 }
 
@@ -70,7 +75,7 @@ void Runner::run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
   for (const CarriedPair& pair : pairs_) {
     if (decoder && decoder->grows(pair.input)) continue;
     copied.push_back(&pair);
-    lent[pair.input] = held.at(pair.input).dense(general_, *device_);
+    lent[pair.input] = dense(held.at(pair.input));
   }
   Executor& executor = decoder ? decoder->main() : general_;
   decoder ? decoder->prepare(lent, held) : executor.set_inputs({}, lent);
@@ -78,12 +83,13 @@ void Runner::run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
   decoder ? decoder->check_for_overflow() : overflow_.after_step(executor, {}, lent);
 
   // All that can fail comes before anything is overwritten.
+  std::vector<Tensor> results;
+  for (const CarriedPair* pair : copied) results.push_back(executor.output_in_place(pair->output));
   std::vector<Held> next;
-  for (const CarriedPair* pair : copied)
-    next.push_back(
-        Held::like(executor.output_in_place(pair->output), held.at(pair->input), general_));
+  for (size_t i = 0; i < copied.size(); ++i)
+    next.push_back(Held::like(results[i], held.at(copied[i]->input), general_));
   for (size_t i = 0; i < copied.size(); ++i) {
-    next[i].fill(executor.output_in_place(copied[i]->output), *device_);
+    next[i].fill(results[i], *device_);
     held.at(copied[i]->input) = next[i];
   }
   if (!copied.empty()) device_->synchronize();

@@ -20,6 +20,8 @@ class Runner {
   const std::vector<CarriedPair>& pairs() const { return pairs_; }
   /// Null if nothing has been carried to that input.
   const Held* held(std::string_view input) const;
+  /// Without its room.
+  Tensor dense(const Held& held) { return held.dense(general_, *device_); }
 
   /// `lent` has each input but those that are to take what is carried. `step` steps an executor.
   void run(const Tensors& lent, const std::function<void(Executor&)>& step);

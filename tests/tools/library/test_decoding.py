@@ -87,6 +87,8 @@ def test_a_run_that_fails_leaves_the_cache(device):
     for bad in (runs[5] | {"ids": np.array([[WORDS]])}, runs[0] | {"ids": np.array([[WORDS] * 3])}):
         with pytest.raises(solder.Error, match="out of range"):
             pair.predictor.run(bad)
+    with pytest.raises(solder.Error, match="has sizes"):
+        pair.predictor.run(runs[5], out={"logits": np.zeros(3, np.float32)})
     pair.run_all(runs[5:])
 
 
@@ -129,6 +131,8 @@ def test_outputs_lie_in_place_or_go_to_the_callers_array(device):
     view = predictor.run(step | {"x": np.float32([10, 20, 30])}, copy=False)["y"]
     assert view.__dlpack_device__() == (1 if device == "cpu" else 2, 0)
     target = np.zeros(3, np.float32)
+    with pytest.raises(solder.Error):
+        predictor.run({"x": view, "step": np.float32([1, 2])})
     outputs = predictor.run(step | {"x": view}, out={"y": target})
     assert outputs["y"] is target
     assert target.tolist() == [12, 24, 36]

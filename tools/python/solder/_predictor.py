@@ -135,16 +135,15 @@ class Predictor:
         targets = {name: _target(name, value) for name, value in by_name(out).items()}
         with self._lock:
             handles = [self._core.input(name) for name in arrays]
-            written = [self._core.output(name) for name in targets]
             try:
                 for handle, (value, is_bfloat16) in zip(handles, arrays.values(), strict=True):
                     handle.set(self._ready(value), is_bfloat16, self._is_gpu)
-                self._core.run()
+                self._core.run(
+                    {name: (self._ready(x), flag) for name, (x, flag) in targets.items()}
+                )
             finally:
                 for handle in handles:
                     handle.reset()
-            for handle, (value, is_bfloat16) in zip(written, targets.values(), strict=True):
-                handle.write_to(self._ready(value), is_bfloat16)
             take = _read if copy else self._view
             others = [name for name in self.output_names if name not in targets]
             return {**{name: take(self._core.output(name)) for name in others}, **by_name(out)}

@@ -112,6 +112,8 @@ class Handle {
   Handle(std::shared_ptr<PredictorState> state, size_t port)
       : state_(std::move(state)), port_(port) {}
 
+  void check_target(const ExternalData& target, DType dtype, const Ints& sizes) const;
+
   std::shared_ptr<PredictorState> state_;
   size_t port_;
 };
@@ -146,7 +148,9 @@ class Predictor {
 
   /// Returns when the outputs are ready. One that throws leaves what is carried as it was. Throws
   /// if a tensor overflows the `Config`'s precision.
-  void run();
+  void run() { run_into({}); }
+  /// The same, and those outputs are written to the caller's memory, as by `Handle::copy_to`.
+  void run_into(const std::map<std::string, ExternalData>& targets);
   /// Each kernel of the last run, if the `Config` asked for that.
   const std::vector<Timing>& profile() const;
   /// Another predictor with the same weights, unset inputs and nothing carried. Any thread may call
