@@ -80,7 +80,7 @@ TEST_P(Predicting, GrowsACacheInPlaceWithinFlatMemory) {
     ASSERT_EQ(scatters, token == 0 ? 0 : 2);
   }
   EXPECT_EQ(predictor.input("v").shape(), (Ints{1, 1, 140, 8}));
-  EXPECT_EQ(floats_in(predictor.output("values"))[8 * 139], 139);
+  EXPECT_EQ(floats_in(predictor.output("values")).back(), 139);
 }
 
 TEST_P(Predicting, HandsAnOutputOnByDlpack) {

@@ -56,7 +56,8 @@ def decoder(masking="lowest", length="S"):
     present = ", ".join(f"float[B,2,T,16] {name}" for name in CACHES)
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["" : 18]>
-        g (int64[B,{length}] ids, int64[B,T] mask, {past}) => (float[B,{length},{WORDS}] logits, {present})
+        g (int64[B,{length}] ids, int64[B,T] mask, {past})
+        => (float[B,{length},{WORDS}] logits, {present})
         {{ {START} {" ".join(layers)} logits = MatMul(x{LAYERS}, head) }}"""
     )
     used = {name for node in model.graph.node for name in node.input}

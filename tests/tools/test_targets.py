@@ -82,7 +82,8 @@ def test_only_a_causal_mask_makes_a_group_query_attention(is_causal):
     hidden = "-1e38" if is_causal else "-3"
     model = write(
         f"""g (float[2,4,2,8] q, float[2,2,1,2,8] k) => (float[2,4,2,8] y)
-        <float[2,2] m = {{0, {hidden}, 1, 0}}, int64[3] twice = {{2, 1, 1}}, int64[4] all = {{2, 4, 2, 8}}> {{
+        <float[2,2] m = {{0, {hidden}, 1, 0}}, int64[3] twice = {{2, 1, 1}},
+        int64[4] all = {{2, 4, 2, 8}}> {{
         e = Expand(k, twice) r = Reshape(e, all) t = Transpose<perm = [0, 1, 3, 2]>(r)
         s = MatMul(q, t) a = Add(s, m) w = Softmax(a) y = MatMul(w, r) }}"""
     )

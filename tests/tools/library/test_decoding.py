@@ -109,7 +109,7 @@ def test_what_cannot_be_carried_is_named():
         with pytest.raises(solder.Error, match=words):
             predictor.carry(pairs)
     predictor.carry(CACHES)
-    with pytest.raises(solder.Error, match="'past_k0' .* is not set"):
+    with pytest.raises(solder.Error, match=r"'past_k0' .* is not set"):
         predictor.run(list(feeds(1, 2, 1))[1])
     with pytest.raises(solder.Error, match="both bound and carried"):
         predictor.bind("past_k0", np.zeros((1, 2, 0, 16), np.float32))
