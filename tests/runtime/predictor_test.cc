@@ -83,6 +83,41 @@ TEST_P(Predicting, GrowsACacheInPlaceWithinFlatMemory) {
   EXPECT_EQ(floats_in(predictor.output("values")).back(), 139);
 }
 
+TEST_P(Predicting, UpdatesAGraphForANewSize) {
+  Predictor predictor = predictor_of(doubling_model());
+  std::optional<ScopedVariable> fault;
+  for (int64_t rows = 20; rows > 8; --rows) {
+    if (rows == 10) fault.emplace("SOLDER_EMULATED_FAULT", "cudaGraphInstantiate");
+    predictor.input("x").reshape({rows, 2});
+    predictor.input("x").copy_from_cpu(std::vector(2 * rows, static_cast<float>(rows)));
+    predictor.run();
+    EXPECT_EQ(floats_in(predictor.output("y")),
+              std::vector(2 * rows, static_cast<float>(2 * rows)));
+  }
+}
+
+TEST(Predictor, HoldsATiedWeightOnce) {
+  constexpr int64_t kWords = 4000, kWidth = 512;
+  Tensor table(DType::float32, {kWords, kWidth}), head(DType::float32, {kWidth, kWords});
+  for (int64_t word = 0; word < kWords; ++word) {
+    table.set(word * kWidth + 3, static_cast<double>(word));
+    head.set(3 * kWords + word, static_cast<double>(word));
+  }
+  Graph graph;
+  Builder builder(graph);
+  const Expr x = emit("Gather", {builder(graph.add_initializer("table", table)),
+                                 builder(graph.add_input("ids", {DType::int64, Shape{1}}))});
+  graph.add_output("y", emit("MatMul", {x, builder(graph.add_initializer("head", head))}).value());
+  const std::string bytes = serialize_model(graph);
+  create_predictor({.model_buffer = bytes});  // The first fills tables that then stay.
+  const size_t before = heap_bytes_in_use();
+  Predictor predictor = create_predictor({.model_buffer = bytes, .threads = 1});
+  predictor.input("ids").copy_from_cpu(Ints{-1});
+  predictor.run();
+  EXPECT_EQ(floats_in(predictor.output("y"))[998], 3999 * 998);
+  EXPECT_LT(heap_bytes_in_use(), before + table.byte_size() * 3 / 2);
+}
+
 TEST_P(Predicting, HandsAnOutputOnByDlpack) {
   Predictor first = predictor_of(doubling_model()), second = first.clone();
   first.input("x").reshape({1, 2});

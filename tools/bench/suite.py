@@ -136,6 +136,7 @@ def run_models(names: list[str], threads: int, all_peers: bool, chart: Path) -> 
                 warmup=1, rounds=6, steps=int(np.clip(600 / timed["fused"].ask(2)[1], 1, 30))
             )
             peaks += [timed["fused"].ask("peak")[0] for _ in range(3)]
+            rate = 1e3 * timed["fused"].ask("work")[0] / timed["fused"].median
         ratios[name] = min(timed[kind].median for kind in work.rivals) / timed["fused"].median
         cells = [
             f"{timed[k].median:.4g} ±{timed[k].spread:.0%}" if k in timed else "" for k in KINDS
@@ -143,10 +144,11 @@ def run_models(names: list[str], threads: int, all_peers: bool, chart: Path) -> 
         rows.append([work.title, *cells, f"{ratios[name]:.2f}", f"{work.target:g}"])
         if work.optimizer:
             fused, unfused = (timed[kind].greeting / 2**20 for kind in ("fused", "unfused"))
-            memory.append([work.title, f"{fused:.0f}", f"{unfused:.0f}", f"{fused / unfused:.2f}"])
+            sizes = [f"{fused:.0f}", f"{unfused:.0f}", f"{fused / unfused:.2f}"]
+            memory.append([work.title, *sizes, f"{rate / np.median(peaks):.0%}"])
     print(f"{threads} threads; {np.median(peaks):.0f} GFLOP/s; {bandwidth(threads):.0f} GB/s\n")
     print_table(["Milliseconds", *KINDS.values(), "Ratio", "Target"], rows)
-    print_table(["Arena, MiB", "Fused", "Unfused", "Ratio"], memory)
+    print_table(["Training", "Arena, MiB", "Unfused", "Ratio", "Share of the peak"], memory)
     draw(ratios, chart)
 
 

@@ -1,7 +1,8 @@
 // Solder as a contestant of the benchmark: solder_bench_worker MODEL DATA OUT DEVICE THREADS FORM
 //
 // It saves its first step's outputs and prints its arena's bytes. Then it answers each line: a
-// number with the milliseconds of so many steps, and "peak" with the multiply-add peak in GFLOP/s.
+// number with the milliseconds of so many steps, "work" with the GFLOP of a step's products, and
+// "peak" with the multiply-add peak in GFLOP/s.
 #include <chrono>
 #include <iostream>
 
@@ -27,6 +28,10 @@ int main(int argc, char** argv) {
   for (std::string line; std::getline(std::cin, line); std::cout << '\n' << std::flush) {
     if (line == "peak") {
       std::cout << device->measure_peak_flops() / 1e9;
+      continue;
+    }
+    if (line == "work") {
+      std::cout << executor.plan_summary().flops / 1e9;
       continue;
     }
     for (int step = std::stoi(line); step > 0; --step) {
