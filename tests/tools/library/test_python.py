@@ -200,7 +200,10 @@ def test_other_threads_run_while_it_works(call):
         "cpu",
         None,
     )
-    work = predictor.run if call == "run" else lambda: solder._core.optimize(graph, *settings)
+    work = {
+        "run": lambda: predictor.run({}),
+        "optimize": lambda: solder._core.optimize(graph, *settings),
+    }[call]
     gate, passed = threading.Lock(), []
     gate.acquire()
     other = threading.Thread(target=lambda: passed.append(gate.acquire()))
