@@ -44,20 +44,20 @@ void release_if_limited(const PredictorState& state, Port& port) {
 }
 
 const Held* carried_in(const PredictorState& state, const Port& port) {
-  return port.sizes || port.carried_to.empty() ? nullptr : state.runner.held(port.carried_to);
+  return port.sizes || port.carried_to.empty() ? nullptr : state.carrier.held(port.carried_to);
 }
 
 bool is_computed(PredictorState& state, const Port& port) {
-  return !port.input && port.carried_to.empty() && state.runner.executor().has_outputs();
+  return !port.input && port.carried_to.empty() && state.carrier.executor().has_outputs();
 }
 
 /// On the device.
 Tensor value_of(PredictorState& state, const Port& port) {
   if (port.data) return view_of(port.data, port.declared.dtype, *port.sizes, port.own);
-  if (const Held* held = carried_in(state, port)) return state.runner.dense(*held);
+  if (const Held* held = carried_in(state, port)) return state.carrier.dense(*held);
   if (!is_computed(state, port))
     fail("{} {}", describe(port), port.input ? "is not set" : "has no value until a run");
-  return state.runner.executor().output_in_place(port.name);
+  return state.carrier.executor().output_in_place(port.name);
 }
 
 std::string kind_of_memory(const PredictorState& state) {
@@ -78,7 +78,7 @@ const std::string& Handle::name() const { return state_->ports[port_].name; }
 DType Handle::dtype() const {
   const Port& port = state_->ports[port_];
   if (const Held* held = carried_in(*state_, port)) return held->dtype();
-  return is_computed(*state_, port) ? state_->runner.executor().output_type(port.name).dtype
+  return is_computed(*state_, port) ? state_->carrier.executor().output_type(port.name).dtype
                                     : port.declared.dtype;
 }
 
@@ -86,7 +86,7 @@ Ints Handle::shape() const {
   const Port& port = state_->ports[port_];
   if (port.sizes) return *port.sizes;
   if (const Held* held = carried_in(*state_, port)) return held->sizes();
-  if (is_computed(*state_, port)) return state_->runner.executor().output_type(port.name).sizes();
+  if (is_computed(*state_, port)) return state_->carrier.executor().output_type(port.name).sizes();
   if (!port.declared.shape) fail("the rank of {} is not known yet", describe(port));
   Ints sizes;
   for (const Dim& dim : port.declared.dims()) sizes.push_back(dim.is_static() ? dim.value() : -1);
@@ -111,7 +111,7 @@ void Handle::copy_from_cpu(DType dtype, const void* elements, size_t count) {
   if (port.own_bytes != bytes) release_if_limited(*state_, port);
   if (!port.own || port.own_bytes < bytes) {
     port.own = nullptr;
-    port.own = state_->runner.executor().allocate(bytes);
+    port.own = state_->carrier.executor().allocate(bytes);
     port.own_bytes = bytes;
   }
   if (bytes > 0) state_->device->upload(port.own.get(), elements, bytes);

@@ -63,7 +63,7 @@ Tensor out_of_harm(PredictorState& state, const Tensor& input) {
            std::less()(first, output.data() + output.size());
   };
   if (std::ranges::none_of(state.shown, holds_it)) return input;
-  Held copy = Held::like(input, {}, state.runner.executor());
+  Held copy = Held::like(input, {}, state.carrier.executor());
   copy.fill(input, *state.device);
   state.device->synchronize();
   return copy.store();
@@ -87,7 +87,7 @@ PredictorState::Port& port_named(PredictorState& state, std::string_view name, b
 PredictorState::PredictorState(std::shared_ptr<const Model> shared)
     : model(std::move(shared)),
       device(make_device(model->device, model->device_options)),
-      runner(model->graph, model->own_halves, device, model->executor_options) {
+      carrier(model->graph, model->own_halves, device, model->executor_options) {
   for (const Value* input : model->graph.inputs()) {
     ports.push_back({input->name(), input->type(), input});
     if (input->stored()) ports.back().fallback = device->constant(*input->stored());
@@ -165,11 +165,11 @@ void Predictor::carry(const std::map<std::string, std::string>& inputs_by_output
            source.declared, to, target.declared);
     pairs.push_back({from, to});
   }
-  state_->runner.carry(pairs);
+  state_->carrier.carry(pairs);
   for (const auto& [from, to] : pairs) {
     PredictorState::Port& target = port_named(*state_, to, true);
     port_named(*state_, from, false).carried_to = target.carried_to = to;
-    if (state_->runner.held(to) && !target.is_fresh) input(to).reset();
+    if (state_->carrier.held(to) && !target.is_fresh) input(to).reset();
   }
 }
 
@@ -182,7 +182,7 @@ void Predictor::run_into(const std::map<std::string, ExternalData>& targets) {
 
   Tensors lent;
   for (const auto& port : state.ports) {
-    if (!port.input || (!port.sizes && state.runner.held(port.name))) continue;
+    if (!port.input || (!port.sizes && state.carrier.held(port.name))) continue;
     if (port.data) {
       lent[port.name] = out_of_harm(state, view_of(port.data, port.declared.dtype, *port.sizes));
     } else if (port.fallback && !port.sizes) {
@@ -192,7 +192,7 @@ void Predictor::run_into(const std::map<std::string, ExternalData>& targets) {
       fail("input '{}' ({}) is not set", port.name, port.declared);
     }
   }
-  state.runner.run(lent, [&](Executor& executor) {
+  state.carrier.run(lent, [&](Executor& executor) {
     step(state, executor);
     for (const auto& [name, target] : targets) {
       const Type type = executor.output_type(name);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runner.h"
+#include "carrier.h"
 #include "solder/runtime/predictor.h"
 
 namespace solder {
@@ -33,7 +33,7 @@ struct PredictorState {
 
   std::shared_ptr<const Model> model;
   std::shared_ptr<Device> device;
-  Runner runner;
+  Carrier carrier;
   std::vector<Port> ports;
   /// What `Handle::in_place` has given since the last run, and the next may overwrite.
   std::vector<std::span<const char>> shown;

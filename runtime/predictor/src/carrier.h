@@ -10,11 +10,11 @@ namespace solder {
 
 /// Takes a predictor's runs, and carries outputs from one to the next. Once two runs show how the
 /// sizes grow, a `Decoder` takes all that fit that.
-class Runner {
+class Carrier {
  public:
   /// `graph` must outlive it. `own_halves` is as for an `OverflowCheck`.
-  Runner(const Graph& graph, const TensorNames& own_halves, std::shared_ptr<Device> device,
-         ExecutorOptions options);
+  Carrier(const Graph& graph, const TensorNames& own_halves, std::shared_ptr<Device> device,
+          ExecutorOptions options);
 
   void carry(const std::vector<CarriedPair>& pairs);
   const std::vector<CarriedPair>& pairs() const { return pairs_; }

@@ -1,4 +1,4 @@
-#include "runner.h"
+#include "carrier.h"
 
 #include <algorithm>
 
@@ -8,15 +8,15 @@
 
 namespace solder {
 
-Runner::Runner(const Graph& graph, const TensorNames& own_halves, std::shared_ptr<Device> device,
-               ExecutorOptions options)
+Carrier::Carrier(const Graph& graph, const TensorNames& own_halves, std::shared_ptr<Device> device,
+                 ExecutorOptions options)
     : graph_(graph),
       device_(std::move(device)),
       options_(std::move(options)),
       overflow_(graph, own_halves, device_, options_),
       general_(overflow_.graph(), device_, options_) {}
 
-void Runner::carry(const std::vector<CarriedPair>& pairs) {
+void Carrier::carry(const std::vector<CarriedPair>& pairs) {
   // What the last run gave is carried already.
   HeldInputs given;
   for (const auto& [output, input] : last_->has_outputs() ? pairs : std::vector<CarriedPair>()) {
@@ -28,12 +28,12 @@ void Runner::carry(const std::vector<CarriedPair>& pairs) {
   pairs_.insert(pairs_.end(), pairs.begin(), pairs.end());
 }
 
-const Held* Runner::held(std::string_view input) const {
+const Held* Carrier::held(std::string_view input) const {
   const auto found = held_.find(input);
   return found == held_.end() ? nullptr : &found->second;
 }
 
-void Runner::run(const Tensors& lent, const std::function<void(Executor&)>& step) {
+void Carrier::run(const Tensors& lent, const std::function<void(Executor&)>& step) {
   last_ = &general_;
   if (pairs_.empty()) return run_with(nullptr, lent, held_, step);
   // What starts again replaces what is carried only once the run has succeeded.
@@ -69,8 +69,8 @@ void Runner::run(const Tensors& lent, const std::function<void(Executor&)>& step
   last_sizes_ = std::move(sizes);
 }
 
-void Runner::run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
-                      const std::function<void(Executor&)>& step) {
+void Carrier::run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
+                       const std::function<void(Executor&)>& step) {
   std::vector<const CarriedPair*> copied;
   for (const CarriedPair& pair : pairs_) {
     if (decoder && decoder->grows(pair.input)) continue;
@@ -97,7 +97,7 @@ void Runner::run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
   last_ = &executor;
 }
 
-Runner::Series* Runner::series_for(const InputSizes& sizes) {
+Carrier::Series* Carrier::series_for(const InputSizes& sizes) {
   constexpr size_t kMostSeries = 4;
   const auto known =
       std::ranges::find_if(series_, [&](const Series& x) { return x.growth.fits(sizes); });
@@ -116,7 +116,7 @@ Runner::Series* Runner::series_for(const InputSizes& sizes) {
   return nullptr;
 }
 
-std::unique_ptr<Decoder> Runner::new_decoder(const Growth& growth) {
+std::unique_ptr<Decoder> Carrier::new_decoder(const Growth& growth) {
   // Each executor counts its own steps for random draws.
   const auto draws = [](const Node* node) { return node->def() && !is_pure(*node); };
   if (std::ranges::any_of(all_nodes(graph_), draws)) return nullptr;
