@@ -13,8 +13,8 @@ Tensor in_place(const Type& type, void* address, const Memory& owner) {
           byte_size(type.dtype, type.sizes())};
 }
 
-BoundStep::BoundStep(std::unique_ptr<Schedule> schedule, const Memories& memories, Device& device,
-                     Link* link, const std::function<void()>& before_update)
+BoundStep::BoundStep(std::unique_ptr<TaskSchedule> schedule, const Memories& memories,
+                     Device& device, Link* link, const std::function<void()>& before_update)
     : device_(device),
       link_(std::ranges::any_of(schedule->tasks, &Task::is_exchange) ? link : nullptr),
       schedule_(std::move(schedule)),

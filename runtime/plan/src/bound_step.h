@@ -24,7 +24,7 @@ class BoundStep {
   enum class Start : uint8_t { cold, warm };
 
   /// `link` may be null, and so must be on paper.
-  BoundStep(std::unique_ptr<Schedule> schedule, const Memories& memories, Device& device,
+  BoundStep(std::unique_ptr<TaskSchedule> schedule, const Memories& memories, Device& device,
             Link* link = nullptr, const std::function<void()>& before_update = {});
 
   /// Records the step, unless it is recorded with these addresses. A null one leaves that input
@@ -57,7 +57,7 @@ class BoundStep {
   Device& device_;
   Link* link_;         // It records and runs a step that has exchanges. Null for any other.
   uint64_t name_ = 0;  // New whenever an address changes.
-  std::unique_ptr<Schedule> schedule_;
+  std::unique_ptr<TaskSchedule> schedule_;
   Buffers buffers_;
   std::unordered_map<const Value*, void*> addresses_;  // By storage.
   std::byte* arena_ = nullptr;

@@ -15,7 +15,7 @@ using Role = KernelContext::Role;
 
 class Placer {
  public:
-  Placer(const Schedule& schedule, const std::vector<Task>& tasks, Buffers& buffers)
+  Placer(const TaskSchedule& schedule, const std::vector<Task>& tasks, Buffers& buffers)
       : tasks_(tasks), buffers_(buffers) {
     for (size_t i = 0; i < tasks_.size(); ++i) {
       for (const Task::Access& read : tasks_[i].reads) last_use_[read.location.storage] = i;
@@ -181,7 +181,7 @@ class Placer {
 
 }  // namespace
 
-Buffers::Buffers(const Schedule& schedule, const std::vector<Task>& tasks, const Device& device)
+Buffers::Buffers(const TaskSchedule& schedule, const std::vector<Task>& tasks, const Device& device)
     : copies(schedule.carries), scratch(tasks.size()), waiters(find_waiters(tasks, device)) {
   Placer placer(schedule, tasks, *this);
   std::erase_if(copies, [&](const Carry& carry) { return placer.updates_in_place(carry); });

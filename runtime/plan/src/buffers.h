@@ -13,7 +13,7 @@ struct Buffers {
   };
 
   /// `tasks` are those of `schedule`, or others that give its results.
-  Buffers(const Schedule& schedule, const std::vector<Task>& tasks, const Device& device);
+  Buffers(const TaskSchedule& schedule, const std::vector<Task>& tasks, const Device& device);
 
   size_t arena_bytes = 0;
   /// Offsets in the arena, of what tasks compute.

@@ -26,7 +26,7 @@ Planner::Result Planner::plan(const Arguments& arguments, Shard shard) {
 Planner::Result Planner::plan_as_it_comes(const Arguments& arguments, Shard shard) {
   if (std::optional<Result> result = plan_with_symbols(arguments, shard)) return *std::move(result);
   const std::shared_ptr<const Lowering> exact = lower(arguments, arguments);
-  return {exact, std::make_unique<Schedule>(*exact, arguments, target_, shard)};
+  return {exact, std::make_unique<TaskSchedule>(*exact, arguments, target_, shard)};
 }
 
 std::shared_ptr<const Lowering> Planner::lower(Arguments assumed,
@@ -54,7 +54,7 @@ std::optional<Planner::Result> Planner::plan_with_symbols(const Arguments& argum
     }
     const std::shared_ptr<const Lowering> lowering = kept_.front().lowering;
     if (!lowering) return std::nullopt;
-    return Result{lowering, std::make_unique<Schedule>(*lowering, arguments, target_, shard)};
+    return Result{lowering, std::make_unique<TaskSchedule>(*lowering, arguments, target_, shard)};
   } catch (const DeviceFailure&) {
     throw;
   } catch (const Error&) {

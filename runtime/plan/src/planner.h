@@ -15,7 +15,7 @@ class Planner {
 
   struct Result {
     std::shared_ptr<const Lowering> lowering;
-    std::unique_ptr<Schedule> schedule;
+    std::unique_ptr<TaskSchedule> schedule;
   };
   /// Throws `InputsNeeded` if `arguments` lack a value.
   Result plan(const Arguments& arguments, Shard shard = {});

@@ -14,13 +14,13 @@
 namespace solder {
 namespace {
 
-size_t bytes_beside_arena(const Schedule& schedule, const Device& device) {
+size_t bytes_beside_arena(const TaskSchedule& schedule, const Device& device) {
   return schedule.input_bytes() + schedule.constant_bytes() + device.workspace_bytes() +
          sizeof(RandomState);
 }
 
 /// Where the backward pass starts. Without a grad op's product, it is where the arena is fullest.
-size_t turning_point(const Schedule& schedule, const Device& device) {
+size_t turning_point(const TaskSchedule& schedule, const Device& device) {
   const std::vector<Task>& tasks = schedule.tasks;
   const auto first = std::ranges::find_if(tasks, [](const Task& task) {
     return task.context->flops() > 0 && task.origin.node && is_grad(*task.origin.node);
@@ -42,7 +42,7 @@ class Recomputer {
     double seconds = 0;
   };
 
-  Recomputer(Schedule& schedule, const Device& device)
+  Recomputer(TaskSchedule& schedule, const Device& device)
       : schedule_(schedule),
         tasks_(schedule.tasks),
         device_(device),
@@ -194,7 +194,7 @@ class Recomputer {
     return outcome;
   }
 
-  Schedule& schedule_;
+  TaskSchedule& schedule_;
   const std::vector<Task>& tasks_;
   const Device& device_;
   size_t turn_;
@@ -207,12 +207,12 @@ std::string in_mebibytes(size_t bytes) {
 
 }  // namespace
 
-size_t peak_bytes_of(const Schedule& schedule, const Device& device) {
+size_t peak_bytes_of(const TaskSchedule& schedule, const Device& device) {
   return bytes_beside_arena(schedule, device) +
          Buffers(schedule, schedule.tasks, device).arena_bytes;
 }
 
-void recompute(Schedule& schedule, const Recomputing& how, const Device& device) {
+void recompute(TaskSchedule& schedule, const Recomputing& how, const Device& device) {
   using Outcome = Recomputer::Outcome;
   Recomputer recomputer(schedule, device);
   const std::vector<Outcome> boldest = recomputer.boldest();

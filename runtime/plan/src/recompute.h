@@ -6,9 +6,9 @@
 namespace solder {
 
 /// All that a step takes of the device's memory.
-size_t peak_bytes_of(const Schedule& schedule, const Device& device);
+size_t peak_bytes_of(const TaskSchedule& schedule, const Device& device);
 
 /// Throws, saying what is needed, if it cannot meet the limit. Nothing may be formed ahead.
-void recompute(Schedule& schedule, const Recomputing& how, const Device& device);
+void recompute(TaskSchedule& schedule, const Recomputing& how, const Device& device);
 
 }  // namespace solder

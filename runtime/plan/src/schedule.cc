@@ -18,7 +18,7 @@ namespace {
 using Storages = std::unordered_set<const Value*>;
 
 /// For each task, whether the outputs or `needed` depend on it, other than by way of `given`.
-Slots needed_tasks(const Schedule& schedule, Storages needed, const Storages& given) {
+Slots needed_tasks(const TaskSchedule& schedule, Storages needed, const Storages& given) {
   for (const auto& [value, location] : schedule.outputs) needed.insert(location.storage);
   const auto is_needed = [&](const Task::Access& x) { return needed.contains(x.location.storage); };
   Slots result(schedule.tasks.size());
@@ -34,9 +34,9 @@ Slots needed_tasks(const Schedule& schedule, Storages needed, const Storages& gi
 
 }  // namespace
 
-class Schedule::Scheduler {
+class TaskSchedule::Scheduler {
  public:
-  Scheduler(Schedule& schedule, const Lowering& lowering, const PlanTarget& target, Shard shard)
+  Scheduler(TaskSchedule& schedule, const Lowering& lowering, const PlanTarget& target, Shard shard)
       : schedule_(schedule),
         lowering_(lowering),
         target_(target),
@@ -310,7 +310,7 @@ class Schedule::Scheduler {
     for (auto& [value, location] : schedule_.outputs) move(location);
   }
 
-  Schedule& schedule_;
+  TaskSchedule& schedule_;
   const Lowering& lowering_;
   const PlanTarget& target_;
   DeviceTraits traits_;
@@ -324,14 +324,14 @@ class Schedule::Scheduler {
   std::vector<std::pair<const Value*, size_t>> ahead_;  // Each with the output that is its next.
 };
 
-Schedule::Schedule(const Lowering& lowering, const Arguments& arguments, const PlanTarget& target,
-                   Shard shard)
+TaskSchedule::TaskSchedule(const Lowering& lowering, const Arguments& arguments,
+                           const PlanTarget& target, Shard shard)
     : sized_(lowering.graph, types_of(arguments)) {
   Scheduler(*this, lowering, target, shard).run();
   drop_unneeded_tasks();
 }
 
-void Schedule::drop_unneeded_tasks() {
+void TaskSchedule::drop_unneeded_tasks() {
   const auto draws = [](const Task::Access& x) {
     return x.binding->role == KernelContext::Role::random;
   };
@@ -352,7 +352,7 @@ void Schedule::drop_unneeded_tasks() {
   std::erase_if(tasks, [](const Task& task) { return !task.kernel; });
 }
 
-std::vector<const Value*> Schedule::constants() const {
+std::vector<const Value*> TaskSchedule::constants() const {
   std::vector<const Value*> found;
   Storages seen;
   const auto note = [&](const Value* storage) {
@@ -366,7 +366,7 @@ std::vector<const Value*> Schedule::constants() const {
   return found;
 }
 
-size_t Schedule::constant_bytes() const {
+size_t TaskSchedule::constant_bytes() const {
   size_t bytes = 0;
   std::unordered_set<const void*> counted;
   for (const Value* value : constants())
@@ -374,13 +374,13 @@ size_t Schedule::constant_bytes() const {
   return bytes;
 }
 
-size_t Schedule::input_bytes() const {
+size_t TaskSchedule::input_bytes() const {
   size_t bytes = 0;
   for (const Value* input : inputs) bytes += bytes_of(input);
   return bytes;
 }
 
-const Value* Schedule::twin_of(const Value* storage) {
+const Value* TaskSchedule::twin_of(const Value* storage) {
   return sized_.graph().add_node({"Identity", {const_cast<Value*>(storage)}})->output();
 }
 

@@ -15,10 +15,10 @@ struct Carry {
 /// Thrown if a lowering with symbols has a node that lacks a kernel for the sizes at hand.
 struct AssumptionBroken {};
 
-class Schedule {
+class TaskSchedule {
  public:
-  Schedule(const Lowering& lowering, const Arguments& arguments, const PlanTarget& target,
-           Shard shard);
+  TaskSchedule(const Lowering& lowering, const Arguments& arguments, const PlanTarget& target,
+               Shard shard);
 
   /// For each input of the source.
   Values inputs;

@@ -28,7 +28,7 @@ struct Task {
   Kernel finish;
   std::vector<Access> reads, writes;
   bool is_fallback = false;
-  bool is_only_for_cold_starts = false;  ///< All that it does is for `Schedule::ahead`.
+  bool is_only_for_cold_starts = false;  ///< All that it does is for `TaskSchedule::ahead`.
 
   bool is_exchange() const { return context->node().is("Exchange"); }
   /// All of it as one launch, going by its operands.
