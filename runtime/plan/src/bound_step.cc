@@ -4,14 +4,10 @@
 #include <array>
 #include <atomic>
 
+#include "borrowed.h"
 #include "solder/kernels/link.h"
 
 namespace solder {
-
-Tensor in_place(const Type& type, void* address, const Memory& owner) {
-  return {type.dtype, type.sizes(), std::shared_ptr<char>(owner, static_cast<char*>(address)),
-          byte_size(type.dtype, type.sizes())};
-}
 
 BoundStep::BoundStep(std::unique_ptr<TaskSchedule> schedule, const Memories& memories,
                      Device& device, Link* link, const std::function<void()>& before_update)
@@ -195,7 +191,8 @@ std::vector<KernelTime> BoundStep::run_timed(Start start) const {
 }
 
 Tensor BoundStep::output_in_place(size_t output) const {
-  return in_place(output_type(output), address_of(schedule_->outputs[output].second), memory_);
+  const auto& [value, location] = schedule_->outputs[output];
+  return view_of(address_of(location), value->dtype(), value->type().sizes(), memory_);
 }
 
 void BoundStep::download(size_t output, void* host) const {

@@ -7,9 +7,6 @@
 
 namespace solder {
 
-/// A tensor whose elements are at that address, on any device.
-Tensor in_place(const Type& type, void* address, const Memory& owner);
-
 class BoundStep {
  public:
   /// Where the addresses come from. On paper they are made up.

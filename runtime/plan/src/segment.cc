@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "borrowed.h"
 #include "inputs.h"
 #include "solder/ir/state.h"
 
@@ -124,7 +125,8 @@ Tensor Segment::state_in_place(std::string_view name) {
 
 Tensor Segment::input_in_place(size_t index) const {
   const Input& input = inputs_[index];
-  return in_place(input.argument.type, input.address, input.memory);
+  const Type& type = input.argument.type;
+  return view_of(input.address, type.dtype, type.sizes(), input.memory);
 }
 
 BoundStep& Segment::plan() const {

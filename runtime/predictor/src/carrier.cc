@@ -44,7 +44,7 @@ void Carrier::run(const Tensors& lent, const std::function<void(Executor&)>& ste
   const bool restarts = !restarted.empty();
   if (restarts) restarted.insert(held_.begin(), held_.end());
   HeldInputs& held = restarts ? restarted : held_;
-  InputSizes sizes;
+  RunSizes sizes;
   for (const Value* input : graph_.inputs()) {
     const auto carried = held.find(input->name());
     sizes.push_back(carried != held.end() ? carried->second.sizes()
@@ -97,7 +97,7 @@ void Carrier::run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
   last_ = &executor;
 }
 
-Carrier::Series* Carrier::series_for(const InputSizes& sizes) {
+Carrier::Series* Carrier::series_for(const RunSizes& sizes) {
   constexpr size_t kMostSeries = 4;
   const auto known =
       std::ranges::find_if(series_, [&](const Series& x) { return x.growth.fits(sizes); });

@@ -17,7 +17,6 @@ class Carrier {
           ExecutorOptions options);
 
   void carry(const std::vector<CarriedPair>& pairs);
-  const std::vector<CarriedPair>& pairs() const { return pairs_; }
   /// Null if nothing has been carried to that input.
   const Held* held(std::string_view input) const;
   /// Without its room.
@@ -34,7 +33,7 @@ class Carrier {
     std::unique_ptr<Decoder> decoder;  // Null if the caches cannot grow in place.
   };
 
-  Series* series_for(const InputSizes& sizes);
+  Series* series_for(const RunSizes& sizes);
   std::unique_ptr<Decoder> new_decoder(const Growth& growth);
   /// `held` is for the carried inputs, and gets their next values. With no decoder, all are copied.
   void run_with(Decoder* decoder, Tensors lent, HeldInputs& held,
@@ -48,7 +47,7 @@ class Carrier {
   Executor* last_ = &general_;
   std::vector<CarriedPair> pairs_;
   HeldInputs held_;
-  InputSizes last_sizes_;
+  RunSizes last_sizes_;
   std::list<Series> series_;  // The last used first.
 };
 

@@ -6,8 +6,7 @@
 
 namespace solder {
 
-std::optional<Growth> Growth::between(const InputSizes& before, const InputSizes& now,
-                                      size_t cache) {
+std::optional<Growth> Growth::between(const RunSizes& before, const RunSizes& now, size_t cache) {
   const auto rank = [](const Ints& sizes) { return sizes.size(); };
   if (!std::ranges::equal(before, now, {}, rank, rank) || now[cache].size() != 4)
     return std::nullopt;
@@ -27,7 +26,7 @@ std::optional<Growth> Growth::between(const InputSizes& before, const InputSizes
   return growth;
 }
 
-bool Growth::fits(const InputSizes& sizes) const {
+bool Growth::fits(const RunSizes& sizes) const {
   if (sizes[cache_].size() != 4) return false;
   const auto has_size = [length = length_in(sizes)](const Axis& axis, int64_t size) {
     return size == axis.size + (axis.grows ? length : 0);
@@ -37,7 +36,7 @@ bool Growth::fits(const InputSizes& sizes) const {
   });
 }
 
-int64_t Growth::length_in(const InputSizes& sizes) const {
+int64_t Growth::length_in(const RunSizes& sizes) const {
   return sizes[cache_][GrowingCache::kAxis];
 }
 

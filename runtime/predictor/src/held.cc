@@ -9,11 +9,6 @@ constexpr int64_t kAxis = GrowingCache::kAxis;
 
 }  // namespace
 
-Tensor view_of(const void* data, DType dtype, const Ints& sizes, const Memory& owner) {
-  return {dtype, sizes, std::shared_ptr<char>(owner, static_cast<char*>(const_cast<void*>(data))),
-          byte_size(dtype, sizes)};
-}
-
 Held::Held(Memory memory, size_t bytes, DType dtype, const Ints& sizes)
     : memory_(std::move(memory)),
       bytes_(bytes),

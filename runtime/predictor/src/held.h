@@ -1,5 +1,6 @@
 #pragma once
 
+#include "borrowed.h"
 #include "solder/runtime/executor.h"
 
 namespace solder {
@@ -40,8 +41,5 @@ class Held {
   Ints sizes_;
   int64_t capacity_ = 0;
 };
-
-/// A tensor whose elements are at that address, on any device.
-Tensor view_of(const void* data, DType dtype, const Ints& sizes, const Memory& owner = {});
 
 }  // namespace solder

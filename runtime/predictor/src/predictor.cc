@@ -76,12 +76,6 @@ void step(PredictorState& state, Executor& executor) {
     state.timings.push_back({time.op, time.node, time.seconds});
 }
 
-PredictorState::Port& port_named(PredictorState& state, std::string_view name, bool is_input) {
-  return *std::ranges::find_if(state.ports, [&](const PredictorState::Port& port) {
-    return port.name == name && (port.input != nullptr) == is_input;
-  });
-}
-
 }  // namespace
 
 PredictorState::PredictorState(std::shared_ptr<const Model> shared)
@@ -167,8 +161,8 @@ void Predictor::carry(const std::map<std::string, std::string>& inputs_by_output
   }
   state_->carrier.carry(pairs);
   for (const auto& [from, to] : pairs) {
-    PredictorState::Port& target = port_named(*state_, to, true);
-    port_named(*state_, from, false).carried_to = target.carried_to = to;
+    PredictorState::Port& target = state_->ports[input(to).port_];
+    state_->ports[output(from).port_].carried_to = target.carried_to = to;
     if (state_->carrier.held(to) && !target.is_fresh) input(to).reset();
   }
 }
